@@ -1,0 +1,1 @@
+"""Descriptions of tensors: shapes, layouts, quantization and views. Nothing here runs a kernel."""

@@ -1,0 +1,136 @@
+"""Turns the many spellings of an argument into one, or says what is wrong with it.
+
+Messages name the argument; `entry_point` puts the operator's name in front.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from acl_jax.errors import ValidationError
+
+Pair = tuple[int, int]
+Sides = tuple[Pair, Pair]  # ((top, bottom), (left, right))
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Makes every `ValidationError` from `function` start with the name the user called."""
+
+    @functools.wraps(function)
+    def named(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return function(*args, **kwargs)
+        except ValidationError as error:
+            cause = getattr(error, "unnamed", str(error))
+            error.args = (f"{function.__name__}: {cause}",)
+            vars(error)["unnamed"] = cause  # an outer operator replaces the name
+            raise
+
+    return named
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def require_static(name: str, value: Any) -> None:
+    if is_traced(value):
+        raise ValidationError(
+            f"{name} is a traced value, but must be known while tracing; "
+            "pass a Python value, or list it in jit's static_argnums"
+        )
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    require_static(name, value)
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise ValidationError(f"{name} must be an integer, got {value!r}") from None
+    if minimum is not None and number < minimum:
+        raise ValidationError(f"{name} must be at least {minimum}, got {number}")
+    return number
+
+
+def real(name: str, value: Any, *, positive: bool = False, finite: bool = True) -> float:
+    require_static(name, value)
+    try:
+        if isinstance(value, (str, bytes)) or is_sequence(value):
+            raise TypeError
+        number = float(value)
+    except (TypeError, OverflowError):
+        raise ValidationError(f"{name} must be a number, got {value!r}") from None
+    if math.isnan(number) or (finite and math.isinf(number)):
+        raise ValidationError(f"{name} must be a finite number, got {number}")
+    if positive and number <= 0:
+        raise ValidationError(f"{name} must be positive, got {number}")
+    return number
+
+
+def integers(name: str, values: Any, minimum: int | None = None) -> tuple[int, ...]:
+    require_static(name, values)
+    if not is_sequence(values):
+        raise ValidationError(f"{name} must be a sequence of integers, got {values!r}")
+    return tuple(integer(name, value, minimum) for value in values)
+
+
+def dimensions(name: str, shape: Any) -> tuple[Any, ...]:
+    """A shape. The symbolic sizes of `jax.export` pass through."""
+    if not is_sequence(shape):
+        raise ValidationError(f"{name} must be a sequence of sizes, got {shape!r}")
+    return tuple(n if jax.export.is_symbolic_dim(n) else integer(name, n, 0) for n in shape)
+
+
+def pair(name: str, value: Any, minimum: int = 1) -> Pair:
+    """`(height, width)`, from that or from one integer."""
+    values = value if is_sequence(value) else (value, value)
+    if len(values) != 2:
+        raise ValidationError(f"{name} must be an integer or (height, width), got {value!r}")
+    return integer(name, values[0], minimum), integer(name, values[1], minimum)
+
+
+def sides(name: str, value: Any) -> Sides:
+    """`((top, bottom), (left, right))`, from that, `(height, width)` or one integer."""
+    axes = value if is_sequence(value) else (value, value)
+    if len(axes) != 2 or any(is_sequence(axis) and len(axis) != 2 for axis in axes):
+        raise ValidationError(
+            f"{name} must be an integer, (height, width) or ((top, bottom), (left, right)), "
+            f"got {value!r}"
+        )
+    return pair(name, axes[0], 0), pair(name, axes[1], 0)
+
+
+def one_of(
+    name: str, value: Any, choices: Sequence[str], aliases: Mapping[str, str] | None = None
+) -> str:
+    """The entry of `choices` that `value` names, in any letter case."""
+    known = {choice.lower(): choice for choice in choices} | dict(aliases or {})
+    if not isinstance(value, str) or value.lower() not in known:
+        raise ValidationError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+    return known[value.lower()]
+
+
+def data_type(name: str, value: Any) -> np.dtype:
+    try:
+        dtype = None if value is None else np.dtype(value)
+    except TypeError:
+        dtype = None
+    if dtype is None or not (dtype.kind == "b" or jax.dtypes.issubdtype(dtype, np.number)):
+        raise ValidationError(f"{name} must be a numeric or boolean dtype, got {value!r}")
+    return dtype

@@ -1,0 +1,43 @@
+"""Where the height, width and channel axes of an image lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from acl_jax.errors import ValidationError
+from acl_jax.tensor.arguments import one_of
+
+_T = TypeVar("_T")
+
+
+def parse_layout(layout: Any) -> str:
+    return one_of("layout", layout, ("NHWC", "NCHW"))
+
+
+def channel_axis(layout: str) -> int:
+    return -1 if layout == "NHWC" else -3
+
+
+def spatial_axes(layout: str) -> tuple[int, int]:
+    return (-3, -2) if layout == "NHWC" else (-2, -1)
+
+
+def hwc(per_axis: Sequence[_T], layout: str) -> tuple[_T, _T, _T]:
+    """The height, width and channel entries of a shape, or of anything else given per axis."""
+    a, b, c = per_axis[-3:]
+    return (a, b, c) if layout == "NHWC" else (b, c, a)
+
+
+def in_layout(height: _T, width: _T, channels: _T, layout: str) -> tuple[_T, _T, _T]:
+    return (height, width, channels) if layout == "NHWC" else (channels, height, width)
+
+
+def require_image(shape: Sequence[int], layout: str, *, one_batch_axis: bool = False) -> None:
+    axes = ", ".join(layout[1:])
+    if one_batch_axis and len(shape) != 4:
+        raise ValidationError(f"x must have rank 4, [N, {axes}]; got shape {tuple(shape)}")
+    if len(shape) < 3:
+        raise ValidationError(
+            f"x must have rank 3 or more, [..., {axes}]; got shape {tuple(shape)}"
+        )
