@@ -1,0 +1,1 @@
+"""What every operator gets: a primitive, JAX's transformations, sharding and a back end."""

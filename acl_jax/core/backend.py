@@ -1,0 +1,173 @@
+"""The register of back ends, and the rules that choose one for an operator."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import jax
+
+from acl_jax.core.call import Call
+from acl_jax.errors import BackendError, ValidationError
+
+Planner = Callable[[Call], Any]
+Refusal = Callable[[Call], str | None]
+_PlannerT = TypeVar("_PlannerT", bound=Planner)
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """Something that can run operators. `backend` is the value of `backend=` that selects it."""
+
+    backend: str
+    name: str
+    kind: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A back end's entry for one operator.
+
+    `views` says which views the kernel reads and writes in place: any, those whose batch axes
+    have a single stride, or none. The rest are copied. With `widen`, float16 and bfloat16
+    reach the kernel as float32. `refuses` gives the reason why a call cannot be run, if any.
+    """
+
+    plan: Planner
+    refuses: Refusal
+    views: Literal["any", "image", "none"]
+    widen: bool
+
+
+class Backend(abc.ABC):
+    def __init__(self, name: str, platform: str) -> None:
+        self.name = name
+        self.platform = platform  # the JAX platform that the arrays live on
+        self.kernels: dict[str, Kernel] = {}
+        _BACKENDS[name] = self
+
+    def implements(
+        self,
+        *operators: str,
+        refuses: Refusal = lambda call: None,
+        views: Literal["any", "image", "none"] = "image",
+        widen: bool = False,
+    ) -> Callable[[_PlannerT], _PlannerT]:
+        """Registers the decorated function as the planner of `operators`."""
+
+        def register(plan: _PlannerT) -> _PlannerT:
+            self.kernels.update(dict.fromkeys(operators, Kernel(plan, refuses, views, widen)))
+            return plan
+
+        return register
+
+    @abc.abstractmethod
+    def devices(self) -> list[Device]:
+        """What is usable. Raises `BackendError`, with the remedy, if nothing is."""
+
+    @abc.abstractmethod
+    def resolve(self, request: str) -> str:
+        """The lasting name of the device that the text after the colon asks for."""
+
+    def run(self, kernel: Kernel, call: Call) -> Any:
+        """Emits the custom call. Runs under a JAX trace, and returns the results."""
+        return kernel.plan(call)
+
+
+_BACKENDS: dict[str, Backend] = {}
+
+
+def backends() -> dict[str, Backend]:
+    return dict(_BACKENDS)
+
+
+class Choice(NamedTuple):
+    """A resolved `backend=`. A strict choice runs the operator or raises."""
+
+    name: str
+    device: str = ""
+    strict: bool = False
+
+    def lenient(self) -> Choice:
+        return self._replace(strict=False)
+
+    def __repr__(self) -> str:
+        return f"{self.name}:{self.device}" if self.device else self.name
+
+
+# Part of jit's cache key, so a function traced under one back end is not reused under another.
+_ambient = jax.make_user_context(default_value=None)
+
+
+def _parse(text: Any, source: str) -> Choice:
+    name, _, request = text.strip().partition(":") if isinstance(text, str) else ("", "", "")
+    name = name.lower()
+    if name in ("auto", "xla") and not request:
+        return Choice(name)
+    if name not in _BACKENDS:
+        known = ", ".join(["auto", *_BACKENDS, "xla"])
+        raise ValidationError(f"{source} must be one of {known}; got {text!r}")
+    return Choice(name, _BACKENDS[name].resolve(request))
+
+
+def choose(keyword: str | Choice | None) -> Choice:
+    """The back end for an operator: the keyword, else `use_backend`, else `ACL_JAX_BACKEND`."""
+    if isinstance(keyword, Choice):
+        return keyword
+    if keyword is not None:
+        return _parse(keyword, "backend")._replace(strict=True)
+    return _ambient.value or _parse(os.environ.get("ACL_JAX_BACKEND") or "auto", "ACL_JAX_BACKEND")
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs the operators called in this block on a back end, wherever it has them."""
+    with _ambient(_parse(name, "use_backend: name")):
+        yield
+
+
+def devices() -> list[Device]:
+    """Every usable device of every back end. This opens the drivers."""
+    found = []
+    for backend in _BACKENDS.values():
+        with contextlib.suppress(BackendError):
+            found += backend.devices()
+    return [*found, Device("xla", f"JAX {jax.__version__}", jax.default_backend())]
+
+
+class Selection(NamedTuple):
+    backend: Backend
+    kernel: Kernel
+    device: str
+
+
+def refusal(backend: Backend, call: Call, platform: str) -> str | None:
+    if platform != backend.platform:
+        return f"it needs arrays on a {backend.platform} device, and these are on {platform}"
+    if call.name not in backend.kernels:
+        return "it has no kernel for this operator"
+    return backend.kernels[call.name].refuses(call)
+
+
+def select(choice: Choice, call: Call, platform: str | None = None) -> Selection | None:
+    """The kernel that runs `call` on `platform`, or None for the definition in `lax`."""
+    if choice.name == "xla":
+        return None
+    if choice.name != "auto":
+        backend = _BACKENDS[choice.name]
+        reason = refusal(backend, call, platform or backend.platform)
+        if reason is None:
+            return Selection(backend, backend.kernels[call.name], choice.device)
+        if choice.strict:
+            raise BackendError(
+                f"the {choice.name} back end cannot run {call.name}: {reason}. "
+                'Use backend="auto" or backend="xla"'
+            )
+    native = _BACKENDS.get(platform or "")
+    if native is None or refusal(native, call, native.platform):
+        return None
+    return Selection(native, native.kernels[call.name], native.resolve(""))

@@ -1,0 +1,56 @@
+"""`vmap` for every operator.
+
+A mapped image simply gains a batch axis. Any other mapped operand opens a *lane*: an axis that
+the operator never sees, and that lowering turns into a loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from acl_jax.core.axes import argument_labels
+from acl_jax.core.invocation import Constant, Invocation
+
+
+def batching_rule(
+    args: Sequence[jax.Array], axes: Sequence[int | None], *, invocation: Invocation
+) -> tuple[list[jax.Array], list[int]]:
+    size = next(arg.shape[axis] for arg, axis in zip(args, axes, strict=True) if axis is not None)
+    mapped = [axis is not None for axis in axes]
+    starred = [label == "*" for label in argument_labels(invocation, len(args))]
+    if _is_one_more_batch_axis(invocation, mapped, starred):
+        mapped = starred
+        if invocation.result_shape is not None:
+            invocation = invocation.replace(result_shape=(size, *invocation.result_shape))
+    else:
+        if invocation.parent is not None:
+            mapped[invocation.parent] = True
+        invocation = invocation.replace(lanes=(tuple(mapped), *invocation.lanes))
+    moved = [
+        _at_front(arg, axis, size) if wanted else arg
+        for arg, axis, wanted in zip(args, axes, mapped, strict=True)
+    ]
+    results = invocation.operator.apply(invocation, moved)
+    return results, [0] * len(results)
+
+
+def _is_one_more_batch_axis(
+    invocation: Invocation, mapped: Sequence[bool], starred: Sequence[bool]
+) -> bool:
+    batch = invocation.operator.batch
+    held = zip(invocation.slots, batch.operands, strict=False)
+    return (
+        not invocation.lanes
+        and all(label == "*" for label in batch.results)
+        and all(star for star, has_axis in zip(starred, mapped, strict=True) if has_axis)
+        and not any(isinstance(slot, Constant) and label == "*" for slot, label in held)
+    )
+
+
+def _at_front(array: jax.Array, axis: int | None, size: int) -> jax.Array:
+    if axis is None:
+        return jnp.broadcast_to(array, (size, *array.shape))
+    return jnp.moveaxis(array, axis, 0)

@@ -1,0 +1,63 @@
+"""What a back end is told about one operator: shapes and strides of one shard, and the options."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from acl_jax.tensor.window import Window
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operand:
+    """An input or a result. Strides and the offset count elements of the underlying buffer."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    strides: tuple[int, ...]
+    offset: int = 0
+    array: Any = None  # the buffer: a view's parent; None for a result that is not written in place
+    value: np.ndarray | None = None  # the contents, if they were known while tracing
+
+    @classmethod
+    def of(cls, array: Any, window: Window | None = None) -> Operand:
+        shape, strides = tuple(array.shape), dense_strides(tuple(array.shape))
+        if window is None:
+            return cls(shape, array.dtype, strides, 0, array)
+        offset = sum(i * stride for i, stride in zip(window.coords(shape), strides, strict=True))
+        return cls(window.shape(shape), array.dtype, strides, offset, array)
+
+    @classmethod
+    def fresh(cls, shape: tuple[int, ...], dtype: Any) -> Operand:
+        return cls(tuple(shape), np.dtype(dtype), dense_strides(tuple(shape)))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """One unmapped use of an operator. An optional operand that was left out is None."""
+
+    name: str
+    operands: tuple[Any, ...]
+    results: tuple[Operand, ...]
+    options: Mapping[str, Any]
+    device: str
+
+    @property
+    def result(self) -> Operand:
+        return self.results[0]

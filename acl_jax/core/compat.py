@@ -1,0 +1,29 @@
+"""Everything that depends on JAX's version or on a private JAX name."""
+
+from __future__ import annotations
+
+import re
+
+import jaxlib
+from jax._src import dispatch
+from jax.extend.core import Primitive
+
+from acl_jax.errors import BackendError
+
+
+def require_jaxlib(oldest: str) -> None:
+    """XLA refuses handlers built with newer headers than its own, but only when they are called."""
+    if _release(jaxlib.__version__) < _release(oldest):
+        raise BackendError(
+            f"this build of acl_jax needs jaxlib {oldest} or newer, but {jaxlib.__version__} is "
+            f"installed; run: pip install --upgrade 'jax>={oldest}'"
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def require_devices_while_lowering(primitive: Primitive) -> None:
+    """`custom_partitioning` inside a lowering rule needs the devices, and has no public request."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)

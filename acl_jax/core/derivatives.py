@@ -1,0 +1,133 @@
+"""Forward and reverse derivatives for every operator.
+
+An operator either names the operands that it is linear in, or writes its tangent in terms of
+operators that do. Transposing a linear operator gives its adjoint, whose own transposes are the
+operator and its other adjoints, so derivatives of every order run on kernels.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from acl_jax.core.invocation import Invocation, as_list
+from acl_jax.core.sharding import typed_like
+
+
+def _apply(invocation: Invocation, args: Sequence[Any]) -> list[jax.Array]:
+    return invocation.operator.apply(invocation, args)
+
+
+def _linear_part(invocation: Invocation) -> dict[str, Any]:
+    """The options without the constant that padding and empty bins add."""
+    return {name: b"" if name == "fill" else value for name, value in invocation.options.items()}
+
+
+def jvp_rule(
+    primals: Sequence[Any], tangents: Sequence[Any], *, invocation: Invocation
+) -> tuple[list[Any], list[Any]]:
+    given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    results, changes = _jvp(invocation, list(primals), given)
+    return results, [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if change is None else change
+        for result, change in zip(results, changes, strict=True)
+    ]
+
+
+def _jvp(
+    invocation: Invocation, primals: list[Any], tangents: list[Any]
+) -> tuple[list[Any], list[Any]]:
+    op = invocation.operator
+    if not jnp.issubdtype(invocation.result_types(primals)[0].dtype, jnp.inexact):
+        results = _apply(invocation, primals)
+        return results, [None] * len(results)
+    if invocation.lanes:
+        axes = invocation.lane_axes()
+        return jax.vmap(functools.partial(_jvp, invocation.inner()), (axes, axes))(
+            primals, tangents
+        )
+    if invocation.has_windows:
+        return _jvp_of_copies(invocation, primals, tangents)
+
+    operands = invocation.operands(primals)
+    changes = [tangents[slot] if isinstance(slot, int) else None for slot in invocation.slots]
+    if op.jvp is not None:
+        result, change = op.jvp(operands, changes, invocation.backend, **invocation.keywords)
+        return as_list(result), as_list(change)
+    terms = [
+        op.bind(
+            *operands[:slot],
+            changes[slot],
+            *operands[slot + 1 :],
+            backend=invocation.backend.lenient(),
+            result_shape=invocation.result_shape,
+            **_linear_part(invocation),
+        )
+        for slot in op.linear
+        if changes[slot] is not None
+    ]
+    return _apply(invocation, primals), [functools.reduce(operator.add, terms) if terms else None]
+
+
+def _with_only(invocation: Invocation, args: Sequence[Any], free: Sequence[int]) -> Any:
+    """The invocation, with its windows made copies, as a function of the arguments in `free`."""
+
+    def function(*values: Any) -> list[Any]:
+        given = dict(zip(free, values, strict=True))
+        return invocation.without_windows(_apply, [given.get(i, a) for i, a in enumerate(args)])
+
+    return function
+
+
+def _jvp_of_copies(
+    invocation: Invocation, primals: list[Any], tangents: list[Any]
+) -> tuple[list[Any], list[Any]]:
+    free = [i for i, tangent in enumerate(tangents) if tangent is not None]
+    function = _with_only(invocation, primals, free)
+    return jax.jvp(function, [primals[i] for i in free], [tangents[i] for i in free])
+
+
+def transpose_rule(cotangents: Sequence[Any], *args: Any, invocation: Invocation) -> list[Any]:
+    wanted = {i: arg.aval for i, arg in enumerate(args) if ad.is_undefined_primal(arg)}
+    if isinstance(cotangents[0], ad.Zero):
+        return [ad.Zero(wanted[i]) if i in wanted else None for i in range(len(args))]
+    known = [None if i in wanted else arg for i, arg in enumerate(args)]
+    shapes = {i: aval.shape for i, aval in wanted.items()}
+    found = _transpose(invocation, shapes, cotangents[0], known)
+    return [typed_like(found[i], wanted[i]) if i in wanted else None for i in range(len(args))]
+
+
+def _transpose(
+    invocation: Invocation, shapes: dict[int, tuple[int, ...]], cotangent: Any, known: list[Any]
+) -> dict[int, Any]:
+    """The cotangent of each argument whose shape is in `shapes`."""
+    if invocation.lanes:
+        lane = invocation.lanes[0]
+        inner = {i: shape[lane[i] :] for i, shape in shapes.items()}
+        each = functools.partial(_transpose, invocation.inner(), inner)
+        found = jax.vmap(each, (0, invocation.lane_axes()))(cotangent, known)
+        return {i: value if lane[i] else value.sum(0) for i, value in found.items()}
+    if invocation.has_windows:
+        types = [jax.typeof(cotangent).update(shape=shape) for shape in shapes.values()]
+        transposed = jax.linear_transpose(_with_only(invocation, known, list(shapes)), *types)
+        return dict(zip(shapes, transposed([cotangent]), strict=True))
+
+    op = invocation.operator
+    (index, shape), *others = shapes.items()
+    slot = invocation.slots.index(index)
+    if others or slot not in op.linear or not op.is_linear(invocation):
+        raise TypeError(f"{op.name} is not linear in these operands, so it has no transpose")
+    transposed_op, operands = op.transposed(slot, invocation.operands(known), cotangent)
+    value = transposed_op.bind(
+        *operands,
+        backend=invocation.backend.lenient(),
+        result_shape=shape if transposed_op.takes_result_shape else None,
+        **_linear_part(invocation),
+    )
+    return {index: value}

@@ -1,0 +1,171 @@
+"""The static half of a primitive's equation: how its arguments become the operator's operands.
+
+An operator's own rules see dense, unmapped operands. Views, `out=`, operands known while tracing
+and `vmap` axes are recorded here, and every rule in `core` peels them off in the same way.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from acl_jax.core.backend import Choice
+from acl_jax.tensor.window import Window
+
+if TYPE_CHECKING:
+    from acl_jax.core.operator import Operator
+
+Struct = jax.ShapeDtypeStruct
+
+
+class Options(Mapping[str, Any]):
+    """An operator's static arguments, hashable."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._values.items()))
+
+    def __repr__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self._values.items())
+
+
+class Constant:
+    """An operand whose value is known while tracing, so that a back end can pack it once."""
+
+    def __init__(self, shape: Sequence[int], dtype: Any, load: Callable[[], Any]) -> None:
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        self.load = (
+            load  # not a value, so that derived weights need not be kept beside their source
+        )
+
+    @classmethod
+    def of(cls, array: Any) -> Constant:
+        return cls(array.shape, array.dtype, lambda: array)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"constant {self.dtype}{list(self.shape)}"
+
+
+def materialized(operand: Any) -> Any:
+    return jnp.asarray(operand.load()) if isinstance(operand, Constant) else operand
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Invocation:
+    """Everything about one use of an operator but its traced arguments."""
+
+    operator: Operator
+    options: Options
+    backend: Choice
+    # For each operand: the index of its argument, a Constant, or None if it was left out.
+    slots: tuple[int | Constant | None, ...]
+    view: Window | None = None  # of argument 0
+    out: Window | None = None  # of argument `parent`, which the result replaces
+    parent: int | None = None
+    # For each vmap that is not a batch axis, outermost first: which arguments have its axis.
+    lanes: tuple[tuple[bool, ...], ...] = ()
+    result_shape: tuple[int, ...] | None = None  # where the operands do not determine it
+
+    def __repr__(self) -> str:
+        extras = {name: vars(self)[name] for name in ("view", "out", "lanes", "result_shape")}
+        shown = " ".join(f"{name}={value}" for name, value in extras.items() if value)
+        return f"<{self.backend!r} {self.options!r} {shown}".rstrip() + ">"
+
+    def replace(self, **changes: Any) -> Invocation:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """What the operator's shape rule and definition take besides the operands."""
+        shape = {} if self.result_shape is None else {"result_shape": self.result_shape}
+        return {**self.options, **shape}
+
+    @property
+    def has_windows(self) -> bool:
+        return self.view is not None or self.out is not None
+
+    def operands(self, args: Sequence[Any]) -> list[Any]:
+        return [args[slot] if isinstance(slot, int) else slot for slot in self.slots]
+
+    def inner(self) -> Invocation:
+        """The invocation inside the outermost lane."""
+        return self.replace(lanes=self.lanes[1:])
+
+    def lane_size(self, args: Sequence[Any]) -> int:
+        return int(args[self.lanes[0].index(True)].shape[0])
+
+    def lane_axes(self) -> list[int | None]:
+        return [0 if mapped else None for mapped in self.lanes[0]]
+
+    def without_windows(
+        self, run: Callable[[Invocation, Sequence[Any]], Sequence[Any]], args: Sequence[Any]
+    ) -> list[Any]:
+        """Calls `run` on a copy of the view, and copies its result into `out`."""
+        dense = [self.view.read(args[0]) if self.view else args[0], *args[1:]]
+        if self.parent is not None and self.parent not in self.slots:
+            del dense[self.parent]
+        results = run(self.replace(view=None, out=None, parent=None), dense)
+        if self.out is None or self.parent is None:
+            return list(results)
+        return [self.out.write(args[self.parent], results[0])]
+
+    def operand_types(self, args: Sequence[Any]) -> list[Any]:
+        """The shape and dtype of each operand as the operator sees it."""
+        for lane in self.lanes:
+            args = [Struct(a.shape[mapped:], a.dtype) for a, mapped in zip(args, lane, strict=True)]
+        types = [None if a is None else Struct(a.shape, a.dtype) for a in self.operands(args)]
+        if self.view is not None:
+            types[0] = Struct(self.view.shape(args[0].shape), args[0].dtype)
+        return types
+
+    def dense_result_types(self, args: Sequence[Any]) -> list[Struct]:
+        """What the operator's shape rule gives. This is where bad configurations are refused."""
+        return as_list(self.operator.shape_rule(*self.operand_types(args), **self.keywords))
+
+    def result_types(self, args: Sequence[Any]) -> list[Struct]:
+        if self.lanes:
+            lane = self.lanes[0]
+            inner = [Struct(a.shape[m:], a.dtype) for a, m in zip(args, lane, strict=True)]
+            size = args[lane.index(True)].shape[0]
+            return [Struct((size, *r.shape), r.dtype) for r in self.inner().result_types(inner)]
+        results = self.dense_result_types(args)
+        if self.parent is None:
+            return results
+        return [Struct(args[self.parent].shape, args[self.parent].dtype)]
+
+
+def as_list(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, (tuple, list)) else [results]
+
+
+def into_slots(operands: Sequence[Any]) -> tuple[tuple[int | Constant | None, ...], list[Any]]:
+    """Splits operands into `Invocation.slots` and the primitive's arguments."""
+    slots: list[int | Constant | None] = []
+    args: list[Any] = []
+    for operand in operands:
+        if operand is None or isinstance(operand, Constant):
+            slots.append(operand)
+        else:
+            slots.append(len(args))
+            args.append(operand)
+    return tuple(slots), args

@@ -1,0 +1,144 @@
+"""Lowers every operator: to a back end's custom call, or to its definition in `lax`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import mlir
+
+from acl_jax.core.backend import Selection, select
+from acl_jax.core.call import Call, Operand
+from acl_jax.core.invocation import Constant, Invocation, as_list, into_slots, materialized
+from acl_jax.core.sharding import no_mesh, partitioned
+
+_HALVES = (jnp.float16, jnp.bfloat16)
+
+
+def lowering_rule(ctx: Any, *values: Any, invocation: Invocation) -> Any:
+    module = ctx.module_context
+    platforms = ctx.platforms or module.platforms
+    portable = module.lowering_parameters.for_export or len(platforms) != 1
+    selection = None
+    if not portable:
+        selection = select(invocation.backend, outline(invocation, ctx.avals_in), platforms[0])
+    run = functools.partial(_run, selection)
+
+    # XLA splits a definition's plain batch axes well enough without help.
+    needs_partitioning = selection is not None or not invocation.operator.batch.is_plain
+    if not portable and needs_partitioning and _is_partitioned(module.axis_context):
+        run = functools.partial(partitioned, run)
+
+    # The shape rule has settled sharding, so the body is traced with bare shapes.
+    bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    with no_mesh():
+        return mlir.lower_fun(lambda *args: run(invocation, args))(
+            ctx.replace(avals_in=bare), *values
+        )
+
+
+def _is_partitioned(context: Any) -> bool:
+    return (
+        isinstance(context, mlir.ShardingContext)
+        and context.num_devices > 1
+        and context.abstract_mesh is not None
+    )
+
+
+def outline(invocation: Invocation, args: Sequence[Any]) -> Call:
+    """The call with shapes and dtypes only: enough to choose a kernel."""
+    operands = [
+        None if operand is None else Operand.fresh(operand.shape, operand.dtype)
+        for operand in invocation.operand_types(args)
+    ]
+    results = [Operand.fresh(r.shape, r.dtype) for r in invocation.dense_result_types(args)]
+    return Call(invocation.operator.name, tuple(operands), tuple(results), invocation.options, "")
+
+
+def _run(selection: Selection | None, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
+    run = functools.partial(_run, selection)
+    if invocation.lanes:
+        return _run_lanes(selection, invocation, args)
+    results = invocation.dense_result_types(args)
+    if all(0 in result.shape for result in results):
+        empty = [jnp.zeros(result.shape, result.dtype) for result in results]
+        return empty if invocation.parent is None else [args[invocation.parent]]
+    if any(0 in operand.shape for operand in invocation.operand_types(args) if operand is not None):
+        selection = None  # no kernel is ever launched on an empty buffer
+    if invocation.has_windows and not _handles_windows(selection, invocation, args):
+        return invocation.without_windows(run, args)
+    if selection is None:
+        operands = map(materialized, invocation.operands(args))
+        return as_list(invocation.operator.definition(*operands, **invocation.keywords))
+    if _must_widen(selection, invocation, args):
+        slots, wide = into_slots([_widened(operand) for operand in invocation.operands(args)])
+        computed = run(invocation.replace(slots=slots), wide)
+        return [value.astype(r.dtype) for value, r in zip(computed, results, strict=True)]
+    call = _describe(invocation, args, results, selection.device)
+    return as_list(selection.backend.run(selection.kernel, call))
+
+
+def _run_lanes(
+    selection: Selection | None, invocation: Invocation, args: Sequence[Any]
+) -> list[Any]:
+    def one(*inner: Any) -> list[Any]:
+        return _run(selection, invocation.inner(), inner)
+
+    if selection is None:
+        return list(jax.vmap(one, invocation.lane_axes())(*args))
+
+    def step(mapped: list[Any]) -> list[Any]:
+        return one(*[arg if m is None else m for arg, m in zip(args, mapped, strict=True)])
+
+    lane = invocation.lanes[0]
+    return list(lax.map(step, [arg if m else None for arg, m in zip(args, lane, strict=True)]))
+
+
+def _handles_windows(
+    selection: Selection | None, invocation: Invocation, args: Sequence[Any]
+) -> bool:
+    if selection is None or _must_widen(selection, invocation, args):
+        return False
+    if selection.kernel.views != "image":
+        return selection.kernel.views == "any"
+    rank = invocation.operator.batch.rank(invocation.options)
+    windows = [window for window in (invocation.view, invocation.out) if window]
+    return args[0].ndim <= rank + 1 or all(window.rank <= rank for window in windows)
+
+
+def _must_widen(selection: Selection, invocation: Invocation, args: Sequence[Any]) -> bool:
+    operands = [operand for operand in invocation.operands(args) if operand is not None]
+    return selection.kernel.widen and any(operand.dtype in _HALVES for operand in operands)
+
+
+def _widened(operand: Any) -> Any:
+    if operand is None or operand.dtype not in _HALVES:
+        return operand
+    if isinstance(operand, Constant):
+        return Constant(operand.shape, np.float32, lambda: np.asarray(operand.load(), np.float32))
+    return operand.astype(jnp.float32)
+
+
+def _describe(
+    invocation: Invocation, args: Sequence[Any], results: Sequence[Any], device: str
+) -> Call:
+    def described(operand: Any, slot: int) -> Operand | None:
+        if isinstance(operand, Constant):
+            value = np.asarray(operand.load())
+            return dataclasses.replace(Operand.of(value), value=value)
+        window = invocation.view if slot == 0 else None
+        return None if operand is None else Operand.of(operand, window)
+
+    operands = tuple(described(a, slot) for slot, a in enumerate(invocation.operands(args)))
+    outputs = tuple(Operand.fresh(result.shape, result.dtype) for result in results)
+    if invocation.parent is not None:
+        outputs = (Operand.of(args[invocation.parent], invocation.out),)
+    elif invocation.options.get("in_place"):
+        outputs = (Operand.of(args[0]),)
+    return Call(invocation.operator.name, operands, outputs, invocation.options, device)

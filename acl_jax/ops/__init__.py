@@ -1,0 +1,1 @@
+"""The operators. A family's module holds its functions, shape rules, definitions, derivatives."""

@@ -1,0 +1,49 @@
+"""Checks that several operators make of their tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from acl_jax.errors import ValidationError
+from acl_jax.tensor.layout import channel_axis
+from acl_jax.tensor.quantization import QuantizationInfo
+from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack, with_quantization
+
+
+def destination(out: Any, quantization: QuantizationInfo | None) -> Parts | None:
+    """The checked `out=` of an operator whose result has `quantization`."""
+    if out is None:
+        return None
+    if not isinstance(out, SubTensor):
+        raise ValidationError(f"out must be a view from acl.sub_tensor, got {type(out).__name__}")
+    parts = unpack("out", out)
+    if parts.quantization != quantization:
+        raise ValidationError(
+            f"out has quantization {parts.quantization}, but the result has {quantization}"
+        )
+    return parts
+
+
+def delivered(
+    values: jax.Array, quantization: QuantizationInfo | None, out: Parts | None
+) -> Tensor:
+    """What an operator returns, given what `Operator.bind` returned for this `out`."""
+    return out.as_parent(values) if out else with_quantization(values, quantization)
+
+
+def written(values: jax.Array, out: Parts | None) -> jax.Array:
+    """What `Operator.bind` would return, for a result that was computed without `out`."""
+    if out is None:
+        return values
+    out.require_room_for(values)
+    return out.window.write(out.array, values) if out.window else values
+
+
+def require_scales_on_channels(x: Parts, layout: str) -> None:
+    if x.quantization is not None and x.quantization.axis not in (None, channel_axis(layout)):
+        raise ValidationError(
+            f"x has scales along axis {x.quantization.axis}, but the channels of an {layout} "
+            f"image are axis {channel_axis(layout)}"
+        )
