@@ -1,0 +1,38 @@
+"""The Arm Compute Library's vision operators as JAX primitives, on CPU SIMD and OpenCL kernels."""
+
+from acl_jax import backends as _backends  # noqa: F401  (registers them; opens no device)
+from acl_jax.core.backend import Device, devices, use_backend
+from acl_jax.core.validate import Status, validate
+from acl_jax.errors import BackendError, ValidationError
+from acl_jax.ops.pad import fill_border, pad
+from acl_jax.ops.quantize import dequantize, quantize
+from acl_jax.ops.roi_pool import roi_pool
+from acl_jax.ops.space_batch import batch_to_space, space_to_batch
+from acl_jax.tensor.info import SubTensorInfo, TensorInfo
+from acl_jax.tensor.quantization import QTensor, QuantizationInfo
+from acl_jax.tensor.view import SubTensor, sub_tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "Device",
+    "QTensor",
+    "QuantizationInfo",
+    "Status",
+    "SubTensor",
+    "SubTensorInfo",
+    "TensorInfo",
+    "ValidationError",
+    "batch_to_space",
+    "dequantize",
+    "devices",
+    "fill_border",
+    "pad",
+    "quantize",
+    "roi_pool",
+    "space_to_batch",
+    "sub_tensor",
+    "use_backend",
+    "validate",
+]

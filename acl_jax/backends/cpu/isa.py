@@ -1,0 +1,80 @@
+"""The instruction sets: which ones this CPU runs, and the kernel library compiled for each."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import os
+
+from acl_jax.backends import native
+from acl_jax.errors import BackendError, ValidationError
+
+NAMES = ("portable", "neon", "avx2", "avx512")  # in rising order; a plan holds the index
+
+
+@dataclasses.dataclass(frozen=True)
+class Isa:
+    name: str
+    vector_bytes: int
+    registers: int
+
+    @property
+    def index(self) -> int:
+        return NAMES.index(self.name)
+
+    @property
+    def lanes(self) -> int:
+        """Float32 values in a vector."""
+        return self.vector_bytes // 4
+
+    def has(self, extension: str) -> bool:
+        """Whether the kernels may use an optional part of this instruction set, such as VNNI."""
+        return _cpu_has(f"{self.name}_{extension}")
+
+
+def _cpu_has(feature: str) -> bool:
+    return bool(native.handlers().acl_cpu_has(feature.encode()))
+
+
+@functools.cache
+def supported() -> tuple[str, ...]:
+    built = (name for name in NAMES if (native.directory() / f"acl_cpu_{name}.so").exists())
+    return tuple(name for name in built if name == "portable" or _cpu_has(name))
+
+
+def allowed() -> tuple[str, ...]:
+    """The supported instruction sets up to `ACL_JAX_ISA`."""
+    cap = os.environ.get("ACL_JAX_ISA", "").strip().lower() or NAMES[-1]
+    if cap not in NAMES:
+        raise ValidationError(f"ACL_JAX_ISA must be one of {', '.join(NAMES)}; got {cap!r}")
+    return tuple(name for name in supported() if NAMES.index(name) <= NAMES.index(cap))
+
+
+def resolve(request: str) -> str:
+    names = allowed()
+    if request and request.lower() not in names:
+        raise BackendError(
+            f"the cpu back end has no instruction set {request!r} here; with this CPU and "
+            f"ACL_JAX_ISA it has {', '.join(names)}"
+        )
+    return request.lower() or names[-1]
+
+
+@functools.cache
+def load(name: str) -> Isa:
+    """Hands the library's kernels to the handler. Each library keeps its symbols to itself."""
+    library = ctypes.CDLL(str(native.directory() / f"acl_cpu_{name}.so"))
+    library.acl_kernels.restype = ctypes.c_void_p
+    native.handlers().acl_cpu_install(NAMES.index(name), ctypes.c_void_p(library.acl_kernels()))
+    return Isa(name, library.acl_vector_bytes(), library.acl_vector_registers())
+
+
+def kernel_names() -> list[str]:
+    load("portable")
+    name_at = native.handlers().acl_cpu_kernel_name
+    name_at.restype = ctypes.c_char_p
+    names: list[str] = []
+    while name := name_at(len(names)):
+        names.append(name.decode())
+    return names

@@ -1,0 +1,84 @@
+"""The `cpu` back end itself, and how a planner emits a custom call."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from acl_jax.backends import native
+from acl_jax.backends.cpu import isa
+from acl_jax.backends.plan import encode
+from acl_jax.core.backend import Backend, Device
+from acl_jax.core.call import Call, Operand
+
+
+class _Cpu(Backend):
+    def devices(self) -> list[Device]:
+        return [
+            Device(f"cpu:{name}", f"{platform.machine()}, {threads()} threads, {name}", "cpu")
+            for name in reversed(isa.allowed())
+        ]
+
+    def resolve(self, request: str) -> str:
+        return isa.resolve(request)
+
+
+CPU = _Cpu("cpu", platform="cpu")
+native.register_targets("acl_cpu_handler", [f"acl_cpu_{name}" for name in isa.kernel_names()])
+for _name in isa.supported():
+    isa.load(_name)  # a program from the persistent cache runs without being planned
+
+
+def threads() -> int:
+    """The size of XLA's pool. It only guides how work is cut up; any pool runs any plan."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def isa_of(call: Call) -> isa.Isa:
+    return isa.load(call.device)
+
+
+def launch(
+    call: Call,
+    kernel: str,
+    plan: Mapping[str, Any],
+    inputs: Sequence[Any],
+    results: Sequence[Operand] | None = None,
+) -> Any:
+    """Emits a custom call whose kernel gets the buffers of `inputs`, then those of `results`.
+
+    `plan` holds the fields of the kernel's struct, in order. An input that is None becomes a
+    null pointer. A result that has an array is written in place. Results default to the call's.
+    """
+    results = call.results if results is None else results
+    arrays = [array for array in inputs if array is not None]
+    aliases = {}
+    for index, result in enumerate(results):
+        if result.array is not None:
+            if not any(array is result.array for array in arrays):
+                arrays.append(result.array)
+            aliases[next(i for i, a in enumerate(arrays) if a is result.array)] = index
+    buffers = [result if result.array is None else result.array for result in results]
+    header = {
+        "isa": isa_of(call).index,
+        "inputs": len(inputs),
+        "absent": sum(1 << i for i, array in enumerate(inputs) if array is None),
+        "in_place": sum(1 << index for index in aliases.values()),
+    }
+    outputs = jax.ffi.ffi_call(
+        f"acl_cpu_{kernel}",
+        [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in buffers],
+        input_output_aliases=aliases,
+    )(*arrays, kernel=kernel, plan=encode([header, plan]))
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def scratch(nbytes: int) -> Operand:
+    """Memory that all threads of one kernel share. XLA provides it, as one more result."""
+    return Operand.fresh((max(nbytes, 1),), np.uint8)

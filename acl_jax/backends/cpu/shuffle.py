@@ -1,0 +1,98 @@
+"""Compiles any small, repeated rearrangement of bytes into vector shuffles.
+
+Each output vector starts as the fill pattern and takes lanes from a few windows of the source.
+Windows never leave the span of the source bytes, so the kernel reads nothing outside its buffer.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+import numpy as np
+
+from acl_jax.backends.cpu.isa import Isa
+
+MAX_WINDOWS = 6  # kMaxWindows in shuffle.h
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shuffle:
+    """Vectors are grouped by how many windows they read; `groups[k]` of them read `k`."""
+
+    vector_bytes: int = 0
+    lane_bytes: int = 0
+    groups: tuple[int, ...] = (0,) * (MAX_WINDOWS + 1)
+    nbytes: int = 0
+    offsets: Any = None  # int64; for each vector, its destination and then its windows
+    masks: Any = None  # for each window, the source lane of each output lane, or -1
+
+    def fields(self) -> list[Any]:
+        return [self.vector_bytes, self.lane_bytes, self.groups]
+
+
+def compile_shuffle(
+    dst: np.ndarray, src: np.ndarray, fills: np.ndarray, element_bytes: int, isa: Isa
+) -> Shuffle | None:
+    """The widest shuffle that moves byte `src[i]` to `dst[i]`, if there is one."""
+    order = np.argsort(dst)
+    dst, src, fills = dst[order], src[order], fills[order]
+    for vector_bytes, lane_bytes in _shapes(isa):
+        if element_bytes % lane_bytes == 0:
+            lanes = slice(None, None, lane_bytes)
+            shuffle = _compile(dst[lanes], src[lanes], fills[lanes], vector_bytes, lane_bytes)
+            if shuffle is not None:
+                return shuffle
+    return None
+
+
+def _shapes(isa: Isa) -> list[tuple[int, int]]:
+    """The (vector, lane) sizes in bytes that the instruction set can permute, widest first."""
+    return {
+        "avx512": [(64, 4), *[(64, 1)] * isa.has("vbmi"), (32, 4), (16, 1)],
+        "avx2": [(32, 4), (16, 1)],
+        "neon": [(16, 1)],
+        "portable": [],
+    }[isa.name]
+
+
+def _compile(
+    dst: np.ndarray, src: np.ndarray, fills: np.ndarray, vector_bytes: int, lane_bytes: int
+) -> Shuffle | None:
+    lanes = vector_bytes // lane_bytes
+    breaks = [0, *(np.flatnonzero(np.diff(dst) != lane_bytes) + 1), len(dst)]
+    if fills.all() or min(np.diff(breaks)) < lanes:
+        return None
+    last_window = src[~fills].max() + lane_bytes - vector_bytes
+    if last_window < src[~fills].min():
+        return None
+    # The last vector of each contiguous stretch overlaps the one before it.
+    starts = np.concatenate(
+        [np.minimum(np.arange(a, b, lanes), b - lanes) for a, b in itertools.pairwise(breaks)]
+    )
+    members = starts[:, None] + np.arange(lanes)
+    wanted, missing = src[members], ~fills[members]
+    offsets, counts = [dst[starts]], np.zeros(len(starts), int)
+    masks: list[np.ndarray] = []
+    while missing.any():
+        if len(masks) == MAX_WINDOWS:
+            return None
+        window = np.where(missing, wanted, last_window).min(1).clip(max=last_window)
+        lane = (wanted - window[:, None]) // lane_bytes
+        taken = missing & (lane < lanes)
+        counts += missing.any(1)
+        missing &= ~taken
+        offsets.append(window)
+        masks.append(np.where(taken, lane, -1).astype(f"i{lane_bytes}"))
+
+    by_vector, masks_by_vector = np.stack(offsets, 1), np.stack(masks, 1)
+    groups = [counts == k for k in range(MAX_WINDOWS + 1)]
+    return Shuffle(
+        vector_bytes,
+        lane_bytes,
+        tuple(int(group.sum()) for group in groups),
+        len(dst) * lane_bytes,
+        np.concatenate([by_vector[g, : k + 1].ravel() for k, g in enumerate(groups)]),
+        np.concatenate([masks_by_vector[g, :k].ravel() for k, g in enumerate(groups)]).view("u1"),
+    )

@@ -1,0 +1,90 @@
+"""Plans `space_to_batch` and `batch_to_space`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from acl_jax.backends.cpu.gather import Axis, Run, gather, whole_axis
+from acl_jax.backends.cpu.launch import CPU, launch
+from acl_jax.backends.plan import Image, ceil_div, fill_pattern
+from acl_jax.backends.refusals import unless_whole_bytes
+from acl_jax.core.call import Call
+from acl_jax.tensor.layout import in_layout
+
+
+def _images(call: Call) -> tuple[Image, Image]:
+    layout = call.options["layout"]
+    return Image.of(call.operands[0], layout), Image.of(call.result, layout)
+
+
+@CPU.implements("space_to_batch", "batch_to_space_adjoint", refuses=unless_whole_bytes)
+def plan_space_to_batch(call: Call) -> Any:
+    space, blocks = _images(call)
+    return gather(call, _to_batch(call, space, blocks))
+
+
+@CPU.implements("batch_to_space", "space_to_batch_adjoint", refuses=unless_whole_bytes)
+def plan_batch_to_space(call: Call) -> Any:
+    blocks, space = _images(call)
+    axes = [
+        [Run(r.length, r.src, r.src_step, r.dst, r.dst_step) for r in axis if not r.fills]
+        for axis in _to_batch(call, space, blocks)
+    ]
+    return gather(call, axes)
+
+
+def _to_batch(call: Call, space: Image, blocks: Image) -> list[Axis]:
+    block_height, block_width = call.options["block"]
+    (top, _), (left, _) = call.options["margins"]
+    phase_stride = space.n * blocks.n_stride
+    rows = _phases(
+        block_height,
+        top,
+        (space.h, space.h_stride),
+        (blocks.h, blocks.h_stride),
+        phase_stride * block_width,
+    )
+    columns = _phases(
+        block_width, left, (space.w, space.w_stride), (blocks.w, blocks.w_stride), phase_stride
+    )
+    channels = whole_axis(space.c, blocks.c_stride, space.c_stride)
+    images = whole_axis(space.n, blocks.n_stride, space.n_stride)
+    return [images, *in_layout(rows, columns, channels, call.options["layout"])]
+
+
+def _phases(
+    block: int, before: int, space: tuple[int, int], blocks: tuple[int, int], phase_stride: int
+) -> Axis:
+    """One spatial axis, whose every `block`-th pixel goes to the same part of the batch."""
+    (length, src_stride), (count, dst_stride) = space, blocks
+    runs = []
+    for phase in range(block):
+        first, end = (min(ceil_div(n - phase, block), count) for n in (before, before + length))
+        dst, src = phase * phase_stride, (first * block + phase - before) * src_stride
+        runs += [
+            Run(first, dst, dst_stride, fills=True),
+            Run(end - first, dst + first * dst_stride, dst_stride, src, block * src_stride),
+            Run(count - end, dst + end * dst_stride, dst_stride, fills=True),
+        ]
+    return runs
+
+
+@CPU.implements(
+    "traced_space_to_batch",
+    "traced_batch_to_space",
+    "traced_space_to_batch_adjoint",
+    "traced_batch_to_space_adjoint",
+    refuses=unless_whole_bytes,
+)
+def plan_traced(call: Call) -> Any:
+    source, geometry = call.operands
+    to_batch = call.name in ("traced_space_to_batch", "traced_batch_to_space_adjoint")
+    space, blocks = _images(call)[:: 1 if to_batch else -1]
+    plan = {
+        "space": space,
+        "blocks": blocks,
+        "to_batch": to_batch,
+        "element_bytes": source.dtype.itemsize,
+        "fill": fill_pattern(call.options["fill"]),
+    }
+    return launch(call, "traced_space_batch", plan, [source.array, geometry.array])

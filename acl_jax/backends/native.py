@@ -1,0 +1,48 @@
+"""Finds the compiled libraries and kernel sources, and registers handlers with XLA."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.metadata
+from collections.abc import Iterable
+from pathlib import Path
+
+import jax
+
+from acl_jax.core import compat
+from acl_jax.errors import BackendError
+
+_HANDLERS = "acl_lowering.so"
+
+
+@functools.cache
+def directory() -> Path:
+    """Where the build put the native files: in the package, or beside an editable install."""
+    candidates = [Path(__file__).parents[1] / "_native"]
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        installed = importlib.metadata.distribution("acl_jax").locate_file("acl_jax/_native")
+        candidates.append(Path(str(installed)))
+    for candidate in candidates:
+        if (candidate / _HANDLERS).exists():
+            return candidate
+    raise BackendError(
+        f"acl_jax's native code is not built (no {_HANDLERS} in {candidates[0]}); "
+        "run `pip install .` or `make build` in the checkout"
+    )
+
+
+@functools.cache
+def handlers() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(directory() / _HANDLERS))
+    library.acl_jaxlib_version.restype = ctypes.c_char_p
+    compat.require_jaxlib(library.acl_jaxlib_version().decode())
+    return library
+
+
+def register_targets(handler: str, targets: Iterable[str], platform: str = "cpu") -> None:
+    """One handler serves many targets, whose names make compiled programs and profiles readable."""
+    capsule = jax.ffi.pycapsule(getattr(handlers(), handler))
+    for target in targets:
+        jax.ffi.register_ffi_target(target, capsule, platform=platform)

@@ -1,0 +1,110 @@
+"""Finds OpenCL devices and opens them, the first time that one is asked for."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import os
+import threading
+from typing import Any
+
+from acl_jax.backends import native
+from acl_jax.errors import BackendError
+
+_REMEDY = (
+    "install your GPU's OpenCL driver, or a CPU one: Debian's pocl-opencl-icd, or "
+    "`pip install 'pyopencl[pocl]'`"
+)
+lock = threading.RLock()  # two threads may lower at once
+
+
+def digest(*parts: Any) -> int:
+    """A name for native code that is the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], signed=True)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Driver:
+    cl: Any  # the pyopencl module
+    devices: tuple[Any, ...]  # GPUs first
+    process: int
+
+
+@functools.cache
+def _open_driver() -> Driver:
+    try:
+        import pyopencl as cl
+    except ImportError as error:
+        raise BackendError(f"pyopencl cannot be imported ({error}); pip install pyopencl") from None
+    found: dict[int, Any] = {}  # a platform can be listed twice
+    for platform in _listed(cl, cl.get_platforms):
+        found |= {d.int_ptr: d for d in _listed(cl, platform.get_devices) if d.available}
+    if not found:
+        raise BackendError(f"no OpenCL device was found; {_REMEDY}")
+    if not native.handlers().acl_opencl_load(os.fsencode(cl._cl.__file__)):
+        raise BackendError(f"pyopencl's OpenCL loader lacks functions of OpenCL 1.2; {_REMEDY}")
+    ordered = sorted(found.values(), key=lambda device: not device.type & cl.device_type.GPU)
+    return Driver(cl, tuple(ordered), os.getpid())
+
+
+def _listed(cl: Any, query: Any) -> list[Any]:
+    try:
+        return list(query())
+    except cl.Error:  # how OpenCL says that a list is empty
+        return []
+
+
+def driver() -> Driver:
+    if _open_driver.cache_info().currsize and _open_driver().process != os.getpid():
+        raise BackendError(
+            "OpenCL was opened before this process was forked, and its driver does not survive "
+            "that; use the 'spawn' start method, or fork before the first OpenCL call"
+        )
+    with lock:
+        return _open_driver()
+
+
+def describe(device: Any) -> str:
+    return f"{device.name.strip()}, {device.platform.name.strip()}"
+
+
+def find(request: str) -> int:
+    """The index of the device with this number, or with this text in its name or vendor."""
+    devices = driver().devices
+    for index, device in enumerate(devices):
+        text = f"{describe(device)} {device.vendor} {device.platform.version}".lower()
+        if request == str(index) or (not request.isdigit() and request.lower() in text):
+            return index
+    known = "; ".join(f"opencl:{i} is {describe(device)}" for i, device in enumerate(devices))
+    raise BackendError(f"no OpenCL device matches {request!r} ({known}); pick one, or {_REMEDY}")
+
+
+class Session:
+    """An open device. It lives as long as the process, because compiled programs refer to it."""
+
+    def __init__(self, index: int) -> None:
+        self.cl, self.device = driver().cl, driver().devices[index]
+        self.identity = (describe(self.device), self.device.version, self.device.driver_version)
+        self.key = digest(self.identity, index)
+        try:
+            self.context = self.cl.Context([self.device])
+            self.queue = self.cl.CommandQueue(self.context)
+        except self.cl.Error as error:
+            raise BackendError(f"cannot open {describe(self.device)}: {error}") from None
+        native.handlers().acl_opencl_add_device(
+            ctypes.c_int64(self.key),
+            ctypes.c_void_p(self.context.int_ptr),
+            ctypes.c_void_p(self.queue.int_ptr),
+            int(self.device.host_unified_memory),
+        )
+
+
+_sessions = functools.cache(Session)
+
+
+def session(device: str) -> Session:
+    driver()
+    with lock:
+        return _sessions(int(device))

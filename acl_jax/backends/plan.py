@@ -1,0 +1,78 @@
+"""Plans as native code reads them: structs whose fields are all eight bytes wide."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from acl_jax.core.call import Operand
+from acl_jax.tensor.layout import hwc
+
+
+def encode(fields: Mapping[str, Any] | Iterable[Any]) -> np.ndarray:
+    """The fields in order, nested ones flattened: integers as int64, floats as float64.
+
+    A float32 scalar takes the first half of its field, since not every GPU has float64.
+    """
+    return np.frombuffer(b"".join(_words(fields)), np.int64)
+
+
+def _words(value: Any) -> Iterable[bytes]:
+    if isinstance(value, bytes):
+        yield value.ljust(-(-len(value) // 8) * 8, b"\0")
+    elif isinstance(value, np.float32):
+        yield struct.pack("=f4x", value)
+    elif isinstance(value, float):
+        yield struct.pack("=d", value)
+    elif isinstance(value, (int, np.integer, np.bool_)):
+        yield struct.pack("=q", int(value))
+    else:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _words(item)
+
+
+def fill_pattern(fill: bytes) -> bytes:
+    """A `fill` option repeated to sixteen bytes, the size of the widest element."""
+    return (fill * 16)[:16] if fill else bytes(16)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+class Image(NamedTuple):
+    """A strided batch of images, in elements. Its batch axes are merged into `n`."""
+
+    offset: int
+    n: int
+    h: int
+    w: int
+    c: int
+    n_stride: int
+    h_stride: int
+    w_stride: int
+    c_stride: int
+
+    @classmethod
+    def of(cls, operand: Operand, layout: str = "NHWC") -> Image:
+        n_stride = operand.strides[-4] if len(operand.shape) > 3 else 0
+        return cls(
+            operand.offset,
+            math.prod(operand.shape[:-3]),
+            *hwc(operand.shape, layout),
+            n_stride,
+            *hwc(operand.strides, layout),
+        )
+
+
+def bin_fractions(size: tuple[int, int]) -> np.ndarray:
+    """`p / bins` in float32 for every edge of ACL's ROI bins: the rows', then the columns'."""
+    return np.concatenate([np.arange(n + 1, dtype=np.float32) / np.float32(n) for n in size])

@@ -1,0 +1,69 @@
+// The thin vector layer that kernels are written over. An instruction set's header supplies the
+// width and the few operations that need intrinsics; everything here is built from those.
+#pragma once
+
+#if defined(ACL_ISA_avx512)
+#include "kernels/cpu/simd/avx512.h"
+#elif defined(ACL_ISA_avx2)
+#include "kernels/cpu/simd/avx2.h"
+#else
+#include "kernels/cpu/simd/portable.h"
+#endif
+
+namespace acl {
+
+constexpr int kLanes = kLanesOf<Floats>;
+using Ints = Vector<std::int32_t, kVectorBytes>;
+
+// The first `count` lanes, and zeros. Nothing past them is touched: XLA owns the buffers.
+template <class V>
+ACL_INLINE V load_first(const void* source, std::int64_t count) {
+  return count >= kLanesOf<V> ? load<V>(source) : load_bytes<V>(source, count * sizeof(LaneOf<V>));
+}
+
+template <class V>
+ACL_INLINE void store_first(void* target, V value, std::int64_t count) {
+  if (count >= kLanesOf<V>) {
+    store(target, value);
+  } else {
+    store_bytes(target, value, count * sizeof(LaneOf<V>));
+  }
+}
+
+// The larger of each pair, where NaN is larger than everything. Also takes scalars.
+template <class V>
+ACL_INLINE V max_keeping_nan(V a, V b) {
+  const V larger = b > a ? b : a;
+  return b != b ? b : larger;
+}
+
+constexpr int exchanged_lane(int lane, int lanes, int block, bool second) {
+  return (lane & block ? lanes + lane - block : lane) + (second ? block : 0);
+}
+
+// One row of the pair (a, b) after the blocks of kBlock lanes off their diagonal change places.
+template <int kBlock, bool kSecond, class V, std::size_t... kLane>
+ACL_INLINE V exchange_blocks(V a, V b, std::index_sequence<kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, exchanged_lane(kLane, kLanesOf<V>, kBlock, kSecond)...);
+#else
+  using Mask = decltype(a < b);
+  return __builtin_shuffle(a, b, Mask{exchanged_lane(kLane, kLanesOf<V>, kBlock, kSecond)...});
+#endif
+}
+
+// Transposes a square block held in registers.
+template <class V, int kBlock = kLanesOf<V> / 2>
+ACL_INLINE void transpose(V* rows) {
+  constexpr auto kAll = std::make_index_sequence<kLanesOf<V>>();
+  ACL_UNROLL
+  for (int i = 0; i < kLanesOf<V>; ++i) {
+    if (i & kBlock) continue;
+    const V a = rows[i], b = rows[i + kBlock];
+    rows[i] = exchange_blocks<kBlock, false>(a, b, kAll);
+    rows[i + kBlock] = exchange_blocks<kBlock, true>(a, b, kAll);
+  }
+  if constexpr (kBlock > 1) transpose<V, kBlock / 2>(rows);
+}
+
+}  // namespace acl
