@@ -1,0 +1,68 @@
+"""Sets up JAX, and runs every test that takes `backend` on each back end and instruction set."""
+
+import os
+import tempfile
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+# The suite's time goes into compiling, most of it into LLVM's optimiser.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
+os.environ.setdefault("ACL_JAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), "acl_jax_tests"))
+
+import acl_jax as acl  # noqa: E402
+
+settings.register_profile(
+    "quick",
+    max_examples=int(os.environ.get("ACL_JAX_TEST_EXAMPLES", 12)),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+ISAS = [device.backend for device in acl.devices() if device.backend.startswith("cpu:")]
+
+
+def require(backend):
+    """Skips a test whose device is missing, unless the run was told that all must be present."""
+    try:
+        with acl.use_backend(backend):
+            return backend
+    except acl.BackendError as error:
+        if os.environ.get("ACL_JAX_TEST_REQUIRE_DEVICES"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=[*ISAS, "opencl", "xla"])
+def backend(request):
+    """Every back end, and every instruction set."""
+    return require(request.param)
+
+
+@pytest.fixture(params=[*ISAS, "xla"])
+def cpu_backend(request):
+    """For operators that have no OpenCL kernel."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", "opencl", "xla"])
+def family(request):
+    """Every back end once, for what does not depend on the instruction set."""
+    return require(request.param)
+
+
+@pytest.fixture
+def opencl():
+    return require("opencl")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
