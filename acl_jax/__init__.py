@@ -5,7 +5,11 @@ from acl_jax.core.backend import Device, devices, use_backend
 from acl_jax.core.validate import Status, validate
 from acl_jax.errors import BackendError, ValidationError
 from acl_jax.ops.pad import fill_border, pad
+from acl_jax.ops.pool import pool2d
 from acl_jax.ops.quantize import dequantize, quantize
+from acl_jax.ops.reshuffle import channel_shuffle, depth_to_space, space_to_depth
+from acl_jax.ops.resize import resize
+from acl_jax.ops.response_norm import local_response_norm
 from acl_jax.ops.roi_pool import roi_pool
 from acl_jax.ops.space_batch import batch_to_space, space_to_batch
 from acl_jax.tensor.info import SubTensorInfo, TensorInfo
@@ -25,13 +29,19 @@ __all__ = [
     "TensorInfo",
     "ValidationError",
     "batch_to_space",
+    "channel_shuffle",
+    "depth_to_space",
     "dequantize",
     "devices",
     "fill_border",
+    "local_response_norm",
     "pad",
+    "pool2d",
     "quantize",
+    "resize",
     "roi_pool",
     "space_to_batch",
+    "space_to_depth",
     "sub_tensor",
     "use_backend",
     "validate",

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.layout import channel_axis
@@ -39,6 +41,16 @@ def written(values: jax.Array, out: Parts | None) -> jax.Array:
         return values
     out.require_room_for(values)
     return out.window.write(out.array, values) if out.window else values
+
+
+def require_real(dtype: np.dtype) -> None:
+    if not any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise ValidationError(f"x must be floats or integers, got {dtype}")
+
+
+def summed_in(dtype: np.dtype) -> np.dtype:
+    """The floating-point type in which values of `dtype` are added up."""
+    return dtype if dtype == np.float64 else np.dtype(np.float32)
 
 
 def require_scales_on_channels(x: Parts, layout: str) -> None:

@@ -72,6 +72,11 @@ def requantized(
     return quantize_values(dequantize_values(values, source) if source else values, target)
 
 
+def rescaled(steps: jax.Array, source: QuantizationInfo, target: QuantizationInfo) -> jax.Array:
+    """Quantizes real values that are given as float32 multiples of `source`'s scale."""
+    return quantize_values(steps * parameters(source)[0], target)
+
+
 def output_quantization(x: Parts, requested: Any) -> QuantizationInfo | None:
     """The checked `out_quantization` of an operator that keeps its input's by default."""
     if requested is None:

@@ -68,6 +68,13 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     return number
 
 
+def flag(name: str, value: Any) -> bool:
+    require_static(name, value)
+    if is_sequence(value) or value not in (False, True):
+        raise ValidationError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
 def real(name: str, value: Any, *, positive: bool = False, finite: bool = True) -> float:
     require_static(name, value)
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from acl_jax.errors import ValidationError
@@ -31,6 +31,13 @@ def hwc(per_axis: Sequence[_T], layout: str) -> tuple[_T, _T, _T]:
 
 def in_layout(height: _T, width: _T, channels: _T, layout: str) -> tuple[_T, _T, _T]:
     return (height, width, channels) if layout == "NHWC" else (channels, height, width)
+
+
+def over_pixels(per_axis: Iterable[Any], layout: str) -> Any:
+    """The product of a value per row and a value per column, shaped to broadcast over images."""
+    rows, columns = per_axis
+    product = rows[:, None] * columns
+    return product[..., None] if layout == "NHWC" else product
 
 
 def require_image(shape: Sequence[int], layout: str, *, one_batch_axis: bool = False) -> None:

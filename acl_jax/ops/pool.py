@@ -1,0 +1,223 @@
+"""`pool2d`: the maximum, mean or root mean square of each window."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from acl_jax.core.axes import Batch
+from acl_jax.core.backend import Choice
+from acl_jax.core.invocation import Struct
+from acl_jax.core.operator import Operator
+from acl_jax.errors import ValidationError
+from acl_jax.ops.integer_mean import Mean, exact_mean
+from acl_jax.ops.operands import (
+    delivered,
+    destination,
+    require_real,
+    require_scales_on_channels,
+    summed_in,
+    written,
+)
+from acl_jax.ops.quantize import output_quantization, requantized, rescaled
+from acl_jax.ops.resample import saturated
+from acl_jax.ops.sliding import output_size, parse_padding
+from acl_jax.tensor.arguments import entry_point, flag, one_of, pair
+from acl_jax.tensor.layout import hwc, in_layout, over_pixels, parse_layout, require_image
+from acl_jax.tensor.quantization import QuantizationInfo, fitted, parameters
+from acl_jax.tensor.sweep import Sweep
+from acl_jax.tensor.view import Parts, Tensor, unpack
+
+_LONGEST = 2**31 - 1
+
+
+@entry_point
+def pool2d(
+    x: Any,
+    kind: str,
+    window: Any = None,
+    *,
+    stride: Any = None,
+    padding: Any = "VALID",
+    ceil_mode: bool = False,
+    exclude_padding: bool = False,
+    layout: str = "NHWC",
+    out: Any = None,
+    out_quantization: QuantizationInfo | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Reduces each `window` to its `"max"`, its `"avg"`, or its root mean square, `"l2"`.
+
+    No `window` means the whole image, and `stride` defaults to the window. `ceil_mode` adds a last
+    window that hangs over the edge, if it holds a pixel.
+
+    Padding never wins a maximum, and a NaN always does; the gradient goes to the first maximum.
+    Means count padding as real zero unless `exclude_padding`, and never count the overhang. The
+    mean of integers is exact, with halves rounded away from zero. A window of nothing but padding
+    has the dtype's lowest value as its maximum, and zero as its mean.
+    """
+    source, layout = unpack("x", x), parse_layout(layout)
+    require_image(source.shape, layout)
+    require_real(source.dtype)
+    require_scales_on_channels(source, layout)
+    kind = one_of("kind", kind, ("max", "avg", "l2"), {"average": "avg", "mean": "avg"})
+    size = hwc(source.shape, layout)[:2]
+    rows, columns = _sweeps(size, window, stride, padding, flag("ceil_mode", ceil_mode))
+    exclude_padding = flag("exclude_padding", exclude_padding)
+    options: dict[str, Any] = {
+        "backend": backend,
+        "rows": rows,
+        "columns": columns,
+        "layout": layout,
+    }
+    target = output_quantization(source, out_quantization)
+    target = target and fitted(target, source.shape)
+    require_scales_on_channels(Parts(source.array, None, target), layout)
+    into = destination(out, target)
+
+    if kind == "max" and (target is None or target == source.quantization):
+        values = _max_pool.bind(source, out=into, **options)
+    elif kind == "max" and target is not None:
+        maxima = _max_pool.bind(source, **options)
+        values = written(requantized(maxima, source.quantization, target), into)
+    elif jnp.issubdtype(source.dtype, jnp.integer):
+        pool = _integer_average if kind == "avg" else _integer_l2
+        values = written(pool(source, target, exclude_padding, options), into)
+    elif kind == "avg":
+        values = _avg_pool.bind(source, out=into, exclude_padding=exclude_padding, **options)
+    else:
+        squares = jnp.square(source.dense().astype(summed_in(source.dtype)))
+        mean = _avg_pool.bind(squares, exclude_padding=exclude_padding, **options)
+        root = jnp.sqrt(jnp.where(mean == 0, 1, mean))  # the slope at zero is taken to be zero
+        values = written(jnp.where(mean == 0, 0, root).astype(source.dtype), into)
+    return delivered(values, target, into)
+
+
+def _sweeps(
+    size: Sequence[int], window: Any, stride: Any, padding: Any, ceil_mode: bool
+) -> list[Sweep]:
+    if window is None and 0 in size:
+        raise ValidationError(f"x has no pixels to pool: its height and width are {tuple(size)}")
+    window = (size[0], size[1]) if window is None else pair("window", window)
+    stride = window if stride is None else pair("stride", stride)
+    padding = parse_padding(padding, size, window, stride)
+    for name, values in ("window", window), ("stride", stride), ("padding", sum(padding, ())):
+        if any(isinstance(value, int) and value > _LONGEST for value in values):
+            raise ValidationError(f"{name} must be at most {_LONGEST}, got {values}")
+    rows, columns = (
+        (before, after + (_overhang(n, k, step, before, after) if ceil_mode else 0))
+        for n, k, step, (before, after) in zip(size, window, stride, padding, strict=True)
+    )
+    counts = output_size(size, window, stride, (rows, columns))
+    return [Sweep(size[i], counts[i], window[i], stride[i], *padding[i]) for i in range(2)]
+
+
+def _overhang(length: int, window: int, stride: int, before: int, after: int) -> int:
+    """How far past the padding `ceil_mode`'s last window reaches; zero if it holds no pixel."""
+    room = before + length + after - window
+    start = -(-room // stride) * stride
+    return start - room if 0 <= start < before + length else 0
+
+
+def _integer_mean(
+    x: Any, padding_value: Any, exclude_padding: bool, options: dict[str, Any]
+) -> Mean:
+    sweeps = options["rows"], options["columns"]
+
+    def per_pixel(rows: np.ndarray, columns: np.ndarray) -> jax.Array:
+        uniform = [
+            counts[:1] if np.ptp(counts) == 0 else counts for counts in (rows, columns)
+        ]  # a single divisor lets XLA divide once
+        return over_pixels((jnp.asarray(n, jnp.int32) for n in uniform), options["layout"])
+
+    divisors = [sweep.divisors(exclude_padding) for sweep in sweeps]
+    largest = int(divisors[0].max()) * int(divisors[1].max())
+    count, inside = per_pixel(*divisors), per_pixel(*(sweep.counts(True) for sweep in sweeps))
+    window_sums = functools.partial(_sum_pool.bind, **options)
+    return exact_mean(unpack("x", x), window_sums, count, largest, count - inside, padding_value)
+
+
+def _integer_average(
+    x: Parts, target: QuantizationInfo | None, exclude_padding: bool, options: dict[str, Any]
+) -> jax.Array:
+    zero_point = parameters(x.quantization)[1] if x.quantization else 0
+    mean = _integer_mean(x, zero_point, exclude_padding, options)
+    if x.quantization is None or target is None or target == x.quantization:
+        return mean.rounded().astype(x.dtype)
+    return rescaled(mean.above(zero_point), x.quantization, target)
+
+
+def _integer_l2(
+    x: Parts, target: QuantizationInfo | None, exclude_padding: bool, options: dict[str, Any]
+) -> jax.Array:
+    if x.dtype.itemsize > 2:
+        raise ValidationError(f'kind "l2" takes integers of 8 or 16 bits, or floats; got {x.dtype}')
+    steps = x.dense().astype(jnp.int32) - (parameters(x.quantization)[1] if x.quantization else 0)
+    squares = jnp.square(jnp.abs(steps).astype(jnp.uint16 if x.dtype.itemsize == 1 else jnp.uint32))
+    root = jnp.sqrt(_integer_mean(squares, 0, exclude_padding, options).above(0))
+    if x.quantization is None or target is None:
+        return saturated(root, x.dtype)
+    return rescaled(root, x.quantization, target)
+
+
+def _shape(x: Struct, *_: Struct, rows: Sweep, columns: Sweep, layout: str, **__: Any) -> Struct:
+    image = in_layout(rows.outputs, columns.outputs, hwc(x.shape, layout)[2], layout)
+    return Struct((*x.shape[:-3], *image), x.dtype)
+
+
+def _reduced(
+    x: jax.Array, start: Any, reduce: Any, *, rows: Sweep, columns: Sweep, layout: str
+) -> jax.Array:
+    def per_axis(field: str, elsewhere: Any) -> tuple[Any, ...]:
+        image = in_layout(getattr(rows, field), getattr(columns, field), elsewhere, layout)
+        return (elsewhere,) * (x.ndim - 3) + image
+
+    geometry = per_axis("window", 1), per_axis("stride", 1), per_axis("padding", (0, 0))
+    return lax.reduce_window(x, np.asarray(start, x.dtype), reduce, *geometry)
+
+
+def _maxima(x: jax.Array, **options: Any) -> jax.Array:
+    lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+    return _reduced(x, lowest, lax.max, **options)
+
+
+def _at_maxima(x: jax.Array, values: jax.Array, **options: Any) -> jax.Array:
+    """`values`, which is shaped like `x`, at the first maximum of `x` in each window."""
+    wide = summed_in(x.dtype)
+    # JAX's own rule lets a later pixel beat a NaN, and padding beat minus infinity.
+    keys = jnp.where(x != x, jnp.inf, jnp.maximum(x.astype(wide), jnp.finfo(wide).min))
+    maxima = functools.partial(_maxima, **options)
+    return jax.jvp(maxima, (keys,), (values.astype(wide),))[1].astype(values.dtype)
+
+
+def _max_jvp(
+    operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    change = _max_tangent.bind(*operands, *tangents, backend=backend.lenient(), **options)
+    return _max_pool.bind(*operands, backend=backend, **options), change
+
+
+def _means(x: jax.Array, *, exclude_padding: bool, **options: Any) -> jax.Array:
+    sums = _reduced(x.astype(summed_in(x.dtype)), 0, lax.add, **options)
+    divisors = (options[axis].divisors(exclude_padding) for axis in ("rows", "columns"))
+    counts = over_pixels((jnp.asarray(n, sums.dtype) for n in divisors), options["layout"])
+    return (sums / counts).astype(x.dtype)
+
+
+_max_pool = Operator("max_pool", _shape, _maxima, Batch("*->*"), jvp=_max_jvp)
+_max_tangent = Operator(
+    "max_pool_tangent", _shape, _at_maxima, Batch("*,*->*"), linear={1: "max_pool_adjoint"}
+)
+_avg_pool = Operator("avg_pool", _shape, _means, Batch("*->*"), linear={0: "avg_pool_adjoint"})
+_sum_pool = Operator(
+    "sum_pool",
+    lambda x, **options: Struct(_shape(x, **options).shape, jnp.int32),
+    lambda x, **options: _reduced(x.astype(jnp.int32), 0, lax.add, **options),
+    Batch("*->*"),
+)

@@ -1,0 +1,129 @@
+"""`resample`: any separable filter whose weights are known while tracing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from acl_jax.core.axes import Batch
+from acl_jax.core.backend import Choice
+from acl_jax.core.invocation import Struct
+from acl_jax.core.operator import Operator
+from acl_jax.errors import ValidationError
+from acl_jax.ops.operands import delivered, destination, require_real, summed_in
+from acl_jax.tensor.layout import hwc, in_layout, require_image, spatial_axes
+from acl_jax.tensor.taps import FRACTION_BITS, Taps
+from acl_jax.tensor.view import Tensor, unpack
+
+__all__ = ["SUM_BITS", "Taps", "fixed_point_sums", "resample", "rounded_sums", "saturated"]
+
+SUM_BITS = 2 * FRACTION_BITS
+_UNROLLED_TAPS = 8
+
+
+def resample(
+    x: Any,
+    rows: Taps,
+    columns: Taps,
+    *,
+    layout: str,
+    backend: str | Choice | None,
+    out: Any = None,
+) -> Tensor:
+    """Filters each image's height with `rows` and its width with `columns`.
+
+    Filters that only pick pixels take any dtype. Otherwise integers are rounded and saturated;
+    8-bit ones are filtered in fixed point, which gives the same bits everywhere.
+    """
+    source = unpack("x", x)
+    require_image(source.shape, layout)
+    into = destination(out, source.quantization)
+    values = _resample.bind(
+        source, backend=backend, out=into, rows=rows, columns=columns, layout=layout
+    )
+    return delivered(values, source.quantization, into)
+
+
+def fixed_point_sums(
+    x: Any, rows: Taps, columns: Taps, *, layout: str, backend: str | None
+) -> jax.Array:
+    """`resample` of an 8-bit image before it is rounded: int32, with `SUM_BITS` after the point."""
+    return _sums.bind(x, backend=backend, rows=rows, columns=columns, layout=layout)
+
+
+def rounded_sums(sums: jax.Array, dtype: Any) -> jax.Array:
+    """Halves round up, so that a zero point makes no difference."""
+    limits = jnp.iinfo(dtype)
+    whole = (sums + (1 << SUM_BITS - 1)) >> SUM_BITS
+    return jnp.clip(whole, limits.min, limits.max).astype(dtype)
+
+
+def saturated(values: jax.Array, dtype: Any) -> jax.Array:
+    """Floats as `dtype`. XLA's conversion to an integer saturates."""
+    return (jnp.round(values) if jnp.issubdtype(dtype, jnp.integer) else values).astype(dtype)
+
+
+def _shape(x: Any, *, rows: Taps, columns: Taps, layout: str) -> Struct:
+    height, width, channels = hwc(x.shape, layout)
+    if (height, width) != (rows.inputs, columns.inputs):
+        raise ValidationError(
+            f"the filters are for {rows.inputs}x{columns.inputs} images, but x is {height}x{width}"
+        )
+    if not (rows.only_picks and columns.only_picks):
+        require_real(x.dtype)
+    image = in_layout(rows.outputs, columns.outputs, channels, layout)
+    return Struct((*x.shape[:-3], *image), x.dtype)
+
+
+def _taken(x: jax.Array, indices: np.ndarray, axis: int) -> jax.Array:
+    return jnp.take(x, indices.astype(np.int32), axis, mode="clip")
+
+
+def _along(x: jax.Array, taps: Taps, axis: int) -> jax.Array:
+    weights = taps.fixed_point() if x.dtype == jnp.int32 else taps.weights.astype(x.dtype)
+    steps = np.arange(taps.width)
+
+    def terms(tap: Any) -> jax.Array:
+        def spread(table: np.ndarray) -> np.ndarray:
+            return table.reshape(table.shape + (1,) * (-axis - 1))
+
+        pixels = _taken(x, np.add.outer(taps.first, tap), axis)
+        used = np.greater.outer(taps.count, tap)
+        return jnp.where(spread(used), pixels, 0) * spread(weights[:, tap])
+
+    if taps.width > _UNROLLED_TAPS:
+        return terms(steps).sum(axis, dtype=x.dtype)
+    return sum(map(terms, steps[1:]), terms(0))
+
+
+def _filtered(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
+    """In int32 and fixed point for 8-bit integers, and otherwise in floats."""
+    is_fixed_point = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 1
+    x = x.astype(jnp.int32 if is_fixed_point else summed_in(x.dtype))
+    if 0 in (rows.inputs, columns.inputs):
+        return jnp.zeros(_shape(x, rows=rows, columns=columns, layout=layout).shape, x.dtype)
+    vertical, horizontal = spatial_axes(layout)
+    return _along(_along(x, rows, vertical), columns, horizontal)
+
+
+def _definition(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
+    if rows.only_picks and columns.only_picks:
+        vertical, horizontal = spatial_axes(layout)
+        # A gradient adds up the copies of a pixel, which sixteen bits cannot do.
+        is_half = x.dtype in (jnp.float16, jnp.bfloat16)
+        wide = x.astype(jnp.float32) if is_half else x
+        return _taken(_taken(wide, rows.first, vertical), columns.first, horizontal).astype(x.dtype)
+    sums = _filtered(x, rows=rows, columns=columns, layout=layout)
+    return rounded_sums(sums, x.dtype) if sums.dtype == jnp.int32 else saturated(sums, x.dtype)
+
+
+_resample = Operator("resample", _shape, _definition, Batch("*->*"), linear={0: "resample_adjoint"})
+_sums = Operator(
+    "resample_sums",
+    lambda x, **options: Struct(_shape(x, **options).shape, jnp.int32),
+    _filtered,
+    Batch("*->*"),
+)

@@ -1,0 +1,194 @@
+"""`resize`: turns a method and a size into a filter for each axis."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from acl_jax.errors import ValidationError
+from acl_jax.ops.fill import constants, stored_constant
+from acl_jax.ops.operands import (
+    delivered,
+    destination,
+    require_real,
+    require_scales_on_channels,
+    summed_in,
+    written,
+)
+from acl_jax.ops.quantize import output_quantization, requantized, rescaled
+from acl_jax.ops.resample import SUM_BITS, fixed_point_sums, resample, rounded_sums, saturated
+from acl_jax.tensor.arguments import entry_point, flag, one_of, pair
+from acl_jax.tensor.layout import hwc, over_pixels, parse_layout, require_image
+from acl_jax.tensor.quantization import QuantizationInfo, fitted, parameters
+from acl_jax.tensor.taps import Taps
+from acl_jax.tensor.view import Parts, Tensor, unpack
+
+_METHODS = ("nearest", "bilinear", "bicubic", "area")
+_METHOD_ALIASES = {"nearest_neighbor": "nearest", "linear": "bilinear", "cubic": "bicubic"}
+_COORDINATES = ("half_pixel", "align_corners", "asymmetric")
+_COORDINATE_ALIASES = {"center": "half_pixel", "top_left": "asymmetric"}
+_LONGEST_SIDE = 2**24  # a filter has a row of weights for each output
+
+
+@entry_point
+def resize(
+    x: Any,
+    size: Any,
+    method: str = "bilinear",
+    *,
+    coordinates: str = "half_pixel",
+    antialias: bool = False,
+    constant_values: Any = None,
+    layout: str = "NHWC",
+    out: Any = None,
+    out_quantization: QuantizationInfo | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Resizes each image to `size`, `(height, width)`, with PyTorch's values.
+
+    With `r = in / out`, output `i` lies at `(i + 0.5) * r - 0.5` for `"half_pixel"`, at `i * r` for
+    `"asymmetric"`, and at `i * (in - 1) / (out - 1)` for `"align_corners"`.
+
+    - `"nearest"` finds its pixel in exact integers, and takes every dtype.
+    - `"bilinear"` and `"bicubic"` repeat the edge, or read `constant_values` beyond it. With
+      `antialias` they widen as the image shrinks, and weigh only the pixels inside it.
+    - `"area"` is the mean of the pixels that an output touches.
+
+    Integers are rounded and saturated. For 8-bit ones the weights have 11 bits: the result is
+    within one step of the real value, and the same on every back end.
+    """
+    source, layout = unpack("x", x), parse_layout(layout)
+    require_image(source.shape, layout)
+    require_scales_on_channels(source, layout)
+    method = one_of("method", method, _METHODS, _METHOD_ALIASES)
+    coordinates = one_of("coordinates", coordinates, _COORDINATES, _COORDINATE_ALIASES)
+    antialias, size = flag("antialias", antialias), pair("size", size)
+    _require_consistent(method, coordinates, antialias)
+    if method != "nearest":
+        require_real(source.dtype)
+    constant = None if constant_values is None else _constant(constant_values, source)
+    if method in ("nearest", "area"):
+        constant = None  # they never look outside the image
+    rows, columns = (
+        _filter(_side(inputs, outputs), outputs, method, coordinates, antialias, constant is None)
+        for inputs, outputs in zip(hwc(source.shape, layout), size, strict=False)
+    )
+    target = output_quantization(source, out_quantization)
+    target = target and fitted(target, source.shape)
+    require_scales_on_channels(Parts(source.array, None, target), layout)
+    if constant is None and target == source.quantization:
+        return resample(source, rows, columns, layout=layout, backend=backend, out=out)
+
+    into = destination(out, target)
+    if target is not None and rows.only_picks and columns.only_picks:
+        picked = unpack("x", resample(source, rows, columns, layout=layout, backend=backend))
+        values = requantized(picked.array, source.quantization, target)
+    else:
+        values = _rounded_once(source, rows, columns, constant, target, layout, backend)
+    return delivered(written(values, into), target, into)
+
+
+def _require_consistent(method: str, coordinates: str, antialias: bool) -> None:
+    if antialias and method == "nearest":
+        raise ValidationError('antialias is for method "bilinear" or "bicubic", got "nearest"')
+    if method == "area" and coordinates == "align_corners":
+        raise ValidationError(
+            'method "area" tiles the whole image, so coordinates cannot be "align_corners"; '
+            "leave them out"
+        )
+
+
+def _side(inputs: Any, outputs: int) -> int:
+    if jax.export.is_symbolic_dim(inputs) or inputs == 0:
+        raise ValidationError(f"x must have a known, positive height and width, got {inputs}")
+    if outputs > _LONGEST_SIDE:
+        raise ValidationError(f"size must be at most {_LONGEST_SIDE}, got {outputs}")
+    return int(inputs)
+
+
+def _constant(value: Any, x: Parts) -> Any:
+    array = constants(value)
+    if array.shape != ():
+        raise ValidationError(f"constant_values must be one number, got shape {array.shape}")
+    return stored_constant(array, x)
+
+
+def _rounded_once(
+    x: Parts,
+    rows: Taps,
+    columns: Taps,
+    constant: Any,
+    target: QuantizationInfo | None,
+    layout: str,
+    backend: str | None,
+) -> jax.Array:
+    """Filters, adds the constant's share of the rim, and only then rounds to the result's type."""
+    is_fixed_point = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 1
+    if is_fixed_point:
+        sums, one = fixed_point_sums(x, rows, columns, layout=layout, backend=backend), 2**SUM_BITS
+    else:
+        wide = x if x.dtype == summed_in(x.dtype) else x.dense().astype(summed_in(x.dtype))
+        sums = unpack("x", resample(wide, rows, columns, layout=layout, backend=backend)).array
+        one = 1
+    if constant is not None:
+        totals = (
+            taps.fixed_point().sum(1) if is_fixed_point else taps.weights.sum(1).round(12)
+            for taps in (rows, columns)
+        )
+        share = one - over_pixels((jnp.asarray(total, sums.dtype) for total in totals), layout)
+        sums += share * jnp.where(share != 0, jnp.asarray(constant, sums.dtype), 0)
+    if x.quantization is None or target is None or target == x.quantization:
+        return rounded_sums(sums, x.dtype) if is_fixed_point else saturated(sums, x.dtype)
+    steps = sums - parameters(x.quantization)[1] * one
+    return rescaled(steps.astype(jnp.float32) / one, x.quantization, target)
+
+
+@functools.lru_cache(maxsize=128)
+def _filter(
+    inputs: int, outputs: int, method: str, coordinates: str, antialias: bool, keeps_total: bool
+) -> Taps:
+    """Without `keeps_total`, the weight of the taps outside the image is left for a constant."""
+    index = np.arange(outputs)
+    if method == "area":
+        begin, end = index * inputs // outputs, -(-(index + 1) * inputs // outputs)
+        return Taps.boxes(inputs, begin, end, 1 / (end - begin))
+
+    # Output i lies at (i * step + shift) / unit, in integers so that whole pixels are hit exactly.
+    corners = coordinates == "align_corners"
+    step, unit = (inputs - 1, outputs - 1) if corners else (inputs, outputs)
+    step, unit = (2 * step, 2 * unit) if unit else (0, 2)
+    centred = coordinates == "half_pixel" or (corners and antialias)  # the second is PyTorch's way
+    position = index * step + ((step - unit) // 2 if centred else 0)
+    if method == "nearest":
+        half = 0 if coordinates == "asymmetric" else unit // 2
+        return Taps.picking(inputs, (position + half) // unit)
+
+    stretch = max(step, unit) if antialias else unit
+    reach = math.ceil((1 if method == "bilinear" else 2) * stretch / unit)
+    sources = (position // unit)[:, None] + np.arange(1 - reach, reach + 1)
+    distance = np.abs(sources * unit - position[:, None]) / stretch
+    if method == "bilinear":
+        weights = np.maximum(1 - distance, 0)
+    else:
+        weights = _cubic(distance, -0.5 if antialias else -0.75)
+    inside = (sources >= 0) & (sources < inputs)
+    if keeps_total and antialias:
+        weights *= inside
+    weights /= weights.sum(1, keepdims=True)
+    if not keeps_total:
+        weights *= inside
+    return Taps.from_entries(
+        (outputs, inputs), index[:, None], sources.clip(0, inputs - 1), weights
+    )
+
+
+def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+    """Keys' cubic convolution kernel."""
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    far = a * (distance - 1) * (distance - 2) ** 2
+    return np.where(distance < 1, near, np.where(distance < 2, far, 0))

@@ -1,0 +1,45 @@
+"""Where a pooling window lies along one axis."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from acl_jax.tensor.taps import Taps
+
+
+class Sweep(NamedTuple):
+    """`outputs` positions of a window over `inputs` pixels, padded by `before` and `after`.
+
+    The last position may hang over the end of the padding.
+    """
+
+    inputs: int
+    outputs: int
+    window: int
+    stride: int
+    before: int = 0
+    after: int = 0
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        """The padding with which exactly `outputs` whole windows fit."""
+        reach = (self.outputs - 1) * self.stride + self.window
+        return self.before, max(0, reach - self.before - self.inputs)
+
+    def begins(self) -> np.ndarray:
+        return np.arange(self.outputs) * self.stride - self.before
+
+    def counts(self, exclude_padding: bool) -> np.ndarray:
+        """The pixels in each window. The overhang never counts."""
+        low, high = (0, 0) if exclude_padding else (self.before, self.after)
+        begins = self.begins()
+        ends = np.minimum(begins + self.window, self.inputs + high)
+        return np.maximum(ends - np.maximum(begins, -low), 0)
+
+    def divisors(self, exclude_padding: bool) -> np.ndarray:
+        return np.maximum(self.counts(exclude_padding), 1)
+
+    def taps(self, weight: np.ndarray | float = 1.0) -> Taps:
+        return Taps.boxes(self.inputs, self.begins(), self.begins() + self.window, weight)
