@@ -4,6 +4,9 @@ from acl_jax import backends as _backends  # noqa: F401  (registers them; opens 
 from acl_jax.core.backend import Device, devices, use_backend
 from acl_jax.core.validate import Status, validate
 from acl_jax.errors import BackendError, ValidationError
+from acl_jax.ops.activation import Activation
+from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
+from acl_jax.ops.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected, prepare
 from acl_jax.ops.pad import fill_border, pad
 from acl_jax.ops.pool import pool2d
 from acl_jax.ops.quantize import dequantize, quantize
@@ -19,6 +22,7 @@ from acl_jax.tensor.view import SubTensor, sub_tensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "Activation",
     "BackendError",
     "Device",
     "QTensor",
@@ -28,18 +32,27 @@ __all__ = [
     "SubTensorInfo",
     "TensorInfo",
     "ValidationError",
+    "activation",
+    "add",
+    "batch_norm",
     "batch_to_space",
     "channel_shuffle",
+    "conv2d",
+    "conv2d_transpose",
     "depth_to_space",
+    "depthwise_conv2d",
     "dequantize",
     "devices",
     "fill_border",
+    "fully_connected",
     "local_response_norm",
     "pad",
     "pool2d",
+    "prepare",
     "quantize",
     "resize",
     "roi_pool",
+    "softmax",
     "space_to_batch",
     "space_to_depth",
     "sub_tensor",

@@ -6,7 +6,7 @@ import abc
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
@@ -72,6 +72,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def resolve(self, request: str) -> str:
         """The lasting name of the device that the text after the colon asks for."""
+
+    def pack(self, call: Call) -> tuple[Hashable, Any] | None:
+        """For `prepare`: a name for a layout of the call's weights, and the weights in it."""
+        return None
 
     def run(self, kernel: Kernel, call: Call) -> Any:
         """Emits the custom call. Runs under a JAX trace, and returns the results."""

@@ -59,3 +59,16 @@ def require_scales_on_channels(x: Parts, layout: str) -> None:
             f"x has scales along axis {x.quantization.axis}, but the channels of an {layout} "
             f"image are axis {channel_axis(layout)}"
         )
+
+
+def floats(name: str, value: Any) -> Parts:
+    parts = unpack(name, value)
+    if not jnp.issubdtype(parts.dtype, jnp.floating):
+        kind = "a QTensor of " * (parts.quantization is not None)
+        raise ValidationError(f"{name} must hold floats, got {kind}{parts.dtype}")
+    return parts
+
+
+def accumulator(dtype: Any) -> np.dtype:
+    """The dtype that arithmetic on `dtype` is done in."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)

@@ -1,0 +1,37 @@
+"""How a convolution's window moves. Operators and back ends both need the arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from acl_jax.tensor.arguments import Pair, Sides
+
+
+class Geometry(NamedTuple):
+    """The fields mean what they do in `lax.conv_general_dilated`; padding may be negative."""
+
+    stride: Pair = (1, 1)
+    padding: Sides = ((0, 0), (0, 0))
+    dilation: Pair = (1, 1)
+    input_dilation: Pair = (1, 1)
+    groups: int = 1
+
+    def spread(self, size: Sequence[int]) -> list[int]:
+        """The input's height and width with the zeros that input dilation puts between pixels."""
+        return [max(0, (n - 1) * gap + 1) for n, gap in zip(size, self.input_dilation, strict=True)]
+
+    def transposed(
+        self, size: Sequence[int], output: Sequence[int], window: Sequence[int]
+    ) -> Geometry:
+        """The convolution, with a flipped window, that takes `output` back to `size`."""
+        padding = []
+        for axis, spread in enumerate(self.spread(size)):
+            reach = (window[axis] - 1) * self.dilation[axis]
+            before = reach - self.padding[axis][0]
+            padding.append(
+                (before, spread + reach - before - (output[axis] - 1) * self.stride[axis] - 1)
+            )
+        return self._replace(
+            stride=self.input_dilation, padding=(padding[0], padding[1]), input_dilation=self.stride
+        )

@@ -1,0 +1,234 @@
+"""The convolution primitive, which is NHWC, and the general forms that the layers are built on."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from acl_jax.core.axes import Batch
+from acl_jax.core.backend import Choice
+from acl_jax.core.geometry import Geometry
+from acl_jax.core.invocation import Invocation, Struct
+from acl_jax.core.operator import Operator
+from acl_jax.errors import ValidationError
+from acl_jax.ops.activation import Activation, activated, parse_activation
+from acl_jax.ops.operands import accumulator, destination, floats, written
+from acl_jax.ops.sliding import output_size
+from acl_jax.ops.weights import Prepared, parse_weights, with_dtype
+from acl_jax.tensor.arguments import Pair
+from acl_jax.tensor.view import Parts
+
+# What kernels apply before they store. The other activations follow as an operation of XLA's.
+FUSED_ACTIVATIONS = (
+    *("relu", "bounded_relu", "lu_bounded_relu", "leaky_relu"),
+    *("hard_swish", "swish", "logistic", "gelu", "gelu_tanh"),
+)
+
+
+def allows_winograd(keyword: bool | None) -> bool:
+    if keyword is not None:
+        return bool(keyword)
+    setting = os.environ.get("ACL_JAX_WINOGRAD", "").strip() or "1"
+    if setting not in ("0", "1"):
+        raise ValidationError(f"ACL_JAX_WINOGRAD must be 0 or 1, got {setting!r}")
+    return setting == "1"
+
+
+def convolve(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    residual: Any = None,
+    *,
+    geometry: Geometry,
+    activation: str | Activation | None = None,
+    out: Any = None,
+    winograd: bool | None = None,
+    backend: str | Choice | None,
+) -> jax.Array:
+    """`activation(conv(x, w) + bias + residual)` for NHWC `x` and HWIO `w`, or `out`'s parent."""
+    source, target = floats("x", x), destination(out, None)
+    packed, packing = (w.packed, w.packing) if isinstance(w, Prepared) else (None, None)
+    weights = parse_weights("w", w.weights if isinstance(w, Prepared) else w)
+    dtype = jnp.promote_types(source.dtype, weights.dtype)
+    if source.dtype != dtype:
+        source = Parts(source.dense().astype(dtype))
+    biases = None if bias is None else with_dtype(parse_weights("bias", bias), dtype)
+    addend = None if residual is None else floats("residual", residual).dense().astype(dtype)
+
+    shape = _shape(source, weights, biases, None, geometry=geometry).shape
+    if addend is not None:
+        addend = _broadcast_residual(addend, shape)
+    multiplier = shape[-1] // geometry.groups
+    if weights.shape[2] == 1 and geometry.groups > 1 and 1 < multiplier < 16:
+        source = Parts(jnp.repeat(source.dense(), multiplier, -1))  # too few outputs for a vector
+        geometry, packed, packing = geometry._replace(groups=shape[-1]), None, None
+
+    function = parse_activation(activation)
+    is_fused = function is None or function.name in FUSED_ACTIVATIONS
+    values = _convolution.bind(
+        source,
+        with_dtype(weights, dtype),
+        biases,
+        addend,
+        packed,
+        backend=backend,
+        out=target if is_fused else None,
+        geometry=geometry,
+        activation=function if is_fused else None,
+        winograd=allows_winograd(winograd),
+        packing=packing,
+    )
+    return values if is_fused else written(activated(values, function), target)
+
+
+def weight_gradient(
+    x: jax.Array,
+    cotangent: jax.Array,
+    window: Pair,
+    *,
+    geometry: Geometry,
+    backend: str | Choice | None,
+) -> jax.Array:
+    """The HWIO gradient of `convolve(x, w)` in `w`, summed over the batch."""
+    shape = (*window, x.shape[-1] // geometry.groups, cotangent.shape[-1])
+    _shape(x, Struct(shape, x.dtype), None, cotangent, geometry=geometry)
+    gradient: jax.Array = _convolution.adjoints[1].bind(
+        x,
+        cotangent,
+        None,
+        None,
+        None,
+        backend=backend,
+        result_shape=shape,
+        **_linear(geometry, False),
+    )
+    return gradient
+
+
+def _linear(geometry: Geometry, winograd: bool) -> dict[str, Any]:
+    return {"geometry": geometry, "activation": None, "winograd": winograd, "packing": None}
+
+
+def _broadcast_residual(residual: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    try:
+        return residual if residual.shape == shape else jnp.broadcast_to(residual, shape)
+    except (TypeError, ValueError):
+        return residual  # for the shape rule to refuse
+
+
+def _shape(
+    x: Any, w: Any, bias: Any, residual: Any, *_: Any, geometry: Geometry, **__: Any
+) -> Struct:
+    *batch, height, width, channels = x.shape
+    *window, group_channels, filters = w.shape
+    groups = geometry.groups
+    if channels % groups:
+        raise ValidationError(f"x has {channels} channels, which groups={groups} does not divide")
+    if group_channels * groups != channels:
+        raise ValidationError(
+            f"x has {channels} channels, but w takes {group_channels * groups}"
+            + f" ({group_channels} in each of {groups} groups)" * (groups > 1)
+        )
+    if filters % groups:
+        raise ValidationError(f"w has {filters} filters, which groups={groups} does not divide")
+    if 0 in window:
+        raise ValidationError(f"the window of w must be at least 1x1, got {tuple(window)}")
+    if bias is not None and bias.shape != (filters,):
+        raise ValidationError(
+            f"bias must have shape ({filters},), one per filter; got {bias.shape}"
+        )
+    size = output_size(
+        geometry.spread((height, width)),
+        (window[0], window[1]),
+        geometry.stride,
+        geometry.padding,
+        geometry.dilation,
+    )
+    shape = (*batch, *size, filters)
+    if residual is not None and residual.shape != shape:
+        raise ValidationError(
+            f"residual must have the result's shape: channels last, {shape}; got {residual.shape}"
+        )
+    return Struct(shape, x.dtype)
+
+
+def _definition(
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    residual: jax.Array | None,
+    packed: jax.Array | None,
+    *,
+    geometry: Geometry,
+    activation: Activation | None,
+    winograd: bool,
+    packing: Hashable,
+) -> jax.Array:
+    shape, wide = _shape(x, w, None, None, geometry=geometry).shape, accumulator(x.dtype)
+    total = jnp.zeros(shape, wide)
+    if 0 not in x.shape and 0 not in w.shape:
+        total = lax.conv_general_dilated(
+            x.reshape(-1, *x.shape[-3:]).astype(wide),
+            w.astype(wide),
+            geometry.stride,
+            geometry.padding,
+            geometry.input_dilation,
+            geometry.dilation,
+            ("NHWC", "HWIO", "NHWC"),
+            geometry.groups,
+            precision=lax.Precision.HIGHEST,
+        ).reshape(shape)
+    for addend in bias, residual:
+        total = total if addend is None else total + jnp.broadcast_to(addend.astype(wide), shape)
+    return activated(total, activation).astype(x.dtype)
+
+
+def _jvp(
+    operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    (x, w, *_), (dx, dw, dbias, dresidual, dpacked) = operands, tangents
+    if dpacked is not None:
+        raise ValidationError(
+            "weights from acl.prepare are for inference: updating them would leave the packed copy "
+            "stale. Differentiate with respect to the plain weights"
+        )
+    activation = options["activation"]
+    bounds = activation and activation.bounds
+    # A clamp's slope can be read from its result, so it stays fused.
+    unfused = {} if bounds else {"activation": None}
+    result = _convolution.bind(*operands, backend=backend, **options | unfused)
+
+    linear = _linear(options["geometry"], options["winograd"])
+    terms = [
+        _convolution.bind(a, b, None, None, None, backend=backend.lenient(), **linear)
+        for a, b in ((dx, w), (x, dw))
+        if a is not None and b is not None
+    ]
+    terms += [jnp.broadcast_to(d, result.shape) for d in (dbias, dresidual) if d is not None]
+    change = functools.reduce(operator.add, terms)
+    if bounds:
+        return result, jnp.where((result > bounds[0]) & (result < bounds[1]), change, 0)
+    return jax.jvp(activation, (result,), (change,)) if activation else (result, change)
+
+
+def _is_linear(invocation: Invocation) -> bool:
+    return invocation.options["activation"] is None and invocation.slots[2:] == (None,) * 3
+
+
+_convolution = Operator(
+    "conv2d",
+    _shape,
+    _definition,
+    Batch("*,,,*,->*"),
+    linear={0: "conv2d_input_adjoint", 1: "conv2d_weight_adjoint"},
+    jvp=_jvp,
+    is_linear=_is_linear,
+)

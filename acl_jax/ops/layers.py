@@ -1,0 +1,265 @@
+"""The layers with weights. Each rewrites its arguments as the one general convolution."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from acl_jax.core.backend import choose, select
+from acl_jax.core.call import Call, Operand
+from acl_jax.core.geometry import Geometry
+from acl_jax.core.invocation import Constant, materialized
+from acl_jax.errors import ValidationError
+from acl_jax.ops.activation import Activation
+from acl_jax.ops.convolution import allows_winograd, convolve
+from acl_jax.ops.operands import destination, floats, written
+from acl_jax.ops.sliding import parse_padding, span
+from acl_jax.ops.weights import Prepared, Weights, parse_weights, rearranged, require_rank
+from acl_jax.tensor.arguments import entry_point, integer, one_of, pair, sides
+from acl_jax.tensor.layout import hwc, parse_layout, require_image
+from acl_jax.tensor.view import Parts, SubTensor
+
+
+@entry_point
+def conv2d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = "VALID",
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: str | Activation | None = None,
+    residual: Any = None,
+    layout: str = "NHWC",
+    winograd: bool | None = None,
+    out: SubTensor | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`activation(conv(x, w) + bias + residual)`, where `w` is `[kh, kw, C / groups, filters]`.
+
+    Weights that are known while tracing are packed once. A 3x3 window may run as Winograd's
+    algorithm, under which a NaN or an infinity reaches up to three pixels further;
+    `winograd=False` or `ACL_JAX_WINOGRAD=0` rules that out. With `out`, the result is written
+    into that view and its parent is returned.
+    """
+    source, layout = _image(x, layout)
+    weights, hwio = _as_hwio("conv2d", w, groups)
+    geometry = _sliding(source, layout, hwio, stride, padding, dilation, groups)
+    options = {"activation": activation, "winograd": winograd, "backend": backend}
+    return _in_layout(source, weights, bias, residual, layout, out, geometry=geometry, **options)
+
+
+@entry_point
+def depthwise_conv2d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = "VALID",
+    dilation: Any = 1,
+    activation: str | Activation | None = None,
+    residual: Any = None,
+    layout: str = "NHWC",
+    out: SubTensor | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """Convolves each channel alone. Filter `c * multiplier + m` of `w` reads channel `c`.
+
+    `w` is `[kh, kw, C * multiplier]` or `[kh, kw, 1, C * multiplier]`.
+    """
+    source, layout = _image(x, layout)
+    weights, hwio = _as_hwio("depthwise_conv2d", w, 1)
+    channels = hwc(source.shape, layout)[2]
+    if channels == 0 or hwio.shape[3] % channels:
+        raise ValidationError(
+            f"w has {hwio.shape[3]} filters, which is no multiple of the {channels} channels of x"
+        )
+    geometry = _sliding(source, layout, hwio, stride, padding, dilation, channels)
+    options = {"activation": activation, "backend": backend}
+    return _in_layout(source, weights, bias, residual, layout, out, geometry=geometry, **options)
+
+
+@entry_point
+def conv2d_transpose(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = "VALID",
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: str | Activation | None = None,
+    layout: str = "NHWC",
+    winograd: bool | None = None,
+    out: SubTensor | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """PyTorch's transposed convolution, where `w` is `[kh, kw, C, filters / groups]`.
+
+    Each axis grows to `(n - 1) * stride + (k - 1) * dilation + 1`, less `padding` and plus
+    `output_padding` at the end. `"SAME"` gives `n * stride`, as in TensorFlow.
+    """
+    source, layout = _image(x, layout)
+    weights, hwio = _as_hwio("conv2d_transpose", w, groups)
+    steps, gaps = pair("stride", stride), pair("dilation", dilation)
+    extra = pair("output_padding", output_padding, 0)
+    spans = [span(k, gap) for k, gap in zip(hwio.shape[:2], gaps, strict=True)]
+    if not isinstance(padding, str):
+        crops = list(sides("padding", padding))
+    elif one_of("padding", padding, ("SAME", "VALID")) == "SAME":
+        excess = [n - step for n, step in zip(spans, steps, strict=True)]
+        crops = [(max(n, 0) // 2, n - max(n, 0) // 2) for n in excess]
+    else:
+        crops = [(0, 0), (0, 0)]
+    for axis, size in enumerate(hwc(source.shape, layout)[:2]):
+        full = (size - 1) * steps[axis] + spans[axis] + extra[axis]
+        if extra[axis] >= max(steps[axis], gaps[axis]):
+            raise ValidationError(
+                f"output_padding {extra} must be less than stride {steps} or dilation {gaps}"
+            )
+        if size == 0 or sum(crops[axis]) >= full:
+            raise ValidationError(f"padding {crops[axis]} leaves nothing of {full} output pixels")
+    rows, columns = (
+        (n - 1 - before, n - 1 - after + more)
+        for n, (before, after), more in zip(spans, crops, extra, strict=True)
+    )
+    geometry = Geometry((1, 1), (rows, columns), gaps, steps, integer("groups", groups))
+    options = {"activation": activation, "winograd": winograd, "backend": backend}
+    return _in_layout(source, weights, bias, None, layout, out, geometry=geometry, **options)
+
+
+@entry_point
+def fully_connected(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    activation: str | Activation | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`activation(x @ w + bias)`, where `x` is `[..., inputs]` and `w` is `[inputs, outputs]`."""
+    values = floats("x", x).dense()
+    weights, hwio = _as_hwio("fully_connected", w, 1)
+    if values.shape[-1:] != hwio.shape[2:3]:
+        raise ValidationError(
+            f"w takes {hwio.shape[2]} inputs, but x has shape {values.shape}; "
+            "flatten an image into its last axis first"
+        )
+    pixels = jnp.expand_dims(values, (-3, -2))
+    options: dict[str, Any] = {"activation": activation, "backend": backend}
+    return convolve(pixels, weights, bias, geometry=Geometry(), **options).squeeze((-3, -2))
+
+
+@entry_point
+def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
+    """Packs weights that will be passed as arguments. `op` accepts the result as its `w`.
+
+    `options` are the keywords that `op` will be called with. The result is an opaque pytree, for
+    inference in this process; store and train the plain weights.
+    """
+    if op not in (conv2d, depthwise_conv2d, conv2d_transpose, fully_connected):
+        raise ValidationError(
+            f"op must be one of acl's convolutions or fully_connected, got {op!r}"
+        )
+    if unknown := set(options) - set(inspect.signature(op).parameters):
+        raise ValidationError(f"{op.__name__} has no option {', '.join(sorted(unknown))}")
+    groups = integer("groups", options.get("groups", 1), 1)
+    _, hwio = _as_hwio(op.__name__, w, groups)
+    prepared = Prepared(materialized(hwio), None, op.__name__, groups, None)
+    if not isinstance(hwio, Constant) or op is depthwise_conv2d or hwio.shape[3] % groups:
+        return prepared
+
+    stride, dilation = (pair(name, options.get(name, 1)) for name in ("stride", "dilation"))
+    steps = "input_dilation" if op is conv2d_transpose else "stride"
+    geometry = Geometry(dilation=dilation, groups=groups)._replace(**{steps: stride})  # type: ignore[arg-type]
+    value = np.asarray(hwio.load())
+    weights = dataclasses.replace(Operand.of(value), value=value)
+    settings = {"geometry": geometry, "winograd": allows_winograd(options.get("winograd"))}
+    call = Call("conv2d", (weights, weights), (), settings, "")
+    selection = select(choose(options.get("backend")), call, jax.default_backend())
+    found = selection and selection.backend.pack(dataclasses.replace(call, device=selection.device))
+    if not found:
+        return prepared
+    return dataclasses.replace(prepared, packing=found[0], packed=jnp.asarray(found[1]))
+
+
+def _image(x: Any, layout: str) -> tuple[Parts, str]:
+    source, layout = floats("x", x), parse_layout(layout)
+    require_image(source.shape, layout)
+    return source, layout
+
+
+def _as_hwio(operator: str, w: Any, groups: int) -> tuple[Weights | Prepared, Weights]:
+    """The weights as `convolve` takes them, and as an HWIO array."""
+    groups = integer("groups", groups, 1)
+    if isinstance(w, Prepared):
+        if (w.operator, w.groups) != (operator, groups):
+            raise ValidationError(
+                f"w was prepared for {w.operator} with groups={w.groups}; "
+                f"prepare it with op=acl.{operator} and this call's options"
+            )
+        return w, w.weights
+    weights = parse_weights("w", w)
+    if operator == "conv2d":
+        require_rank(weights, "kh, kw, C / groups, filters")
+    elif operator == "fully_connected":
+        require_rank(weights, "inputs, outputs")
+        weights = rearranged(weights, lambda w: w[None, None])
+    elif operator == "depthwise_conv2d":
+        require_rank(weights, "kh, kw, filters", "kh, kw, 1, filters")
+        if weights.ndim == 4 and weights.shape[2] != 1:
+            raise ValidationError(
+                f"w must be [kh, kw, 1, C * multiplier], got {weights.shape}; "
+                "reshape TensorFlow's [kh, kw, C, multiplier] to that"
+            )
+        weights = rearranged(weights, lambda w: w.reshape(*w.shape[:2], 1, w.shape[-1]))
+    else:
+        require_rank(weights, "kh, kw, C, filters / groups")
+        if weights.shape[2] % groups:
+            raise ValidationError(
+                f"w takes {weights.shape[2]} channels, which groups={groups} does not divide"
+            )
+        weights = rearranged(weights, lambda w: _flipped_and_regrouped(w, groups))
+    return weights, weights
+
+
+def _flipped_and_regrouped(w: Any, groups: int) -> Any:
+    height, width, channels, filters = w.shape
+    split = w[::-1, ::-1].reshape(height, width, groups, channels // groups, filters)
+    return split.transpose(0, 1, 3, 2, 4).reshape(
+        height, width, channels // groups, groups * filters
+    )
+
+
+def _sliding(
+    x: Parts, layout: str, w: Weights, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Geometry:
+    steps, gaps = pair("stride", stride), pair("dilation", dilation)
+    margins = parse_padding(
+        padding, hwc(x.shape, layout)[:2], (w.shape[0], w.shape[1]), steps, gaps
+    )
+    return Geometry(steps, margins, gaps, (1, 1), integer("groups", groups))
+
+
+def _in_layout(
+    x: Parts, w: Any, bias: Any, residual: Any, layout: str, out: Any, **options: Any
+) -> jax.Array:
+    """NCHW is transposed around the NHWC primitive; between two layers XLA cancels the pair."""
+    if layout == "NHWC":
+        return convolve(x, w, bias, residual, out=out, **options)
+    if residual is not None:
+        addend = floats("residual", residual).dense()
+        residual = jnp.moveaxis(addend.reshape((1,) * (3 - addend.ndim) + addend.shape), -3, -1)
+    values = convolve(jnp.moveaxis(x.dense(), -3, -1), w, bias, residual, **options)
+    return written(jnp.moveaxis(values, -1, -3), destination(out, None))

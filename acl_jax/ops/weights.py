@@ -1,0 +1,58 @@
+"""Weights: traced, known while tracing, or packed beforehand by `prepare`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from acl_jax.core.invocation import Constant
+from acl_jax.errors import ValidationError
+from acl_jax.ops.operands import floats
+
+Weights = jax.Array | Constant
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prepared:
+    """What `prepare` returns. `weights` is HWIO, for back ends that cannot use `packed`."""
+
+    weights: Any
+    packed: Any
+    operator: str = dataclasses.field(metadata={"static": True})
+    groups: int = dataclasses.field(metadata={"static": True})
+    packing: Hashable = dataclasses.field(metadata={"static": True})
+
+
+def parse_weights(name: str, value: Any) -> Weights:
+    """A `Constant` if the values are at hand, so that they can be packed once."""
+    if isinstance(value, Constant):
+        return value
+    if isinstance(value, np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating):
+        return Constant.of(np.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)))
+    array = floats(name, value).dense()
+    at_hand = not isinstance(array, jax.core.Tracer) and array.is_fully_addressable
+    return Constant.of(array) if at_hand else array
+
+
+def rearranged(weights: Weights, function: Callable[[Any], Any]) -> Weights:
+    """`function(weights)`, for a function that uses only methods common to NumPy and JAX."""
+    if not isinstance(weights, Constant):
+        return function(weights)
+    result = jax.eval_shape(function, jax.ShapeDtypeStruct(weights.shape, weights.dtype))
+    return Constant(result.shape, result.dtype, lambda: function(np.asarray(weights.load())))
+
+
+def with_dtype(weights: Weights, dtype: Any) -> Weights:
+    return weights if weights.dtype == dtype else rearranged(weights, lambda w: w.astype(dtype))
+
+
+def require_rank(weights: Weights, *shapes: str) -> None:
+    if weights.ndim not in [shape.count(",") + 1 for shape in shapes]:
+        wanted = " or ".join(f"[{shape}]" for shape in shapes)
+        raise ValidationError(f"w must have shape {wanted}, got {weights.shape}")
