@@ -86,6 +86,16 @@ ACL_EXPORT XLA_FFI_Error* acl_cpu_handler(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+// Runs a kernel on the calling thread, outside any compiled program. Returns whether it ran.
+ACL_EXPORT int acl_cpu_run(int isa, const char* name, const Index* plan, int words,
+                           void* const* buffers) {
+  const Kernel* kernel = find_kernel(isa, name);
+  if (!kernel || kernel->plan_bytes != words * sizeof(Index)) return false;
+  Scheduler scheduler(buffers, 1, nullptr);
+  kernel->run(plan, scheduler);
+  return !scheduler.out_of_memory();
+}
+
 ACL_EXPORT void acl_cpu_install(int isa, const Kernel* kernels) { libraries[isa] = kernels; }
 
 // The name of the portable library's kernel at `index`, or null past the last.

@@ -51,6 +51,12 @@ def cpu_backend(request):
     return request.param
 
 
+@pytest.fixture(params=ISAS)
+def isa(request):
+    """For comparing the CPU kernels with `lax` itself."""
+    return request.param
+
+
 @pytest.fixture(params=["cpu", "opencl", "xla"])
 def family(request):
     """Every back end once, for what does not depend on the instruction set."""

@@ -107,8 +107,16 @@ class Verdict:
         assert accepted == expected, (self.entry["reason"], status)
 
 
-def verdicts(*ops):
+def verdicts(*ops, where=lambda verdict: True):
     """Runs a test on every recorded `verdict` about these operators."""
-    chosen = list(map(Verdict, _entries("validate.json", ops)))
+    chosen = list(filter(where, map(Verdict, _entries("validate.json", ops))))
     assert chosen
     return pytest.mark.parametrize("verdict", chosen, ids=lambda verdict: verdict.id)
+
+
+def acl_activation(params):
+    return params and acl.Activation(params["function"], params["a"], params["b"])
+
+
+def is_float(case):
+    return not case.entry["quantization"]

@@ -16,6 +16,7 @@ from acl_jax.errors import BackendError, ValidationError
 
 Planner = Callable[[Call], Any]
 Refusal = Callable[[Call], str | None]
+Packer = Callable[[Call], tuple[Hashable, Any] | None]
 _PlannerT = TypeVar("_PlannerT", bound=Planner)
 
 
@@ -35,12 +36,14 @@ class Kernel:
     `views` says which views the kernel reads and writes in place: any, those whose batch axes
     have a single stride, or none. The rest are copied. With `widen`, float16 and bfloat16
     reach the kernel as float32. `refuses` gives the reason why a call cannot be run, if any.
+    `pack` serves `prepare`: it gives a name for a layout of the weights, and the weights in it.
     """
 
     plan: Planner
     refuses: Refusal
     views: Literal["any", "image", "none"]
     widen: bool
+    pack: Packer
 
 
 class Backend(abc.ABC):
@@ -56,11 +59,12 @@ class Backend(abc.ABC):
         refuses: Refusal = lambda call: None,
         views: Literal["any", "image", "none"] = "image",
         widen: bool = False,
+        pack: Packer = lambda call: None,
     ) -> Callable[[_PlannerT], _PlannerT]:
         """Registers the decorated function as the planner of `operators`."""
 
         def register(plan: _PlannerT) -> _PlannerT:
-            self.kernels.update(dict.fromkeys(operators, Kernel(plan, refuses, views, widen)))
+            self.kernels.update(dict.fromkeys(operators, Kernel(plan, refuses, views, widen, pack)))
             return plan
 
         return register

@@ -188,7 +188,7 @@ def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
     settings = {"geometry": geometry, "winograd": allows_winograd(options.get("winograd"))}
     call = Call("conv2d", (weights, weights), (), settings, "")
     selection = select(choose(options.get("backend")), call, jax.default_backend())
-    found = selection and selection.backend.pack(dataclasses.replace(call, device=selection.device))
+    found = selection and selection.kernel.pack(dataclasses.replace(call, device=selection.device))
     if not found:
         return prepared
     return dataclasses.replace(prepared, packing=found[0], packed=jnp.asarray(found[1]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from acl_jax.backends.cpu import isa
 from acl_jax.backends.plan import encode
 from acl_jax.core.backend import Backend, Device
 from acl_jax.core.call import Call, Operand
+from acl_jax.errors import BackendError
 
 
 class _Cpu(Backend):
@@ -77,6 +79,15 @@ def launch(
         input_output_aliases=aliases,
     )(*arrays, kernel=kernel, plan=encode([header, plan]))
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+def run_now(call: Call, kernel: str, plan: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> None:
+    """Runs a kernel on dense NumPy arrays, results included, while the program is being lowered."""
+    words = encode(plan)
+    buffers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
+    arguments = (kernel.encode(), ctypes.c_void_p(words.ctypes.data), len(words), buffers)
+    if not native.handlers().acl_cpu_run(isa_of(call).index, *arguments):
+        raise BackendError(f"the cpu kernel {kernel} is out of memory, or from another build")
 
 
 def scratch(nbytes: int) -> Operand:

@@ -8,6 +8,7 @@
 #include <utility>
 
 #define ACL_INLINE __attribute__((always_inline)) inline
+#define ACL_LAMBDA __attribute__((always_inline))
 #define ACL_UNROLL _Pragma("GCC unroll 64")
 
 namespace acl {

@@ -1,0 +1,146 @@
+"""Plans convolution, and its gradient in the input, which is another convolution."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from acl_jax.backends.cpu import conv_weights
+from acl_jax.backends.cpu.conv_plan import Filter, Problem, block_columns, pieces_for_threads
+from acl_jax.backends.cpu.conv_weights import DIRECT
+from acl_jax.backends.cpu.launch import CPU, isa_of, launch, threads
+from acl_jax.backends.plan import Image, ceil_div, round_up
+from acl_jax.backends.refusals import FLOATS, unless_dtype
+from acl_jax.core.call import Call
+
+# Sizes in float32 values. Together they fit a second-level cache of 512 KB.
+_CHUNK = 16 << 10  # of a panel, while all of an item's pixels pass over it
+_INPUT = 64 << 10  # of an item's input, which every block reads again
+_TILES = 96 << 10  # of an item's transformed tiles, in and out
+_POINTERS = 32 << 10
+
+
+@CPU.implements("conv2d", refuses=unless_dtype(*FLOATS), widen=True, pack=conv_weights.pack_ahead)
+def plan_conv(call: Call) -> Any:
+    x, w = call.operands[:2]
+    geometry = call.options["geometry"]
+    filter = Filter.of(w.shape, geometry.groups)
+    return _convolve(call, Problem(Image.of(x), Image.of(call.result), filter, geometry))
+
+
+@CPU.implements("conv2d_input_adjoint", refuses=unless_dtype(*FLOATS), widen=True)
+def plan_input_adjoint(call: Call) -> Any:
+    cotangent, w = call.operands[:2]
+    sizes = call.result.shape[-3:-1], cotangent.shape[-3:-1], w.shape[:2]
+    geometry = call.options["geometry"].transposed(*sizes)
+    filter = Filter.of(w.shape, geometry.groups).transposed()
+    return _convolve(call, Problem(Image.of(cotangent), Image.of(call.result), filter, geometry))
+
+
+def _convolve(call: Call, problem: Problem) -> Any:
+    problem = problem.flattened()
+    x, w, bias, residual, _ = call.operands
+    weights, phases = w.array, problem.phase_table()
+    if problem.filter.is_depthwise:
+        kernel, fields = "depthwise", _depthwise(problem)
+    else:
+        tile_size, panels = _method(call, problem)
+        weights = weights if panels is None else panels
+        if tile_size == DIRECT:
+            kernel, fields = "conv", _direct(call, problem, panels is not None)
+        else:
+            kernel, fields = "winograd", _winograd(call, problem, tile_size)
+    plan = {"layer": problem.layer_fields(call.options["activation"]), **fields}
+    inputs = [x.array, weights, bias and bias.array, residual and residual.array, phases]
+    return launch(call, kernel, plan, inputs)
+
+
+def _method(call: Call, problem: Problem) -> tuple[int, Any]:
+    """The cheapest tile size, and its panels. The direct kernel packs traced weights itself."""
+    w, prepared, packing = call.operands[1], call.operands[4], call.options["packing"]
+    ready = packing.tile_size if packing and packing.isa == call.device else None
+    tile_size = min(
+        conv_weights.tile_sizes(problem.filter, problem.geometry, call.options["winograd"]),
+        key=lambda size: conv_weights.cost(
+            problem, size, isa_of(call).lanes, is_packed=size == ready or w.value is not None
+        ),
+    )
+    if tile_size == ready:
+        return tile_size, prepared.array
+    if tile_size == DIRECT and w.value is None:
+        return tile_size, None
+    return tile_size, conv_weights.packed(call, w, problem.filter, tile_size)
+
+
+def _depthwise(problem: Problem) -> dict[str, Any]:
+    rows, columns = problem.phases()
+    work = problem.pixels * problem.output.c * (problem.filter.depth + 8)  # loads and stores count
+    pieces = pieces_for_threads(4 * work, threads())
+    return {
+        "row_phases": len(rows),
+        "column_phases": len(columns),
+        "rows_per_item": ceil_div(problem.output.n * problem.output.h, pieces),
+    }
+
+
+def _split(rows: int, most_rows: int, fewest_rows: int, blocks: int, work: int) -> dict[str, int]:
+    """Cuts a product into items: by rows while each keeps enough of them, and then by blocks."""
+    wanted = pieces_for_threads(work, threads())
+    pieces = max(ceil_div(rows, most_rows), min(wanted, rows // fewest_rows))
+    if pieces * blocks < wanted:
+        pieces = max(pieces, min(ceil_div(min(wanted, threads()), blocks), rows // 6))
+    if pieces > threads():
+        pieces = min(round_up(pieces, threads()), rows)
+    block_pieces = min(blocks, ceil_div(wanted, pieces))
+    while pieces * block_pieces % threads() and 1 < block_pieces < blocks:
+        block_pieces += 1
+    return {"pieces": pieces, "max_rows": ceil_div(rows, pieces), "block_pieces": block_pieces}
+
+
+def _direct(call: Call, problem: Problem, is_packed: bool) -> dict[str, Any]:
+    filter, (rows, columns) = problem.filter, problem.phases()
+    width = block_columns(filter.filters, isa_of(call))
+    depth = filter.channels * (filter.w if problem.merges_row else 1)
+    segments = filter.depth // depth
+    chunk = max(_CHUNK // width, depth if problem.merges_row else 0)
+
+    pixels = problem.output.n * rows[0].outputs * columns[0].outputs
+    weights = filter.depth * filter.filters * filter.groups
+    # Every piece reads all of the weights, so large or unpacked ones call for large pieces.
+    fewest = 24 if is_packed and weights <= _INPUT else 192
+    stride = rows[0].stride * columns[0].stride
+    most = max(fewest, min(512, _INPUT // (problem.input.c * min(stride, filter.h * filter.w))))
+    most = max(
+        1,
+        min(
+            most, _POINTERS // segments, 8 * _INPUT // filter.depth if problem.merges_row else most
+        ),
+    )
+    blocks = filter.groups * ceil_div(filter.filters, width)
+    return {
+        "row_phases": len(rows),
+        "column_phases": len(columns),
+        "is_packed": is_packed,
+        "merges_row": problem.merges_row,
+        "block_columns": width,
+        "chunk_segments": ceil_div(segments, ceil_div(segments, max(1, chunk // depth))),
+        "chunk_depth": ceil_div(depth, ceil_div(depth, chunk)),
+        **_split(pixels, most, fewest, blocks, pixels * weights),
+    }
+
+
+def _winograd(call: Call, problem: Problem, tile_size: int) -> dict[str, Any]:
+    filter, output = problem.filter, problem.output
+    width, positions = block_columns(filter.filters, isa_of(call)), (tile_size + 2) ** 2
+    tiles = output.n * ceil_div(output.h, tile_size) * ceil_div(output.w, tile_size)
+    weights = positions * filter.channels * filter.filters
+    # Every piece reads all of the weights; the further away they are, the more tiles it needs.
+    fewest = 6 if weights <= 2 * _TILES else 12 if weights <= 8 * _TILES else 24
+    most = max(2 * fewest, min(48, _TILES // (positions * (filter.channels + width))))
+    (top, _), (left, _) = problem.geometry.padding
+    return {
+        "top": top,
+        "left": left,
+        "tile_size": tile_size,
+        "block_columns": width,
+        **_split(tiles, most, fewest, ceil_div(filter.filters, width), tiles * weights),
+    }

@@ -1,0 +1,72 @@
+"""Chooses between direct and Winograd convolution, and gets the weights into the layout for it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from acl_jax.backends.cpu.conv_plan import Filter, Problem, block_columns
+from acl_jax.backends.cpu.launch import isa_of, launch, run_now
+from acl_jax.backends.plan import ceil_div, round_up
+from acl_jax.core.call import Call, Operand
+from acl_jax.core.geometry import Geometry
+
+DIRECT = 1  # in place of Winograd's tile size
+
+# Costs, in vector multiply-adds, measured on Zen 4.
+_FETCH = 16  # of a vector of weights from main memory, which overlaps with the products
+_TRANSFORM = 9  # of one position of one vector of a tile, on the way in or out
+_PACK = 24  # of making one vector of Winograd weights and storing it
+
+
+class Packing(NamedTuple):
+    isa: str
+    tile_size: int
+
+
+def tile_sizes(filter: Filter, geometry: Geometry, winograd: bool) -> tuple[int, ...]:
+    """The methods that can run a convolution."""
+    is_plain = geometry.stride == geometry.dilation == geometry.input_dilation == (1, 1)
+    fits = (filter.h, filter.w, filter.groups) == (3, 3, 1) and 8 <= filter.channels <= 4096
+    return (DIRECT, 2, 4) if winograd and is_plain and fits else (DIRECT,)
+
+
+def cost(problem: Problem, tile_size: int, lanes: int, is_packed: bool) -> float:
+    channels, vectors = problem.filter.channels, ceil_div(problem.filter.filters, lanes)
+    if tile_size == DIRECT:
+        return 9 * channels * vectors * max(problem.pixels, _FETCH)
+    output = problem.output
+    tiles = output.n * ceil_div(output.h, tile_size) * ceil_div(output.w, tile_size)
+    products = channels * vectors * (max(tiles, _FETCH) + _PACK * (not is_packed))
+    transforms = _TRANSFORM * tiles * (ceil_div(channels, lanes) + vectors)
+    return 1.1 * (tile_size + 2) ** 2 * (products + transforms)
+
+
+def packed(call: Call, weights: Operand, filter: Filter, tile_size: int) -> Any:
+    """The panels: a constant if the weights are known, and otherwise a kernel's result."""
+    isa = isa_of(call)
+    plan: dict[str, Any] = {"filter": filter, "block_columns": block_columns(filter.filters, isa)}
+    kernel, depth = "pack_panels", filter.depth
+    if tile_size != DIRECT:
+        kernel, depth = "pack_winograd", (tile_size + 2) ** 2 * filter.channels
+        plan["tile_size"] = tile_size
+    size = filter.groups * round_up(filter.filters, isa.lanes) * depth
+    if weights.value is None:
+        return launch(call, kernel, plan, [weights.array], [Operand.fresh((size,), np.float32)])
+    panels = np.empty(size, np.float32)
+    run_now(call, kernel, plan, [np.ascontiguousarray(weights.value, np.float32), panels])
+    return panels
+
+
+def pack_ahead(call: Call) -> tuple[Hashable, Any] | None:
+    """Packs for `prepare`, which does not know the image's size. Wide layers have small images."""
+    weights, geometry = call.operands[1], call.options["geometry"]
+    filter = Filter.of(weights.shape, geometry.groups)
+    if filter.is_depthwise or weights.size == 0:
+        return None
+    tile_size = DIRECT
+    if len(tile_sizes(filter, geometry, call.options["winograd"])) > 1 and filter.channels >= 16:
+        tile_size = 2 if filter.channels * filter.filters >= 512 * 512 else 4
+    return Packing(call.device, tile_size), packed(call, weights, filter, tile_size)

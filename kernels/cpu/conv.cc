@@ -1,0 +1,161 @@
+// Dense and grouped convolution as an indirect matrix product. An item is some output pixels of one
+// phase and some blocks of filters. Weights that are not packed already are packed a chunk at a
+// time, by the thread that is about to use them.
+#include "kernels/cpu/gemm.h"
+#include "kernels/cpu/indirection.h"
+#include "kernels/cpu/panels.h"
+
+namespace acl {
+namespace {
+
+struct ConvPlan {
+  Layer layer;
+  Index row_phases, column_phases;
+  Index is_packed, merges_row, block_columns;
+  Index chunk_segments, chunk_depth;  // the part of a panel that stays in cache while rows pass
+  Index pixel_pieces, max_pixels, block_pieces;
+};
+
+class ConvItem {
+ public:
+  ConvItem(const ConvPlan& plan, const Context& context, Arena& arena)
+      : plan_(plan),
+        layer_(plan.layer),
+        context_(context),
+        indirection_(layer_.input, layer_.filter, plan.merges_row, plan.max_pixels, arena),
+        targets_(arena.take<float*>(plan.max_pixels)),
+        addends_(arena.take<const float*>(plan.max_pixels)),
+        partial_rows_(arena.take<float*>(plan.max_pixels)),
+        partials_(arena.take<float>(plan.max_pixels * plan.block_columns)),
+        bias_(arena.take<float>(plan.block_columns)),
+        panels_(arena.take<const float*>(plan.chunk_segments)),
+        chunk_(arena.take<float>(
+            plan.is_packed ? 0 : plan.chunk_segments * plan.chunk_depth * plan.block_columns)) {}
+
+  void run(const Phase& rows, const Phase& columns, Range pixels, Range blocks) {
+    indirection_.build(buffer<const float>(context_, kInput), rows, columns, pixels);
+    const float* residual = buffer<const float>(context_, kResidual);
+    float* output = buffer<float>(context_, kOutput);
+    Indirection::for_each_row(
+        rows, columns, pixels, [&](Index image, Index y, Range xs, Index first) {
+          const auto point = [&](auto* table, auto* data, const Image& shape) {
+            auto* pixel = data + shape.at(image, rows.output(y), columns.output(xs.begin));
+            const Index step = columns.output_step * shape.w_stride;
+            for (Index i = 0; i < xs.size(); ++i) table[first + i] = pixel + i * step;
+          };
+          point(targets_, output, layer_.output);
+          if (residual) point(addends_, residual, layer_.residual);
+        });
+    for (Index i = 0; i < pixels.size(); ++i)
+      partial_rows_[i] = partials_ + i * plan_.block_columns;
+    for (Index index = blocks.begin; index < blocks.end; ++index) {
+      run_block(rows, columns, pixels.size(), Block(layer_.filter, plan_.block_columns, index));
+    }
+  }
+
+ private:
+  void run_block(const Phase& rows, const Phase& columns, Index pixels, const Block& block) {
+    const float* bias = buffer<const float>(context_, kBias);
+    pack_row(bias_, bias ? bias + block.output_channel : nullptr, block.columns);
+    const Index per_row = columns.taps / indirection_.taps_per_segment();
+    const Index segments = rows.taps * per_row;
+    const Index depth = segments ? indirection_.taps_per_segment() * layer_.filter.channels : 0;
+
+    Product product = {};
+    product.inputs_stride = indirection_.stride(), product.panels = panels_;
+    product.rows = pixels, product.columns = block.columns;
+    product.start = bias_, product.targets = partial_rows_;
+    for (Index segment = 0, k = 0;;) {
+      product.inputs = indirection_.segment(segment);
+      product.input_offset = block.group * layer_.filter.channels + k;
+      product.segments = std::min(plan_.chunk_segments, segments - segment);
+      product.depth = std::min(plan_.chunk_depth, depth - k);
+      for (Index s = 0; s < product.segments; ++s) {
+        const Index y = rows.tap((segment + s) / per_row), x = columns.tap((segment + s) % per_row);
+        panels_[s] = panel(block, y, x, {k, k + product.depth}, s);
+        if (plan_.is_packed) product.upcoming = panels_[s] + product.depth * block.width;
+      }
+      k += product.depth;
+      if (k == depth) k = 0, segment += product.segments;
+      if (segment == segments) break;
+      multiply(product);
+      product.start = partials_, product.start_stride = plan_.block_columns;
+    }
+    product.addends = context_.buffers[kResidual] ? addends_ : nullptr;
+    product.targets = targets_, product.activation = layer_.activation;
+    product.addend_offset = product.target_offset = block.output_channel;
+    multiply(product);
+  }
+
+  // The panel's rows for part of the segment that starts at tap (y, x).
+  const float* panel(const Block& block, Index y, Index x, Range depth, Index slot) {
+    const Filter& filter = layer_.filter;
+    const float* weights = buffer<const float>(context_, kWeights);
+    if (plan_.is_packed) {
+      return weights + block.padded_channel * filter.h * filter.w * filter.channels +
+             ((y * filter.w + x) * filter.channels + depth.begin) * block.width;
+    }
+    float* rows = chunk_ + slot * depth.size() * block.width;
+    if (!plan_.merges_row) pack_rows(rows, weights, filter, block, y, x, depth);
+    for (x = 0; plan_.merges_row && x < filter.w; ++x) {
+      pack_rows(rows + x * filter.channels * block.width, weights, filter, block, y, x,
+                {0, filter.channels});
+    }
+    return rows;
+  }
+
+  const ConvPlan& plan_;
+  const Layer& layer_;
+  const Context& context_;
+  Indirection indirection_;
+  float** targets_;
+  const float** addends_;
+  float** partial_rows_;
+  float *partials_, *bias_;
+  const float** panels_;
+  float* chunk_;
+};
+
+void conv(const ConvPlan& plan, Context& context) {
+  const Phase* phases = buffer<const Phase>(context, kPhases);
+  const Index phase_count = plan.row_phases * plan.column_phases;
+  const Index blocks = Block::count(plan.layer.filter, plan.block_columns);
+  Arena sizing(nullptr);
+  const ConvItem measured(plan, context, sizing);
+  const Index items = plan.pixel_pieces * plan.block_pieces * phase_count;
+  parallel_for(context, items, sizing.used(), [&](Index item, void* scratch) {
+    const Index phase = item % phase_count, piece = item / phase_count;
+    const Phase& rows = phases[phase / plan.column_phases];
+    const Phase& columns = phases[plan.row_phases + phase % plan.column_phases];
+    const Index total = plan.layer.output.n * rows.outputs * columns.outputs;
+    const Range pixels = piece_of(total, plan.pixel_pieces, piece / plan.block_pieces);
+    if (pixels.size() == 0) return;
+    Arena arena(scratch);
+    ConvItem(plan, context, arena)
+        .run(rows, columns, pixels, piece_of(blocks, plan.block_pieces, piece % plan.block_pieces));
+  });
+}
+ACL_KERNEL(conv);
+
+struct PackPlan {
+  Filter filter;
+  Index block_columns;
+};
+
+// Buffers: weights; panels.
+void pack_panels(const PackPlan& plan, Context& context) {
+  const Filter& filter = plan.filter;
+  parallel_ranges(context, Block::count(filter, plan.block_columns), 1, [&](Index index, Index) {
+    const Block block(filter, plan.block_columns, index);
+    float* rows =
+        buffer<float>(context, 1) + block.padded_channel * filter.h * filter.w * filter.channels;
+    for (Index tap = 0; tap < filter.h * filter.w; ++tap, rows += filter.channels * block.width) {
+      pack_rows(rows, buffer<const float>(context, 0), filter, block, tap / filter.w,
+                tap % filter.w, {0, filter.channels});
+    }
+  });
+}
+ACL_KERNEL(pack_panels);
+
+}  // namespace
+}  // namespace acl

@@ -1,0 +1,98 @@
+// How the convolution kernels are told their geometry; backends/cpu/conv_plan.py writes it.
+#pragma once
+
+#include "kernels/cpu/epilogue.h"
+
+namespace acl {
+
+// Strided weights. A gradient's flipped and transposed weights are the same buffer with other
+// strides.
+struct Filter {
+  Index offset, h, w, channels, filters, groups;  // channels and filters are those of one group
+  Index h_stride, w_stride, channel_stride, filter_stride, group_stride;
+
+  Index at(Index group, Index y, Index x, Index channel, Index filter) const {
+    return offset + group * group_stride + y * h_stride + x * w_stride + channel * channel_stride +
+           filter * filter_stride;
+  }
+};
+
+struct Range {
+  Index begin, end;
+
+  Index size() const { return end - begin; }
+};
+
+// The piece numbered `index` when [0, total) is cut into `pieces` of nearly equal size.
+inline Range piece_of(Index total, Index pieces, Index index) {
+  const auto edge = [&](Index i) { return total / pieces * i + std::min(i, total % pieces); };
+  return {edge(index), edge(index + 1)};
+}
+
+// With input dilation, most taps fall on inserted zeros. The outputs along an axis then split into
+// *phases*, each an ordinary convolution with some of the taps. Otherwise there is one phase.
+struct Phase {
+  Index outputs, first_output, output_step;
+  Index taps, first_tap, tap_step;
+  Index first_input, stride, dilation;
+
+  Index output(Index i) const { return first_output + i * output_step; }
+  Index tap(Index t) const { return first_tap + t * tap_step; }
+  Index input(Index i, Index t) const { return first_input + i * stride + t * dilation; }
+
+  // The outputs for which tap t lies inside an axis of `length`.
+  Range inside(Index t, Index length) const {
+    const auto first_from = [&](Index edge) {
+      return std::min(outputs, ceil_div(std::max<Index>(edge - input(0, t), 0), stride));
+    };
+    return {first_from(0), first_from(length)};
+  }
+
+  // The taps of output i that lie inside an axis of `length`.
+  Range taps_inside(Index i, Index length) const {
+    Range kept{0, taps};
+    while (kept.size() > 0 && input(i, kept.begin) < 0) ++kept.begin;
+    while (kept.size() > 0 && input(i, kept.end - 1) >= length) --kept.end;
+    return kept;
+  }
+};
+
+// What every forward kernel's plan starts with.
+struct Layer {
+  Image input, output, residual;
+  Filter filter;
+  Activation activation;
+};
+
+// Their buffers. The phases are those of the rows, then those of the columns.
+enum LayerBuffer { kInput, kWeights, kBias, kResidual, kPhases, kOutput };
+
+// Calls body(first, lanes) for each vector of `count` floats. For whole vectors `lanes` is a
+// constant, so their loop is compiled without masks.
+template <class Body>
+ACL_INLINE void for_each_vector(Index count, const Body& body) {
+  Index first = 0;
+  for (; first + kLanes <= count; first += kLanes) body(first, kLanes);
+  if (first < count) body(first, (count - first) % kLanes);
+}
+
+// Hands out aligned pieces of a thread's scratch memory. With a null base it only adds up sizes.
+class Arena {
+ public:
+  explicit Arena(void* base) : base_(reinterpret_cast<std::uintptr_t>(base)) {}
+
+  template <class T>
+  T* take(Index count) {
+    T* piece = reinterpret_cast<T*>(base_ + used_);
+    used_ += round_up(count * sizeof(T), 64);
+    return piece;
+  }
+
+  Index used() const { return used_; }
+
+ private:
+  std::uintptr_t base_;
+  Index used_ = 0;
+};
+
+}  // namespace acl

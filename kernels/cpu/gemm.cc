@@ -1,0 +1,159 @@
+#include "kernels/cpu/gemm.h"
+
+namespace acl {
+namespace {
+
+// As many rows as leave registers for the panel's row and a broadcast, and for a pointer each.
+constexpr int max_rows(int vectors) { return std::min(8, (kVectorRegisters - 1) / vectors - 1); }
+
+constexpr int kUnroll = 4;
+
+struct Prefetcher {
+  const char* next;
+  Index step;
+
+  ACL_INLINE void fetch() {
+    __builtin_prefetch(next, 0, 2);
+    next += step;
+  }
+};
+
+constexpr int fetches_per_unroll(int vectors) { return ceil_div(vectors * kVectorBytes, 64); }
+
+template <int kRows, int kVectors>
+struct Tile {
+  Floats sums[kRows][kVectors];
+
+  ACL_INLINE void begin(const Product& product, Index row) {
+    ACL_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float* start = product.start + (row + r) * product.start_stride;
+      ACL_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = load<Floats>(start + v * kLanes);
+    }
+  }
+
+  template <class ValueOfRow>
+  ACL_INLINE void step(const float*& panel, const ValueOfRow& value_of_row) {
+    Floats weights[kVectors];
+    ACL_UNROLL
+    for (int v = 0; v < kVectors; ++v) weights[v] = load<Floats>(panel + v * kLanes);
+    panel += kVectors * kLanes;
+    ACL_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Floats value = splat<Floats>(value_of_row(r));
+      ACL_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(value, weights[v], sums[r][v]);
+    }
+  }
+
+  template <class Visit>
+  ACL_INLINE void for_each(Index columns, const Visit& visit) {
+    ACL_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      ACL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        visit(sums[r][v], r, v * kLanes, v + 1 < kVectors ? kLanes : columns - v * kLanes);
+      }
+    }
+  }
+
+  ACL_INLINE void finish(const Product& product, Index row) {
+    if (product.addends) {
+      const float* const* addends = product.addends + row;
+      for_each(product.columns,
+               [&, offset = product.addend_offset](Floats& sum, int r, int column, Index lanes)
+                   ACL_LAMBDA { sum += load_first<Floats>(addends[r] + offset + column, lanes); });
+    }
+    if (product.activation.function == kClamp) {
+      const Clamp clamp(product.activation);
+      for_each(0, [&](Floats& sum, int, int, Index) ACL_LAMBDA { sum = clamp(sum); });
+    }
+    float* targets[kRows];
+    ACL_UNROLL
+    for (int r = 0; r < kRows; ++r) targets[r] = product.targets[row + r] + product.target_offset;
+    for_each(product.columns, [&](Floats& sum, int r, int column, Index lanes)
+                                  ACL_LAMBDA { store_first(targets[r] + column, sum, lanes); });
+  }
+};
+
+template <int kRows, int kVectors>
+__attribute__((noinline)) void direct_tile(const Product& product, Index row, Prefetcher& shared) {
+  Tile<kRows, kVectors> tile;
+  tile.begin(product, row);
+  Prefetcher prefetcher = shared;
+  for (Index segment = 0; segment < product.segments; ++segment) {
+    const float* inputs[kRows];
+    ACL_UNROLL
+    for (int r = 0; r < kRows; ++r)
+      inputs[r] = product.inputs[segment * product.inputs_stride + row + r];
+    const float* panel = product.panels[segment];
+    Index k = product.input_offset;
+    const Index end = k + product.depth;
+    for (; k + kUnroll <= end; k += kUnroll) {
+      ACL_UNROLL
+      for (int u = 0; u < kUnroll; ++u) {
+        if (u < fetches_per_unroll(kVectors)) prefetcher.fetch();
+        tile.step(panel, [&](int r) ACL_LAMBDA { return inputs[r][k + u]; });
+      }
+    }
+    _Pragma("GCC unroll 1") for (; k < end; ++k)
+        tile.step(panel, [&](int r) ACL_LAMBDA { return inputs[r][k]; });
+  }
+  shared.next = prefetcher.next;
+  tile.finish(product, row);
+}
+
+template <int kRows, int kVectors>
+__attribute__((noinline)) void transposed_tile(const Product& product, Index row) {
+  Tile<kRows, kVectors> tile;
+  tile.begin(product, row);
+  const float* panel = product.panels[0];
+  const Index offset = product.input_offset + row;
+  for (Index k = 0; k < product.depth; ++k) {
+    const float* input = product.inputs[k] + offset;
+    tile.step(panel, [&](int r) ACL_LAMBDA { return input[r]; });
+  }
+  tile.finish(product, row);
+}
+
+// Calls run(rows, vectors, first row) for tiles of nearly equal height, since a short last
+// tile would not have enough independent sums to hide the latency of a multiply-add.
+template <class Run>
+ACL_INLINE void for_each_tile(const Product& product, const Run& run) {
+  with_constant<1, kMaxVectors>(ceil_div(product.columns, kLanes), [&](auto vectors) {
+    constexpr int kMaxRows = max_rows(decltype(vectors)::value);
+    const unsigned tiles = ceil_div(product.rows, kMaxRows), total = product.rows;
+    const unsigned shortest = total / tiles, taller = total % tiles;
+    for (Index tile = 0, row = 0; tile < tiles; ++tile) {
+      const Index count = shortest + (tile < taller);
+      with_constant<1, kMaxRows>(count, [&](auto rows) { run(rows, vectors, row); });
+      for (Index r = row; product.activation.needs_pass() && r < row + count; ++r) {
+        product.activation.apply(product.targets[r] + product.target_offset, product.columns);
+      }
+      row += count;
+    }
+  });
+}
+
+}  // namespace
+
+void multiply(const Product& product) {
+  // Spread the upcoming panel's lines over all the fetches that the tiles will issue.
+  const int vectors = ceil_div(product.columns, kLanes);
+  const unsigned fetches = ceil_div(product.rows, max_rows(vectors)) * fetches_per_unroll(vectors);
+  const unsigned step = std::min<unsigned>(64, ceil_div(kUnroll * vectors * kVectorBytes, fetches));
+  Prefetcher prefetcher{reinterpret_cast<const char*>(product.upcoming), step};
+  if (!product.upcoming) prefetcher = {reinterpret_cast<const char*>(kZeroRow), 0};
+  for_each_tile(product, [&](auto rows, auto vectors, Index row) {
+    direct_tile<decltype(rows)::value, decltype(vectors)::value>(product, row, prefetcher);
+  });
+}
+
+void multiply_transposed(const Product& product) {
+  for_each_tile(product, [&](auto rows, auto vectors, Index row) {
+    transposed_tile<decltype(rows)::value, decltype(vectors)::value>(product, row);
+  });
+}
+
+}  // namespace acl
