@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -105,7 +106,8 @@ def _cases(
     for layer in layers:
         for batch in batches:
             shape = (batch, layer.size, layer.size, layer.channels)
-            name = f"{layer.network} {'x'.join(map(str, shape))}, {layer.window}x{layer.window}/{layer.stride}"
+            name = f"{layer.network} {'x'.join(map(str, shape))}, "
+            name += f"{layer.window}x{layer.window}/{layer.stride}"
             name += f" to {layer.filters}" if layer.filters else " depthwise"
             if selected(f"{section} {name}"):
                 yield name, layer, random(shape)
@@ -143,70 +145,55 @@ def _constant_weights(section: str, layers: list[Layer]) -> None:
         )
 
 
-def _against_xla(name: str, make: Any, layer: Layer, *args: Any) -> str:
-    contenders = {"ours": jitted(make(layer.ours), *args), "XLA": jitted(make(layer.xla), *args)}
+def _against_xla(name: str, use: Any, layer: Layer, *args: Any) -> str:
+    """Races `use(conv, *args)` with our convolution and with XLA's."""
+    contenders = {
+        "ours": jitted(functools.partial(use, layer.ours), *args),
+        "XLA": jitted(functools.partial(use, layer.xla), *args),
+    }
     for got, want in zip(*(jax.tree.leaves(run()) for run in contenders.values()), strict=True):
         require_agreement(name, got, want, 1e-4)
     return ratio(race(contenders), "XLA")
 
 
 def _traced_weights() -> None:
-    table = Table(
-        "Weights as arguments: our speed over XLA's", ["Layer", "NHWC", "NCHW", "Both gradients"]
-    )
+    columns = ["Layer", "NHWC", "NCHW", "Both gradients"]
+    table = Table("Weights as arguments: our speed over XLA's", columns)
     for name, layer, x in _cases("traced", THREE_BY_THREE + DIRECT + DEPTHWISE):
-        w = layer.weights()
+        w, nchw = layer.weights(), x.transpose(0, 3, 1, 2).copy()
         cotangent = random(jax.eval_shape(layer.xla, x, w).shape, seed=2)
         table.row(
             name,
-            _against_xla(name, lambda conv: conv, layer, x, w),
+            _against_xla(name, lambda conv, x, w: conv(x, w), layer, x, w),
+            _against_xla(name, lambda conv, x, w: conv(x, w, "NCHW"), layer, nchw, w),
             _against_xla(
-                name,
-                lambda conv: lambda x, w: conv(x, w, "NCHW"),
-                layer,
-                x.transpose(0, 3, 1, 2).copy(),
-                w,
-            ),
-            _against_xla(
-                name, lambda conv: lambda x, w, c: jax.vjp(conv, x, w)[1](c), layer, x, w, cotangent
+                name, lambda conv, x, w, c: jax.vjp(conv, x, w)[1](c), layer, x, w, cotangent
             ),
         )
+
+
+def _stack_gradient(conv: Any, unroll: bool) -> Any:
+    def loss(x: Any, weights: Any) -> Any:
+        y, _ = lax.scan(lambda x, w: (jnp.tanh(conv(x, w)), None), x, weights, unroll=unroll)
+        return jnp.sum(y**2)
+
+    return jax.grad(loss, 1)
 
 
 def _scan() -> None:
-    table = Table(
-        "Gradient of four layers",
-        ["Layer", "scan, ms", "unrolled, ms", "scan / unrolled", "XLA's scan"],
-    )
+    columns = ["Layer", "scan, ms", "unrolled, ms", "scan / unrolled", "XLA's scan"]
+    table = Table("The gradient of four layers", columns)
     for name, layer, x in _cases("scan", [THREE_BY_THREE[1], DEPTHWISE[3]]):
         weights = np.stack([0.03 * layer.weights()] * 4)
-
-        def gradient(conv: Any, unroll: bool) -> Any:
-            def loss(x: Any, weights: Any) -> Any:
-                return jnp.sum(
-                    lax.scan(lambda x, w: (jnp.tanh(conv(x, w)), None), x, weights, unroll=unroll)[
-                        0
-                    ]
-                    ** 2
-                )
-
-            return jax.grad(loss, 1)
-
         contenders = {
-            "ours": jitted(gradient(layer.ours, False), x, weights),
-            "unrolled": jitted(gradient(layer.ours, True), x, weights),
-            "XLA": jitted(gradient(layer.xla, False), x, weights),
+            "ours": jitted(_stack_gradient(layer.ours, False), x, weights),
+            "unrolled": jitted(_stack_gradient(layer.ours, True), x, weights),
+            "XLA": jitted(_stack_gradient(layer.xla, False), x, weights),
         }
         require_agreement(name, contenders["ours"](), contenders["XLA"](), 1e-4)
         times = race(contenders)
-        slowdown = f"{times['ours'] / times['unrolled']:.2f}"
-        table.row(
-            name,
-            milliseconds(times["ours"]),
-            milliseconds(times["unrolled"]),
-            slowdown,
-            ratio(times, "XLA"),
-        )
+        durations = milliseconds(times["ours"]), milliseconds(times["unrolled"])
+        table.row(name, *durations, f"{times['ours'] / times['unrolled']:.2f}", ratio(times, "XLA"))
 
 
 def main() -> None:

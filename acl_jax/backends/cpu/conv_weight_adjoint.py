@@ -39,6 +39,7 @@ def plan_weight_adjoint(call: Call) -> Any:
 def _gradient(call: Call, x: Operand, cotangent: Operand, result: Operand, geometry: Any) -> Any:
     filter = Filter.of(result.shape, geometry.groups)
     problem = Problem(Image.of(x), Image.of(cotangent), filter, geometry).flattened()
+    plan: dict[str, Any]
     if filter.is_depthwise:
         wanted = pieces_for_threads(8 * problem.pixels * result.size, threads())
         slabs = min(wanted, problem.output.n * problem.output.h, max(1, _SLAB_SUMS // result.size))
