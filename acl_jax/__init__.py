@@ -4,6 +4,8 @@ from acl_jax import backends as _backends  # noqa: F401  (registers them; opens 
 from acl_jax.core.backend import Device, devices, use_backend
 from acl_jax.core.validate import Status, validate
 from acl_jax.errors import BackendError, ValidationError
+from acl_jax.graph.accelerate import accelerate
+from acl_jax.graph.explain import explain
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
 from acl_jax.ops.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected, prepare
@@ -32,6 +34,7 @@ __all__ = [
     "SubTensorInfo",
     "TensorInfo",
     "ValidationError",
+    "accelerate",
     "activation",
     "add",
     "batch_norm",
@@ -43,6 +46,7 @@ __all__ = [
     "depthwise_conv2d",
     "dequantize",
     "devices",
+    "explain",
     "fill_border",
     "fully_connected",
     "local_response_norm",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import jaxlib
 from jax._src import dispatch
@@ -27,3 +29,11 @@ def _release(version: str) -> tuple[int, ...]:
 def require_devices_while_lowering(primitive: Primitive) -> None:
     """`custom_partitioning` inside a lowering rule needs the devices, and has no public request."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a `scan` equation's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)

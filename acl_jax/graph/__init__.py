@@ -1,0 +1,1 @@
+"""`accelerate` and `explain`: a function is read into a graph, rewritten by passes, and run."""

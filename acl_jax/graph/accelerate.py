@@ -1,0 +1,85 @@
+"""`accelerate`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from acl_jax.core.backend import Choice, choose, use_backend
+from acl_jax.errors import ValidationError
+from acl_jax.graph.ir import Graph
+from acl_jax.graph.layers import has_layers
+from acl_jax.graph.pipeline import optimized
+from acl_jax.graph.tracing import Traced, trace
+from acl_jax.tensor.arguments import entry_point
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What `accelerate` was given."""
+
+    fn: Callable[..., Any]
+    backend: str | None = None
+
+    def choice(self) -> Choice:
+        return choose(self.backend).lenient()
+
+    def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+        with use_backend(self.backend) if self.backend else contextlib.nullcontext():
+            return trace(self.fn, args, kwargs)
+
+    def graph(self, traced: Traced) -> Graph:
+        return optimized(traced.graph())
+
+
+_accelerated: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()
+
+
+@entry_point
+def accelerate(fn: Callable[_P, _R], *, backend: str | None = None) -> Callable[_P, _R]:
+    """`fn`, with its convolutions, dense layers, pooling, resizing and padding on our kernels.
+
+    The result takes the same arguments and has the same derivatives; wrap it in `jax.jit`. Array
+    arguments are traced and all others are static. Weights that `fn` closes over are folded and
+    packed once per compilation. Whatever is not recognized is left to XLA: `explain` shows which
+    is which.
+    """
+    require_callable(fn)
+    settings = Settings(fn, backend)
+    settings.choice()  # a bad name is refused now
+
+    @functools.wraps(fn, updated=())
+    def fast(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        traced = settings.trace(args, kwargs)
+        if traced.has_fixed_shapes() and has_layers(graph := settings.graph(traced)):
+            return traced.finish(graph.run(traced.arrays, settings.choice()))
+        return traced.finish(jaxpr_as_fun(traced.jaxpr)(*traced.arrays))
+
+    _accelerated[fast] = settings
+    return fast
+
+
+def require_callable(fn: Any) -> None:
+    if not callable(fn):
+        raise ValidationError(
+            f"fn must be a function, such as lambda x: model.apply(variables, x); "
+            f"got {type(fn).__name__}"
+        )
+
+
+def settings_of(fn: Callable[..., Any]) -> Settings:
+    """For what `accelerate` returned, even under `jit`; any other function gets the defaults."""
+    inner: Any = fn
+    while isinstance(inner, jax.stages.Wrapped) and hasattr(inner, "__wrapped__"):
+        inner = inner.__wrapped__
+    return next((found for fast, found in _accelerated.items() if fast is inner), Settings(inner))

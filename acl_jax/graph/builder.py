@@ -1,0 +1,110 @@
+"""Builds the graph that a pass returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from acl_jax.graph import known
+from acl_jax.graph.ir import Equation, Graph, Node, Origin, Recipe, Shape, Value
+from acl_jax.graph.primitives import Axes
+
+
+class Builder:
+    """Collects nodes. New ones take `origin`, and read the replacement of a replaced value."""
+
+    origin: Origin
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._replacements: dict[Value | None, Value] = {}
+        self._arranged: dict[tuple[Value, Axes], Value] = {}
+
+    def visit(self, graph: Graph) -> Iterator[Node]:
+        for node in graph.nodes:
+            self.origin = node.origin
+            yield node
+
+    def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+        return Graph(tuple(inputs), tuple(self.nodes), self._current(outputs)).pruned()
+
+    def replace(self, old: Value, new: Value) -> None:
+        self._replacements[old] = self._replacements.get(new, new)
+
+    def _current(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(self._replacements.get(value, value) for value in values)
+
+    def keep(self, node: Node) -> None:
+        self.nodes.append(node.replace(inputs=self._current(node.inputs)))
+
+    def add(
+        self,
+        op: Any,
+        inputs: Sequence[Any],
+        shape: Sequence[int],
+        dtype: Any = None,
+        sharded: Sequence[int] | None = None,
+        note: str = "",
+    ) -> Value:
+        """The result of a new node. By default its dtype and sharding are the first input's."""
+        shape, dtype = tuple(shape), inputs[0].dtype if dtype is None else np.dtype(dtype)
+        sharded = inputs[0].sharded if sharded is None else tuple(sharded)
+        result = Value(shape, dtype, sharded, known.of_result(op, inputs, shape, dtype))
+        self.keep(Node(op, tuple(inputs), (result,), self.origin, note=note))
+        return result
+
+    def arithmetic(self, function: Callable[..., Any], *operands: Value) -> Value:
+        """An elementwise `lax` function of scalars and values of one rank."""
+        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+        sharded = sorted({axis for operand in operands for axis in operand.sharded})
+        return self.add(Equation(function, {}), operands, shape, sharded=sharded)
+
+    def convert(self, x: Value, dtype: Any) -> Value:
+        if x.dtype == dtype:
+            return x
+        op = Equation(lax.convert_element_type, {"new_dtype": np.dtype(dtype)})
+        return self.add(op, [x], x.shape, dtype)
+
+    def reshape(self, x: Value, shape: Shape, sharded: Sequence[int] = ()) -> Value:
+        if x.shape == shape:
+            return x
+        return self.add(Equation(lax.reshape, {"new_sizes": shape}), [x], shape, sharded=sharded)
+
+    def broadcast(self, x: Value, shape: Shape) -> Value:
+        """For a scalar, or a value of the same rank."""
+        if x.shape == shape:
+            return x
+        params = {"shape": shape, "broadcast_dimensions": tuple(range(x.ndim))}
+        return self.add(Equation(lax.broadcast_in_dim, params), [x], shape)
+
+    def arrange(self, x: Value, axes: Axes) -> Value:
+        """`x` with these axes in this order. None is a new unit axis; unit axes may be left out."""
+        if (x, axes) not in self._arranged:
+            result, named = x, [axis for axis in axes if axis is not None]
+            order = [axis for axis in named if x.shape[axis] != 1]
+            if order != sorted(order):
+                permutation = (*(axis for axis in range(x.ndim) if axis not in named), *named)
+                op = Equation(lax.transpose, {"permutation": permutation})
+                shape, sharded = arranged_type(x, permutation)
+                result = self.add(op, [x], shape, sharded=sharded)
+            self._arranged[x, axes] = self.reshape(result, *arranged_type(x, axes))
+        return self._arranged[x, axes]
+
+
+def arranged_type(x: Value, axes: Axes) -> tuple[Shape, tuple[int, ...]]:
+    """The shape and the sharded axes of `x` when it is arranged by `axes`."""
+    shape = tuple(1 if axis is None else x.shape[axis] for axis in axes)
+    return shape, tuple(i for i, axis in enumerate(axes) if axis in x.sharded)
+
+
+def inverse(axes: Axes, rank: int) -> Axes:
+    """The axes that undo arranging a value of `rank` by `axes`."""
+    return tuple(axes.index(axis) if axis in axes else None for axis in range(rank))
+
+
+def number(value: float, dtype: Any) -> Value:
+    array = np.asarray(value, dtype)
+    return Value((), array.dtype, known=Recipe((), array.dtype, array), held=array)

@@ -1,0 +1,191 @@
+"""`explain`: what `accelerate` makes of a function."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from acl_jax.core.backend import Choice, backends, refusal, select
+from acl_jax.core.invocation import Invocation
+from acl_jax.core.lowering import outline
+from acl_jax.errors import ValidationError
+from acl_jax.graph.accelerate import require_callable, settings_of
+from acl_jax.graph.ir import Graph, Node, Value
+from acl_jax.graph.layers import Concatenation, Convolution, Layer, has_layers
+from acl_jax.graph.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
+from acl_jax.graph.regions import CUSTOM_DERIVATIVES, opened
+from acl_jax.tensor.arguments import entry_point
+
+_FREE = ("reshape", "squeeze", "broadcast_in_dim", *IDENTITIES)
+_REASONS = {
+    **dict.fromkeys(
+        (*ELEMENTWISE, *CUSTOM_DERIVATIVES), "elementwise, and not part of a layer's ending"
+    ),
+    **dict.fromkeys(REDUCTIONS, "no kernel for this reduction"),
+    "transpose": "a change of axis order that could not be cancelled",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerRow:
+    name: str
+    computes: str
+    shape: tuple[int, ...]
+    kernel: str
+    scope: str
+    note: str
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaRow:
+    primitive: str
+    reason: str
+    count: int
+    elements: int  # in the largest operand or result of each, summed
+    scope: str  # of the largest
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """Print it. `layers` and `left` are its two tables."""
+
+    layers: tuple[LayerRow, ...]
+    left: tuple[XlaRow, ...]
+    packed_bytes: int
+    repacked_bytes: int
+
+    def __repr__(self) -> str:
+        layers = [
+            (r.name, r.computes, "x".join(map(str, r.shape)), r.kernel, r.scope, r.note)
+            for r in self.layers
+        ]
+        left = [
+            (r.primitive, str(r.count), f"{r.elements:,}", r.scope, r.reason) for r in self.left
+        ]
+        sections = [
+            _table(("Layer", "Computes", "Result", "Kernel", "Scope", "Note"), layers)
+            or "Nothing was replaced.",
+            _table(("Left in XLA", "Count", "Elements", "Largest in", "Why"), left)
+            or "Nothing was left in XLA.",
+        ]
+        if self.packed_bytes:
+            sections.append(f"{_size(self.packed_bytes)} of weights are folded and packed once.")
+        if self.repacked_bytes:
+            sections.append(
+                f"{_size(self.repacked_bytes)} of weights are arguments, and are packed on every "
+                "call.\nFor inference, close over them instead, which also lets every batch norm "
+                "be folded:\n    acl.accelerate(lambda x: model.apply(variables, x))"
+            )
+        return "\n\n".join(sections)
+
+
+@entry_point
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """A printable report of what `accelerate` replaces and fuses, what stays in XLA, and why.
+
+    `fn` is what `accelerate` returned, or a plain function. The arguments are arrays or
+    `jax.ShapeDtypeStruct`s, and are treated as `jax.jit` would. The function is not run.
+    """
+    require_callable(fn)
+    settings = settings_of(fn)
+    traced = settings.trace(args, kwargs)
+    if not traced.has_fixed_shapes():
+        raise ValidationError("the arguments have symbolic shapes; give fixed ones")
+    nodes = list(_working_nodes(settings.graph(traced)))
+    ours = [node for node in nodes if isinstance(node.op, Layer) or node.kind.startswith("acl_")]
+    weights = {node.inputs[1] for node in ours if isinstance(node.op, Convolution)}
+    return Report(
+        tuple(_layer_row(node, settings.choice()) for node in ours),
+        _xla_rows([node for node in nodes if node not in ours and node.kind not in _FREE]),
+        packed_bytes=sum(4 * w.size for w in weights if w.known),
+        repacked_bytes=sum(4 * w.size for w in weights if not w.known),
+    )
+
+
+def _working_nodes(graph: Graph) -> Iterator[Node]:
+    """The nodes that do work on each call, in order."""
+    for node in graph.nodes:
+        if isinstance(node.op, Concatenation):
+            yield from (branch for branch in node.op.branches if branch.name)
+            yield node
+        elif node.kind in CUSTOM_DERIVATIVES and not has_layers(node.op.bodies[0]):
+            yield from _working_nodes(node.op.bodies[0])
+        elif node.op.bodies:
+            for body in node.op.bodies:
+                yield from _working_nodes(body)
+        elif node.outputs and not node.output.known:
+            yield node
+
+
+def _layer_row(node: Node, backend: Choice) -> LayerRow:
+    if isinstance(node.op, Layer):
+        computes, calls = node.op.describe(), _calls(node, backend)
+    else:
+        computes = f"{node.kind.removeprefix('acl_')}, called directly"
+        calls = [(node.op.params["invocation"], node.inputs)]
+    choices = [_kernel(*call) for call in calls]
+    kernels = ", ".join(dict.fromkeys(kernel for kernel, _ in choices))
+    notes = "; ".join(filter(None, dict.fromkeys([node.note, *(note for _, note in choices)])))
+    return LayerRow(node.name, computes, node.output.shape, kernels, str(node.origin.scope), notes)
+
+
+def _calls(node: Node, backend: Choice) -> list[tuple[Invocation, Sequence[Any]]]:
+    """The operators that a layer binds, with the types of their arguments."""
+    traced = list(dict.fromkeys(v for v in node.inputs if v is not None and v.held is None))
+    types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in traced]
+    graph = Graph(tuple(traced), (node,), node.outputs)
+    closed = jax.make_jaxpr(lambda *arrays: graph.run(arrays, backend))(*types)
+
+    def search(jaxpr: Any) -> Iterator[tuple[Invocation, Sequence[Any]]]:
+        for eqn in opened(jaxpr)[0].eqns:
+            if "invocation" in eqn.params:
+                yield eqn.params["invocation"], [var.aval for var in eqn.invars]
+            for inner in jaxprs_in_params(eqn.params):
+                yield from search(inner)
+
+    return list(search(closed))
+
+
+def _kernel(invocation: Invocation, types: Sequence[Any]) -> tuple[str, str]:
+    """Where an operator runs, and if that is not where it was asked to, why."""
+    call, choice, platform = outline(invocation, types), invocation.backend, jax.default_backend()
+    selection = select(choice, call, platform)
+    wanted = backends().get(platform if choice.name == "auto" else choice.name)
+    reason = wanted and refusal(wanted, call, platform)
+    note = f"not on {wanted.name}: {reason}" if wanted and reason else ""
+    if selection is None:
+        return "xla", note
+    return repr(Choice(selection.backend.name, selection.device)), note
+
+
+def _xla_rows(nodes: Sequence[Node]) -> tuple[XlaRow, ...]:
+    def elements(node: Node) -> int:
+        values: list[Value] = [*node.inputs, *node.outputs]
+        return max(value.size for value in values)
+
+    groups = collections.defaultdict(list)
+    for node in nodes:
+        groups[node.kind, node.note or _REASONS.get(node.kind, "no kernel for it")].append(node)
+    rows = [
+        XlaRow(
+            *key, len(found), sum(map(elements, found)), str(max(found, key=elements).origin.scope)
+        )
+        for key, found in groups.items()
+    ]
+    return tuple(sorted(rows, key=lambda row: -row.elements))
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Columns that are empty in every row are left out."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"

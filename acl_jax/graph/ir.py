@@ -1,0 +1,204 @@
+"""The graph that passes rewrite: nodes in running order, joined by values.
+
+A node's operation is a JAX equation that stays in XLA, a region that holds further graphs
+(`regions.py`), or a layer that runs on our kernels (`layers.py`). Passes make new graphs and never
+change one.
+"""
+
+from __future__ import annotations
+
+import abc
+import collections
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from acl_jax.core.backend import Choice
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    """How to compute a value without the function's arguments: an array, or `op(*inputs)`."""
+
+    shape: Shape
+    dtype: np.dtype
+    array: Any = None
+    op: Equation | None = None
+    inputs: tuple[Recipe, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    shape: Shape
+    dtype: Any
+    sharded: tuple[int, ...] = ()  # the axes that its type splits over an explicit mesh
+    known: Recipe | None = None
+    held: Any = None  # for a value that no node computes and no argument gives: the thing itself
+
+    @classmethod
+    def of(cls, aval: Any, **fields: Any) -> Value:
+        if not isinstance(aval, jax.core.ShapedArray):  # a token or a mutable reference
+            return cls((), jax.dtypes.float0, held=fields.get("held"))
+        sharded = tuple(axis for axis, entry in enumerate(aval.sharding.spec) if entry)
+        return cls(aval.shape, aval.dtype, sharded, **fields)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Op(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def kind(self) -> str:
+        """A primitive's name, or a layer's kind."""
+
+    @property
+    def has_effects(self) -> bool:
+        return False
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return ()
+
+    @abc.abstractmethod
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+        """The results, under whatever JAX transformation is active."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Equation(Op):
+    """A primitive that XLA runs: one of the user's, or a `lax` function that a pass added."""
+
+    source: JaxprEqn | Callable[..., Any]
+    params: Mapping[str, Any]
+
+    @property
+    def kind(self) -> str:
+        source = self.source
+        return source.primitive.name if isinstance(source, JaxprEqn) else source.__name__
+
+    @property
+    def has_effects(self) -> bool:
+        return isinstance(self.source, JaxprEqn) and bool(self.source.effects)
+
+    def with_params(self, **changes: Any) -> Equation:
+        return Equation(self.source, {**self.params, **changes})
+
+    def bind(self, inputs: Sequence[Any]) -> list[Any]:
+        if not isinstance(self.source, JaxprEqn):
+            return [self.source(*inputs, **self.params)]
+        primitive = self.source.primitive
+        results = primitive.bind(*inputs, **primitive.get_bind_params(dict(self.params)))
+        return list(results) if primitive.multiple_results else [results]
+
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+        is_users = isinstance(self.source, JaxprEqn)
+        with self.source.ctx.manager if is_users else contextlib.nullcontext():  # type: ignore[union-attr]
+            return self.bind(inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The equation that a node came from. `position` counts through the whole function."""
+
+    position: int
+    scope: Any  # JAX's name stack, where Flax and Equinox put their modules' names
+    traceback: Any
+
+    def context(self) -> Any:
+        scope = source_info_util.current_name_stack() + self.scope
+        return source_info_util.user_context(self.traceback, name_stack=scope)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    op: Any
+    inputs: tuple[Any, ...]  # values; None for a layer's operand that is left out
+    outputs: tuple[Value, ...]
+    origin: Origin
+    name: str = ""  # of a layer, such as "conv3"
+    note: str = ""  # for `explain`: why this stayed in XLA, or why no more was fused into it
+
+    @property
+    def kind(self) -> str:
+        return str(self.op.kind)
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def replace(self, **changes: Any) -> Node:
+        return dataclasses.replace(self, **changes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, with those inside regions."""
+        for node in self.nodes:
+            yield node
+            for body in node.op.bodies:
+                yield from body.walk()
+
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    def users(self) -> dict[Value, list[Node | None]]:
+        """One entry for each use of a value. None stands for being an output."""
+        found: dict[Value, list[Node | None]] = collections.defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                found[value].append(node)
+        for value in self.outputs:
+            found[value].append(None)
+        return found
+
+    def pruned(self) -> Graph:
+        """Without the nodes that neither the outputs nor an effect depend on."""
+        live, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if node.op.has_effects or not live.isdisjoint(node.outputs):
+                live.update(node.inputs)
+                kept.append(node)
+        return Graph(self.inputs, tuple(reversed(kept)), self.outputs)
+
+    def run(self, args: Sequence[Any], backend: Choice) -> list[Any]:
+        arrays: dict[Value, Any] = dict(zip(self.inputs, args, strict=True))
+        last_use = {value: node for node in self.nodes for value in node.inputs}
+        for value in self.outputs:
+            last_use.pop(value, None)
+
+        def read(value: Value | None) -> Any:
+            if value is None:
+                return None
+            return arrays[value] if value.held is None else value.held
+
+        for node in self.nodes:
+            with node.origin.context():
+                results = node.op.run([read(value) for value in node.inputs], backend)
+            arrays.update(zip(node.outputs, results, strict=True))
+            for value in node.inputs:  # outside `jit`, these are real buffers
+                if last_use.get(value) is node:
+                    arrays.pop(value, None)
+        return [read(value) for value in self.outputs]

@@ -1,0 +1,299 @@
+"""The operations that run on our kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from acl_jax.core.backend import Choice
+from acl_jax.core.geometry import Geometry
+from acl_jax.core.invocation import Constant
+from acl_jax.graph.ir import Graph, Node, Op, Shape
+from acl_jax.ops.activation import Activation
+from acl_jax.ops.convolution import convolve, weight_gradient
+from acl_jax.ops.pad import pad
+from acl_jax.ops.pool import pool2d
+from acl_jax.ops.resample import Taps, resample
+from acl_jax.tensor.arguments import Pair
+from acl_jax.tensor.view import SubTensor, sub_tensor
+
+
+class Layer(Op):
+    """Has one result. `out` is a view to write it into, and is allowed if `writes_views`."""
+
+    # The fields with one entry for each axis, and the entry that leaves an axis alone.
+    per_axis: ClassVar[dict[str, Any]] = {}
+
+    @property
+    def writes_views(self) -> bool:
+        return False
+
+    def describe(self) -> str:
+        return self.kind
+
+    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+        raise NotImplementedError
+
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+        return [self.apply(inputs, backend)]
+
+    @property
+    def axes(self) -> list[int]:
+        """The axes that the fields in `per_axis` act on."""
+        return acted_on(vars(self), self.per_axis)
+
+
+def acted_on(fields: Any, neutral: dict[str, Any]) -> list[int]:
+    entries = ((name, *item) for name in neutral for item in enumerate(fields.get(name) or ()))
+    return sorted({axis for name, axis, entry in entries if entry != neutral[name]})
+
+
+def has_layers(graph: Graph) -> bool:
+    return any(isinstance(node.op, Layer) for node in graph.walk())
+
+
+def _by(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Convolution(Layer):
+    """`activation(conv(x, w) + bias + residual)` in float32, with NHWC `x` and HWIO `w`.
+
+    The inputs are these four, then the constants of `written_activation`. That graph is the
+    activation as the user wrote it, and supplies the derivative, which may be a custom one.
+    """
+
+    geometry: Geometry
+    window: Pair
+    is_dense: bool = False
+    declared_dtype: Any = np.float32  # the dtype of the user's convolution
+    absorbed: tuple[str, ...] = ()  # what was folded or fused, in order
+    activation: Activation | None = None
+    written_activation: Graph | None = None
+
+    @property
+    def kind(self) -> str:
+        return "dense" if self.is_dense else "conv"
+
+    @property
+    def writes_views(self) -> bool:
+        return True
+
+    def describe(self) -> str:
+        stride, _, dilation, input_dilation, groups = self.geometry
+        steps = {"stride": stride, "dilation": dilation, "transposed by": input_dilation}
+        words = [self.kind] if self.is_dense else [self.kind, _by(self.window)]
+        words += [f"{name} {_by(step)}" for name, step in steps.items() if max(step) > 1]
+        words += [f"in {groups} groups"] * (groups > 1)
+        return " + ".join([" ".join(words), *self.absorbed])
+
+    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+        layer = functools.partial(convolve, geometry=self.geometry, backend=backend)
+        return layer(*inputs[:4], activation=self.activation, out=out)
+
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+        written = self.written_activation
+        if written is None:
+            return super().run(inputs, backend)
+
+        def unfused(operands: Sequence[Any]) -> jax.Array:
+            total = convolve(*operands[:4], geometry=self.geometry, backend=backend)
+            arguments = [total.astype(written.inputs[0].dtype), *operands[4:]]
+            return jnp.asarray(written.run(arguments, backend)[0], total.dtype)
+
+        return [_differentiated_as(unfused, lambda given: self.apply(given, backend), inputs)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WeightGradient(Layer):
+    """Takes a convolution's NHWC input and the cotangent of its result, and gives HWIO."""
+
+    geometry: Geometry
+    window: Pair
+    kind = "conv_gradient"
+
+    def describe(self) -> str:
+        return f"weight gradient of conv {_by(self.window)}"
+
+    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+        x, cotangent = map(jnp.asarray, inputs)
+        return weight_gradient(x, cotangent, self.window, geometry=self.geometry, backend=backend)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pad(Layer):
+    widths: tuple[Pair, ...]
+    mode: str
+    fill: float = 0.0
+    kind = "padding"
+    per_axis: ClassVar[dict[str, Any]] = {"widths": (0, 0)}
+
+    @property
+    def writes_views(self) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return f"{self.mode} pad"
+
+    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+        options = {"constant_values": self.fill, "out": out, "backend": backend}
+        return pad(inputs[0], self.widths, self.mode, **options)
+
+
+class _ImageLayer(Layer):
+    """Acts on one or two axes of an array of any rank, which it presents to a kernel as images."""
+
+    @property
+    def writes_views(self) -> bool:
+        rank = len(vars(self)[next(iter(self.per_axis))])
+        return self.axes == [rank - 3, rank - 2]
+
+    def on_images(self, image: jax.Array, **options: Any) -> Any:
+        raise NotImplementedError
+
+    def rows_and_columns(self, field: str) -> tuple[Any, Any]:
+        entries = [self.per_axis[field], *(vars(self)[field][axis] for axis in self.axes)]
+        return entries[-2], entries[-1]
+
+    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+        x, axes = jnp.asarray(inputs[0]), self.axes
+        if out is not None:
+            return self.on_images(x, layout="NHWC", backend=backend, out=out)
+        first, end = axes[0], axes[0] + len(axes)
+        together = jnp.moveaxis(x, axes[-1], end - 1)
+        batch, after = together.shape[:first], together.shape[end:]
+        size = (1, *together.shape[first:end])[-2:]
+        if math.prod(after) > 1 or not batch:
+            images = together.reshape(*batch, *size, math.prod(after))
+            result = self.on_images(images, layout="NHWC", backend=backend)
+            size = result.shape[-3:-1]
+        else:  # planes; a unit channel axis is added where the only other axis is the batch
+            images = together.reshape(*batch, *[1] * (first == 1), *size)
+            result = self.on_images(images, layout="NCHW", backend=backend)
+            size = result.shape[-2:]
+        return jnp.moveaxis(result.reshape(*batch, *size[-len(axes) :], *after), end - 1, axes[-1])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pool(_ImageLayer):
+    reduction: str  # "max" or "avg"
+    window: Shape
+    stride: Shape
+    padding: tuple[Pair, ...]
+    exclude_padding: bool = False
+    kind = "pool"
+    per_axis: ClassVar[dict[str, Any]] = {"window": 1, "stride": 1, "padding": (0, 0)}
+
+    def describe(self) -> str:
+        window, stride = (_by(self.rows_and_columns(field)) for field in ("window", "stride"))
+        return f"{self.reduction} pool {window}" + f" stride {stride}" * (stride != "1x1")
+
+    def on_images(self, image: jax.Array, **options: Any) -> Any:
+        options |= {field: self.rows_and_columns(field) for field in self.per_axis}
+        return pool2d(image, self.reduction, exclude_padding=self.exclude_padding, **options)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PoolGradient(Layer):
+    """Takes the cotangent of a pool's result and the pool's input."""
+
+    pool: Pool
+    kind = "pool_gradient"
+
+    def describe(self) -> str:
+        return f"gradient of {self.pool.describe()}"
+
+    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+        cotangent, x = map(jnp.asarray, inputs)
+        return jax.vjp(lambda image: self.pool.apply([image], backend), x)[1](cotangent)[0]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Resample(_ImageLayer):
+    taps: tuple[Taps | None, ...]
+    kind = "resize"
+    per_axis: ClassVar[dict[str, Any]] = {"taps": None}
+
+    def describe(self) -> str:
+        width = max(taps.width for taps in self.taps if taps)
+        return "nearest resize" if width == 1 else f"resize with {width} taps"
+
+    def on_images(self, image: jax.Array, **options: Any) -> Any:
+        rows, columns = self.rows_and_columns("taps")
+        return resample(image, rows or Taps.identity(1), columns, **options)
+
+
+class Copy(Layer):
+    """A part of a concatenation that was computed elsewhere."""
+
+    kind = "copy"
+
+    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+        return inputs[0] if out is None else out.write(inputs[0])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Concatenation(Layer):
+    """Joins `branches`, which write straight into the result. The inputs are theirs, in order."""
+
+    branches: tuple[Node, ...]
+    axis: int
+    kind = "concat"
+
+    def describe(self) -> str:
+        return "concatenation of " + ", ".join(node.name or "a copy" for node in self.branches)
+
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+        def joined(operands: Sequence[Any]) -> jax.Array:
+            parts = [node.op.run(own, backend)[0] for node, own in self._shares(operands)]
+            return jnp.concatenate(parts, self.axis)
+
+        return [_differentiated_as(joined, lambda given: self.apply(given, backend), inputs)]
+
+    def _shares(self, inputs: Sequence[Any]) -> list[tuple[Node, list[Any]]]:
+        remaining = iter(inputs)
+        return [(node, [next(remaining) for _ in node.inputs]) for node in self.branches]
+
+    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+        first = self.branches[0].output
+        shape, corner = list(first.shape), [0] * first.ndim
+        shape[self.axis] = sum(node.output.shape[self.axis] for node in self.branches)
+        whole = jnp.zeros(shape, first.dtype)
+        for node, own in self._shares(inputs):
+            whole = node.op.apply(own, backend, sub_tensor(whole, corner, node.output.shape))
+            corner[self.axis] += node.output.shape[self.axis]
+        return whole
+
+
+def _differentiated_as(
+    plain: Callable[[Sequence[Any]], Any], fused: Callable[[Sequence[Any]], Any], inputs: Any
+) -> Any:
+    """`fused(inputs)`, except under differentiation, where it is `plain(inputs)`."""
+
+    def overlaid(base: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
+        given = dict(zip(indices, values, strict=True))
+        return [given.get(index, item) for index, item in enumerate(base)]
+
+    traced = [i for i, x in enumerate(inputs) if x is not None and not isinstance(x, Constant)]
+    fixed = [None if i in traced else x for i, x in enumerate(inputs)]
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        free = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        return jax.jvp(
+            lambda *values: plain(overlaid(fixed, traced, overlaid(primals, free, values))),
+            [primals[i] for i in free],
+            [tangents[i] for i in free],
+        )
+
+    function = jax.custom_jvp(lambda *arrays: fused(overlaid(fixed, traced, arrays)))
+    function.defjvp(rule, symbolic_zeros=True)
+    return function(*[inputs[i] for i in traced])

@@ -1,0 +1,131 @@
+"""Recognizes an activation by its values, however it is written.
+
+The elementwise nodes that follow a value are run in NumPy on a spread of numbers, which includes
+their own constants, and compared with each function that the kernels can apply.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from acl_jax.graph import known
+from acl_jax.graph.ir import Graph, Node, Value
+from acl_jax.graph.primitives import NUMPY_ELEMENTWISE
+from acl_jax.graph.reading import read
+from acl_jax.graph.regions import CUSTOM_DERIVATIVES
+from acl_jax.ops.activation import Activation
+
+Users = Mapping[Value, Sequence[Node | None]]
+
+_MAX_NODES = 24  # the longest usual spelling, gelu's, has nine
+_TOLERANCE = 2e-6  # gelu's two forms differ by a hundred times more
+_MAGNITUDES = np.concatenate([np.logspace(-30, 30, 61), np.arange(1, 160) * 0.0517])
+_PROBES = np.concatenate([[-1, 0, np.nan], _MAGNITUDES, -_MAGNITUDES])
+
+
+def match_activation(x: Value, users: Users) -> tuple[Activation, Graph] | None:
+    """The longest activation of `x` whose steps nothing else uses, and those steps.
+
+    The graph's inputs are `x` and then the constants that it reads.
+    """
+    nodes = _elementwise_after(x, users)
+    for last in reversed(nodes):
+        steps = Graph((x,), tuple(nodes), last.outputs).pruned().nodes
+        inner = [x, *(node.output for node in steps[:-1])]
+        if any(user not in steps for value in inner for user in users[value]):
+            continue
+        constants = dict.fromkeys(v for node in steps for v in node.inputs if v.known)
+        written = Graph((x, *(v for v in constants if v.held is None)), steps, last.outputs)
+        if activation := _identify(written):
+            return activation, written
+    return None
+
+
+def _elementwise_after(x: Value, users: Users) -> list[Node]:
+    """The nodes that are functions of `x` alone, each after its inputs."""
+    values, nodes = [x], list[Node]()
+    for value in values:
+        for node in users[value]:
+            if node is None or node in nodes or len(nodes) == _MAX_NODES or not _can_probe(node):
+                continue
+            ready = all(v in values or known.scalar(v) is not None for v in node.inputs)
+            if ready and node.output.shape == x.shape:
+                nodes.append(node)
+                values.append(node.output)
+    return nodes
+
+
+def _can_probe(node: Node) -> bool:
+    if len(node.outputs) != 1 or node.op.has_effects:
+        return False
+    if node.kind in CUSTOM_DERIVATIVES:
+        body = node.op.bodies[0]
+        constants = [v for inner in body.nodes for v in inner.inputs if v.known]
+        return (
+            all(inner.output.known or _can_probe(inner) for inner in body.nodes if inner.outputs)
+            and all(known.scalar(value) is not None for value in constants)
+            and not body.outputs[0].known
+        )
+    return node.kind in NUMPY_ELEMENTWISE and not jax.numpy.issubdtype(
+        node.output.dtype, np.integer
+    )
+
+
+def _values_at(graph: Graph, arguments: Sequence[np.ndarray]) -> np.ndarray:
+    arrays = dict(zip(graph.inputs, arguments, strict=False))
+    for node in graph.nodes:
+        if all(value.known for value in node.outputs):
+            continue
+        operands = [
+            np.asarray(known.scalar(v), v.dtype) if v.known else arrays[v] for v in node.inputs
+        ]
+        if node.kind in CUSTOM_DERIVATIVES:
+            arrays[node.output] = _values_at(node.op.bodies[0], operands)
+        else:
+            arrays[node.output] = known.in_numpy(node.op, operands, node.output.dtype)
+    return arrays[graph.outputs[0]]
+
+
+def _identify(written: Graph) -> Activation | None:
+    if not jax.numpy.issubdtype(written.outputs[0].dtype, np.floating):
+        return None
+    found = (known.scalar(value) for node in written.walk() for value in node.inputs)
+    constants = sorted({number for number in found if number and math.isfinite(number)})
+    near = np.outer(constants, [1, -1, 1.001, -1.001, 0.999, -0.999]).ravel()
+    with np.errstate(all="ignore"):
+        probes = np.concatenate([_PROBES, near]).astype(written.inputs[0].dtype)
+        probes = probes[~np.isinf(probes)]
+        got = _values_at(written, [probes]).astype(np.float32)
+        probes = probes.astype(np.float32)
+        for activation in _candidates(probes, got, constants):
+            want = _values_at(_graph_of(activation), [probes])
+            slack = _TOLERANCE * (np.abs(want) + np.minimum(np.abs(probes), 1))
+            if np.all((np.abs(got - want) <= slack) | (np.isnan(got) & np.isnan(want))):
+                return activation
+    return None
+
+
+def _candidates(x: np.ndarray, y: np.ndarray, constants: Sequence[float]) -> Iterator[Activation]:
+    low, high = float(y[np.nanargmin(x)]), float(y[np.nanargmax(x)])
+    yield Activation("relu")
+    if low < high:
+        low, high = (
+            (-math.inf if low == np.nanmin(x) else low),
+            (math.inf if high == np.nanmax(x) else high),
+        )
+        if math.isfinite(low) or math.isfinite(high):
+            yield Activation("lu_bounded_relu" if low else "bounded_relu", high, low)
+    yield from map(Activation, ("swish", "hard_swish", "gelu", "gelu_tanh", "logistic"))
+    if math.isfinite(y[0]) and y[0] != -1:
+        yield Activation("leaky_relu", -float(y[0]))  # the first probe is -1
+    yield from (Activation("swish", abs(factor)) for factor in constants)
+
+
+@functools.lru_cache(maxsize=64)
+def _graph_of(activation: Activation) -> Graph:
+    return read(jax.make_jaxpr(activation)(jax.ShapeDtypeStruct((), np.float32)))

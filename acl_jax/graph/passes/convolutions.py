@@ -1,0 +1,186 @@
+"""Turns convolutions and dense layers into NHWC layers between transposes.
+
+The layout pass then cancels the transposes. Zero padding in front of a convolution is folded here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from acl_jax.core.geometry import Geometry
+from acl_jax.graph import known
+from acl_jax.graph.builder import Builder, arranged_type, inverse
+from acl_jax.graph.ir import Graph, Node, Value
+from acl_jax.graph.layers import Convolution, Layer, WeightGradient
+from acl_jax.graph.passes.limits import objection
+from acl_jax.graph.primitives import Axes, composed, rearrangement
+
+
+class _Refused(Exception):
+    """The equation stays in XLA, for this reason."""
+
+
+def find_convolutions(graph: Graph) -> Graph:
+    builder, producers = Builder(), graph.producers()
+    for node in builder.visit(graph):
+        try:
+            if node.kind == "conv_general_dilated":
+                builder.replace(node.output, _convolution(builder, node, producers))
+            elif node.kind == "dot_general" and not node.output.known:
+                builder.replace(node.output, _dense(builder, node))
+            else:
+                builder.keep(node)
+        except _Refused as reason:
+            builder.keep(node.replace(note=str(reason)))
+    return builder.finish(graph.inputs, graph.outputs)
+
+
+def _require_plain_floats(node: Node) -> None:
+    for value in (*node.inputs, node.output):
+        if reason := objection(value):
+            raise _Refused(reason)
+    if isinstance(node.op.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset)):
+        raise _Refused("it asks for a particular algorithm")
+
+
+def _require_sharding(node: Node, *batch_axes: int | None) -> None:
+    """Takes the batch axis of each operand and of the result. All are split on it, or none is."""
+    found = [value.sharded for value in (*node.inputs, node.output)]
+    if any(found) and found != [() if axis is None else (axis,) for axis in batch_axes]:
+        raise _Refused("it is explicitly sharded along an axis other than the batch")
+
+
+def _two(items: Sequence[Any], first: Any) -> tuple[Any, Any]:
+    """A 1-D convolution is a 2-D one with a single row."""
+    return (first, items[0]) if len(items) == 1 else (items[0], items[1])
+
+
+def _image(batch: int, channels: int, *spatial: int) -> Axes:
+    return (batch, *_two(spatial, None), channels)
+
+
+def _kernel(outputs: int, inputs: int, *spatial: int) -> Axes:
+    return (*_two(spatial, None), inputs, outputs)
+
+
+def _add_layer(
+    builder: Builder, layer: Layer, operands: Sequence[Value | None], result: Value, axes: Axes
+) -> Value:
+    """Runs `layer` in float32. `axes` arrange the user's `result` as the layer gives it."""
+    wide = [operand and builder.convert(operand, jnp.float32) for operand in operands]
+    shape, sharded = arranged_type(result, axes)
+    computed = builder.convert(builder.add(layer, wide, shape, sharded=sharded), result.dtype)
+    return builder.arrange(computed, inverse(axes, result.ndim))
+
+
+def _convolution(builder: Builder, node: Node, producers: dict[Value, Node]) -> Value:
+    (x, w), params = node.inputs, node.op.params
+    if x.ndim not in (3, 4):
+        raise _Refused(f"it is {x.ndim - 2}-D; kernels take 1-D and 2-D convolutions")
+    _require_plain_floats(node)
+    x_spec, w_spec, result_spec = params["dimension_numbers"]
+    geometry = Geometry(
+        _two(params["window_strides"], 1),
+        _two([(int(before), int(after)) for before, after in params["padding"]], (0, 0)),
+        _two(params["rhs_dilation"], 1),
+        _two(params["lhs_dilation"], 1),
+        params["feature_group_count"],
+    )
+    # Differentiating in the weights swaps the image's batch and channel axes.
+    swapped = x_spec[0] > x_spec[1] and geometry.groups == 1 and not w.known
+    if swapped or params["batch_group_count"] > 1:
+        return _weight_gradient(builder, node, geometry)
+
+    _require_sharding(node, x_spec[0], None, result_spec[0])
+    axes, absorbed = _image(*x_spec), tuple[str, ...]()
+    if unpadded := _without_padding(x, axes, geometry, producers):
+        (x, axes, geometry), absorbed = unpadded, ("padding",)
+    kernel = builder.arrange(w, _kernel(*w_spec))
+    window = kernel.shape[0], kernel.shape[1]
+    layer = Convolution(geometry, window, declared_dtype=node.output.dtype, absorbed=absorbed)
+    operands = builder.arrange(x, axes), kernel, None, None
+    return _add_layer(builder, layer, operands, node.output, _image(*result_spec))
+
+
+def _without_padding(
+    x: Value, axes: Axes, geometry: Geometry, producers: dict[Value, Node]
+) -> tuple[Value, Axes, Geometry] | None:
+    """If `x` is zero padding around an image: the image, and how to convolve that instead."""
+    node = producers.get(x)
+    while node and (step := rearrangement(node)) and node.inputs[0].size == node.output.size:
+        axes, node = composed(axes, step), producers.get(node.inputs[0])
+    if node is None or node.kind != "pad" or known.scalar(node.inputs[1]) != 0:
+        return None
+    config = node.op.params["padding_config"]
+    batch, rows, columns, channels = ((0, 0, 0) if axis is None else config[axis] for axis in axes)
+    if any((*batch, *channels, rows[2], columns[2])) or min(*rows, *columns) < 0:
+        return None
+    if geometry.input_dilation != (1, 1) or node.inputs[0].size == 0:
+        return None
+    (top, bottom), (left, right) = geometry.padding
+    padding = (top + rows[0], bottom + rows[1]), (left + columns[0], right + columns[1])
+    return node.inputs[0], axes, geometry._replace(padding=padding)
+
+
+def _weight_gradient(builder: Builder, node: Node, written: Geometry) -> Value:
+    (x, cotangent), params = node.inputs, node.op.params
+    x_spec, cotangent_spec, result_spec = (
+        (spec[1], spec[0], *spec[2:]) for spec in params["dimension_numbers"]
+    )
+    _require_sharding(node, x_spec[0], cotangent_spec[0], None)
+    x = builder.arrange(x, _image(*x_spec))
+    cotangent = builder.arrange(cotangent, _image(*cotangent_spec))
+    axes = _kernel(*result_spec)
+    height, width, _, _ = arranged_type(node.output, axes)[0]
+
+    # The forward convolution must reach exactly as far as the cotangent, so trim what is unused.
+    padding = []
+    for axis, spread in enumerate(written.spread(x.shape[1:3])):
+        reach = ((height, width)[axis] - 1) * written.stride[axis]
+        reach += (cotangent.shape[1 + axis] - 1) * written.dilation[axis] + 1
+        before = written.padding[axis][0]
+        padding.append((before, reach - spread - before))
+    geometry = written._replace(
+        stride=written.dilation,
+        dilation=written.stride,
+        padding=(padding[0], padding[1]),
+        groups=params["batch_group_count"],
+    )
+    layer = WeightGradient(geometry, (height, width))
+    return _add_layer(builder, layer, (x, cotangent), node.output, axes)
+
+
+def _dense(builder: Builder, node: Node) -> Value:
+    contracted, batched = node.op.params["dimension_numbers"]
+    matrices = [side for side in (1, 0) if node.inputs[side].ndim == 2]
+    if batched[0] or len(contracted[0]) != 1 or not matrices:
+        raise _Refused("it is not a product with one matrix of weights")
+    _require_plain_floats(node)
+    side = next((side for side in matrices if node.inputs[side].known), matrices[0])
+    w, x = node.inputs[side], node.inputs[1 - side]
+    if not w.known and x.ndim <= 2:
+        raise _Refused("XLA is as fast unless the weights are closed over")
+
+    (x_axis,), (w_axis,) = contracted[1 - side], contracted[side]
+    rows = [axis for axis in range(x.ndim) if axis != x_axis]
+    result_rows = [i + (side == 0) for i in range(len(rows))]
+    first_rows = (rows[0], result_rows[0]) if rows else (None, None)
+    batch_axes = (None, first_rows[0]) if side == 0 else (first_rows[0], None)
+    _require_sharding(node, *batch_axes, first_rows[1])
+
+    def as_pixels(axes: list[int], channels: int) -> Axes:
+        return (*axes[:1], *[None] * (3 - len(axes)), *axes[1:], channels)
+
+    operands = (
+        builder.arrange(x, as_pixels(rows, x_axis)),
+        builder.arrange(w, (None, None, w_axis, 1 - w_axis)),
+        None,
+        None,
+    )
+    layer = Convolution(Geometry(), (1, 1), is_dense=True, declared_dtype=node.output.dtype)
+    axes = as_pixels(result_rows, 0 if side == 0 else len(rows))
+    return _add_layer(builder, layer, operands, node.output, axes)

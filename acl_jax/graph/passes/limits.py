@@ -1,0 +1,26 @@
+"""Which arrays are handed to our kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from acl_jax.graph.ir import Value
+
+_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+def objection(value: Value, axes: Sequence[int] = (), *, empty: bool = False) -> str:
+    """Why a kernel that acts on `axes`, and the axes after them, should not get this value."""
+    if value.dtype not in _DTYPES:
+        return f"it is {value.dtype}; kernels take float32, bfloat16 and float16"
+    if value.size == 0 and not empty:
+        return "it is empty"
+    if axes and any(axis >= min(axes) for axis in value.sharded):
+        return "it is explicitly sharded along an axis other than the batch"
+    return ""
+
+
+def suits_kernels(value: Value, axes: Sequence[int] = (), *, empty: bool = False) -> bool:
+    return not objection(value, axes, empty=empty)

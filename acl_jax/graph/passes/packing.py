@@ -1,0 +1,28 @@
+"""Hands known weights to their layers as `Constant`s, which a back end packs once."""
+
+from __future__ import annotations
+
+import functools
+
+from acl_jax.core.invocation import Constant
+from acl_jax.graph import known
+from acl_jax.graph.builder import Builder
+from acl_jax.graph.ir import Graph, Value
+from acl_jax.graph.layers import Convolution
+
+
+def pack_weights(graph: Graph) -> Graph:
+    builder = Builder()
+    for node in builder.visit(graph):
+        if isinstance(node.op, Convolution):
+            x, w, bias, *rest = node.inputs
+            node = node.replace(inputs=(x, _constant(w), bias and _constant(bias), *rest))
+        builder.keep(node)
+    return builder.finish(graph.inputs, graph.outputs)
+
+
+def _constant(value: Value) -> Value:
+    if value.known is None:
+        return value
+    held = Constant(value.shape, value.dtype, functools.partial(known.evaluate, value.known))
+    return Value(value.shape, value.dtype, known=value.known, held=held)

@@ -1,0 +1,119 @@
+"""What passes need to know about JAX's primitives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from acl_jax.graph.ir import Node
+
+Axes = tuple[int | None, ...]  # for each axis of a result: the operand's axis, or None if it is new
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands, **params: function(*operands)
+
+
+def _broadcast(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+    new = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, new), shape)
+
+
+def _reshape(x: np.ndarray, *, new_sizes: Any, dimensions: Any = None, **_: Any) -> np.ndarray:
+    return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
+
+
+def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any = None) -> Any:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+IDENTITIES = ("copy", "stop_gradient", "pvary", "name")
+
+# Elementwise primitives in NumPy. The caller casts to the result's dtype. None is periodic, so a
+# function made of them can be told from its values at a few hundred points.
+NUMPY_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    name: _plain(function)
+    for name, function in {
+        **dict.fromkeys((*IDENTITIES, "convert_element_type"), np.asarray),
+        **{name: getattr(np, name) for name in ("add", "abs", "sign", "square", "sqrt", "tanh")},
+        **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p")},
+        **{
+            "sub": np.subtract,
+            "mul": np.multiply,
+            "div": np.divide,
+            "neg": np.negative,
+            "pow": np.power,
+        },
+        **{"max": np.maximum, "min": np.minimum, "eq": np.equal, "ne": np.not_equal},
+        **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+        "rsqrt": lambda x: 1 / np.sqrt(x),
+        "logistic": lambda x: 1 / (1 + np.exp(-x)),
+        "erf": np.vectorize(math.erf, [float]),
+        "erfc": np.vectorize(math.erfc, [float]),
+        "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+        "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
+    }.items()
+} | {"integer_pow": lambda x, *, y: x**y}
+
+NUMPY_MOVEMENT: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "reshape": _reshape,
+    "slice": _slice,
+    "transpose": lambda x, *, permutation: x.transpose(permutation),
+    "squeeze": lambda x, *, dimensions: x.squeeze(tuple(dimensions)),
+    "rev": lambda x, *, dimensions: np.flip(x, tuple(dimensions)),
+    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
+}
+
+ELEMENTWISE = frozenset(NUMPY_ELEMENTWISE) | {
+    *("add_any", "rem", "floor", "ceil", "round", "and", "or", "xor", "not", "is_finite"),
+    *("sin", "cos", "tan", "sinh", "cosh", "atan", "atan2", "exp2", "cbrt", "reduce_precision"),
+}
+# These take operands with axes of length one. The others need scalars or the result's shape.
+BROADCASTING = frozenset(
+    ("add", "sub", "mul", "div", "max", "min", "pow", "eq", "ne", "lt", "le", "gt", "ge")
+)
+REDUCTIONS = frozenset(
+    ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or")
+) | {"argmax", "argmin"}
+
+# The result depends on the operands alone, and is cheap enough to compute while tracing.
+FOLDABLE = (
+    ELEMENTWISE
+    | REDUCTIONS
+    | frozenset(NUMPY_MOVEMENT)
+    | {"iota", "pad", "gather", "dynamic_slice", "stack", "tile", "dot_general"}
+    | {"reduce_window_sum", "cumsum"}
+)
+
+
+def rearrangement(node: Node) -> Axes | None:
+    """The axes of a node that only reorders axes, adds or drops unit ones, or broadcasts."""
+    if node.kind not in ("transpose", "squeeze", "broadcast_in_dim", "reshape"):
+        return None
+    x, result, params = node.inputs[0], node.output, node.op.params
+    axes: list[int | None] = [None] * result.ndim
+    if node.kind == "transpose":
+        axes = list(params["permutation"])
+    elif node.kind == "squeeze":
+        axes = [axis for axis in range(x.ndim) if axis not in params["dimensions"]]
+    elif node.kind == "broadcast_in_dim":
+        for axis, target in enumerate(params["broadcast_dimensions"]):
+            axes[target] = axis if x.shape[axis] == result.shape[target] else None
+    else:
+        before = [a for a in params.get("dimensions") or range(x.ndim) if x.shape[a] != 1]
+        after = [a for a in range(result.ndim) if result.shape[a] != 1]
+        if [x.shape[a] for a in before] != [result.shape[a] for a in after]:
+            return None
+        for source, target in zip(before, after, strict=True):
+            axes[target] = source
+    reshards = {axes[axis] for axis in result.sharded} != set(x.sharded)
+    return None if reshards else tuple(axes)
+
+
+def composed(outer: Axes, inner: Axes) -> Axes:
+    """The axes of rearranging by `inner`, then by `outer`."""
+    return tuple(None if axis is None else inner[axis] for axis in outer)

@@ -1,0 +1,129 @@
+"""Reads a jaxpr into a graph, with plain `jit` calls inlined."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from acl_jax.core import compat
+from acl_jax.graph import known
+from acl_jax.graph.builder import Builder
+from acl_jax.graph.ir import Equation, Graph, Node, Origin, Recipe, Value
+from acl_jax.graph.regions import CALLS, Region, opened, slots
+
+# A scan over stacked weights is unrolled, so that each step's can be packed once. Beyond this
+# length, compiling would take longer than the user meant it to by writing a scan.
+MAX_UNROLLED_STEPS = 32
+
+
+def read(jaxpr: Any, recipes: Sequence[Recipe | None] = ()) -> Graph:
+    """`recipes` are for the first inputs, where they are known."""
+    return _Reader(itertools.count()).graph(jaxpr, recipes, source_info_util.new_name_stack())
+
+
+class _Reader:
+    def __init__(self, positions: Iterator[int]) -> None:
+        self.positions, self.builder = positions, Builder()
+
+    def graph(self, jaxpr: Any, recipes: Sequence[Recipe | None], scope: Any) -> Graph:
+        inputs = [
+            # A shard has a smaller shape than the operand, and is not known.
+            Value.of(var.aval, known=recipe if recipe and recipe.shape == var.aval.shape else None)
+            for var, recipe in itertools.zip_longest(opened(jaxpr)[0].invars, recipes)
+        ]
+        return self.builder.finish(inputs, self._inline(jaxpr, inputs, scope))
+
+    def _inline(self, closed: Any, inputs: Sequence[Value], scope: Any) -> list[Value]:
+        jaxpr, consts = opened(closed)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, const in zip(jaxpr.constvars, consts, strict=True):
+            values[var] = _held(const, var.aval)
+
+        def value_of(atom: Any) -> Value:
+            return _held(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+
+        for eqn in jaxpr.eqns:
+            operands = [value_of(atom) for atom in eqn.invars]
+            results = self._equation(eqn, operands, scope + eqn.source_info.name_stack)
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [value_of(atom) for atom in jaxpr.outvars]
+
+    def _equation(self, eqn: JaxprEqn, operands: list[Value], scope: Any) -> list[Value]:
+        if _is_plain_call(eqn):
+            return self._inline(eqn.params["jaxpr"], operands, scope)
+        origin = Origin(next(self.positions), scope, eqn.source_info.traceback)
+        if eqn.primitive.name == "scan" and _scans_known_kernels(eqn, operands):
+            return self._unrolled(eqn, operands, origin)
+
+        inner = source_info_util.new_name_stack()
+        bodies = tuple(
+            _Reader(self.positions).graph(s.jaxpr, [operands[i].known for i in s.operands], inner)
+            for s in slots(eqn)
+        )
+        op = Region(eqn, bodies) if bodies else Equation(eqn, eqn.params)
+        results = [Value.of(var.aval) for var in eqn.outvars]
+        if op.kind in CALLS and all(operand.known for operand in operands):
+            recipes = [output.known for output in bodies[0].outputs]
+        else:
+            recipes = [known.of_result(op, operands, r.shape, r.dtype) for r in results]
+        results = [dataclasses.replace(v, known=r) for v, r in zip(results, recipes, strict=True)]
+        self.builder.keep(Node(op, tuple(operands), tuple(results), origin))
+        return results
+
+    def _unrolled(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
+        builder, (fixed, carried) = self.builder, compat.scan_counts(eqn.params)
+        carry, stacks = operands[fixed : fixed + carried], operands[fixed + carried :]
+        length, rows = eqn.params["length"], {}
+        builder.origin = origin
+        for step in reversed(range(length)) if eqn.params["reverse"] else range(length):
+            inputs = [*operands[:fixed], *carry, *(self._row(stack, step) for stack in stacks)]
+            results = self._inline(eqn.params["jaxpr"], inputs, origin.scope)
+            builder.origin, carry = origin, results[:carried]
+            rows[step] = [builder.arrange(y, (None, *range(y.ndim))) for y in results[carried:]]
+        join = Equation(concatenate, {"dimension": 0})
+        columns = zip(*(rows[step] for step in range(length)), strict=True)
+        return carry + [builder.add(join, ys, (length, *ys[0].shape[1:])) for ys in columns]
+
+    def _row(self, stack: Value, index: int) -> Value:
+        rest = stack.shape[1:]
+        box = {"start_indices": (index,) + (0,) * len(rest), "limit_indices": (index + 1, *rest)}
+        row = self.builder.add(Equation(lax.slice, box | {"strides": None}), [stack], (1, *rest))
+        return self.builder.arrange(row, tuple(range(1, stack.ndim)))
+
+
+def concatenate(*parts: jax.Array, dimension: int) -> jax.Array:
+    return lax.concatenate(parts, dimension)
+
+
+def _held(array: Any, aval: Any) -> Value:
+    return Value.of(aval, known=known.of_array(array, aval), held=array)
+
+
+def _is_plain_call(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "jit" or eqn.params["compiler_options_kvs"]:
+        return False
+    names = "in_shardings", "out_shardings", "in_layouts", "out_layouts"
+    placements = [entry for name in names for entry in eqn.params[name]]
+    return all(entry is None or repr(entry) == "UnspecifiedValue" for entry in placements)
+
+
+def _scans_known_kernels(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
+    fixed, carried = compat.scan_counts(eqn.params)
+    stacks = operands[fixed + carried :]
+    if not 0 < eqn.params["length"] <= MAX_UNROLLED_STEPS or not any(s.known for s in stacks):
+        return False
+
+    def known_kernels(recipes: Sequence[Recipe | None]) -> int:
+        nodes = read(eqn.params["jaxpr"], recipes).walk()
+        return sum(n.kind == "conv_general_dilated" and bool(n.inputs[1].known) for n in nodes)
+
+    in_loop = [operand.known for operand in operands[:fixed]] + [None] * carried
+    rows = [stack.known and Recipe(stack.shape[1:], stack.dtype) for stack in stacks]
+    return known_kernels(in_loop + rows) > known_kernels(in_loop)

@@ -1,0 +1,97 @@
+"""Traces a call in which arrays are traced and everything else is static."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from acl_jax.graph import known
+from acl_jax.graph.ir import Graph
+from acl_jax.graph.reading import read
+from acl_jax.graph.regions import opened
+
+
+class _Arrays:
+    """A pytree's arrays, apart from the rest of it."""
+
+    def __init__(self, tree: Any) -> None:
+        leaves, self._structure = jax.tree.flatten(tree)
+        self._is_array = [_is_array(leaf) for leaf in leaves]
+        self._static = [None if _is_array(leaf) else leaf for leaf in leaves]
+        self.arrays = [leaf for leaf in leaves if _is_array(leaf)]
+
+    def rebuilt(self, arrays: Sequence[Any]) -> Any:
+        given = iter(arrays)
+        leaves = zip(self._is_array, self._static, strict=True)
+        return jax.tree.unflatten(
+            self._structure, [next(given) if a else leaf for a, leaf in leaves]
+        )
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return leaf.dtype.kind not in "OSU"
+    return isinstance(leaf, (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct))
+
+
+def _variables(tree: Any) -> list[Any]:
+    """The Flax NNX variables in a pytree. A function may update those of its arguments."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return []
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return [leaf for leaf in leaves if isinstance(leaf, nnx.Variable)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """`finish` turns the jaxpr's results into the function's, and updates its arguments."""
+
+    jaxpr: Any
+    arrays: list[Any]
+    finish: Callable[[Sequence[Any]], Any]
+
+    def has_fixed_shapes(self) -> bool:
+        jaxpr = opened(self.jaxpr)[0]
+        variables = [*jaxpr.invars, *jaxpr.constvars, *(v for e in jaxpr.eqns for v in e.outvars)]
+        sizes = (size for var in variables for size in getattr(var.aval, "shape", ()))
+        return not any(map(jax.export.is_symbolic_dim, sizes))
+
+    def graph(self) -> Graph:
+        """Beside a traced argument, a concrete one is as good as closed over."""
+        if not any(isinstance(array, jax.core.Tracer) for array in self.arrays):
+            return read(self.jaxpr)
+        return read(self.jaxpr, list(map(known.of_array, self.arrays, self.jaxpr.in_avals)))
+
+
+def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+    given, returned = _Arrays((args, kwargs)), list[_Arrays]()
+
+    def flat(*arrays: Any) -> list[Any]:
+        own_args, own_kwargs = arguments = given.rebuilt(arrays)
+        before = [(variable, variable.get_raw_value()) for variable in _variables(arguments)]
+        result = fn(*own_args, **own_kwargs)
+        updates = {
+            index: variable.get_raw_value()
+            for index, (variable, old) in enumerate(before)
+            if variable.get_raw_value() is not old
+        }
+        returned.append(_Arrays((result, updates)))
+        outputs, returned[0].arrays = returned[0].arrays, []
+        return outputs
+
+    def finish(outputs: Sequence[Any]) -> Any:
+        arrays = [x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in outputs]
+        result, updates = returned[0].rebuilt(arrays)
+        variables = _variables((args, kwargs)) if updates else []
+        for index, value in updates.items():
+            variables[index].set_raw_value(value)
+        return result
+
+    flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
+    return Traced(jax.make_jaxpr(flat)(*given.arrays), given.arrays, finish)
