@@ -8,10 +8,12 @@ from acl_jax.graph.accelerate import accelerate
 from acl_jax.graph.explain import explain
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
+from acl_jax.ops.gemmlowp import gemmlowp
 from acl_jax.ops.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected, prepare
 from acl_jax.ops.pad import fill_border, pad
 from acl_jax.ops.pool import pool2d
 from acl_jax.ops.quantize import dequantize, quantize
+from acl_jax.ops.requantize import requantize
 from acl_jax.ops.reshuffle import channel_shuffle, depth_to_space, space_to_depth
 from acl_jax.ops.resize import resize
 from acl_jax.ops.response_norm import local_response_norm
@@ -49,11 +51,13 @@ __all__ = [
     "explain",
     "fill_border",
     "fully_connected",
+    "gemmlowp",
     "local_response_norm",
     "pad",
     "pool2d",
     "prepare",
     "quantize",
+    "requantize",
     "resize",
     "roi_pool",
     "softmax",

@@ -63,9 +63,9 @@ def convolve(
     biases = None if bias is None else with_dtype(parse_weights("bias", bias), dtype)
     addend = None if residual is None else floats("residual", residual).dense().astype(dtype)
 
-    shape = _shape(source, weights, biases, None, geometry=geometry).shape
+    shape = convolution_shape(source, weights, biases, None, geometry=geometry).shape
     if addend is not None:
-        addend = _broadcast_residual(addend, shape)
+        addend = broadcast_residual(addend, shape)
     multiplier = shape[-1] // geometry.groups
     if weights.shape[2] == 1 and geometry.groups > 1 and 1 < multiplier < 16:
         source = Parts(jnp.repeat(source.dense(), multiplier, -1))  # too few outputs for a vector
@@ -99,7 +99,7 @@ def weight_gradient(
 ) -> jax.Array:
     """The HWIO gradient of `convolve(x, w)` in `w`, summed over the batch."""
     shape = (*window, x.shape[-1] // geometry.groups, cotangent.shape[-1])
-    _shape(x, Struct(shape, x.dtype), None, cotangent, geometry=geometry)
+    convolution_shape(x, Struct(shape, x.dtype), None, cotangent, geometry=geometry)
     gradient: jax.Array = _convolution.adjoints[1].bind(
         x,
         cotangent,
@@ -117,14 +117,14 @@ def _linear(geometry: Geometry, winograd: bool) -> dict[str, Any]:
     return {"geometry": geometry, "activation": None, "winograd": winograd, "packing": None}
 
 
-def _broadcast_residual(residual: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def broadcast_residual(residual: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     try:
         return residual if residual.shape == shape else jnp.broadcast_to(residual, shape)
     except (TypeError, ValueError):
         return residual  # for the shape rule to refuse
 
 
-def _shape(
+def convolution_shape(
     x: Any, w: Any, bias: Any, residual: Any, *_: Any, geometry: Geometry, **__: Any
 ) -> Struct:
     *batch, height, width, channels = x.shape
@@ -172,7 +172,7 @@ def _definition(
     winograd: bool,
     packing: Hashable,
 ) -> jax.Array:
-    shape, wide = _shape(x, w, None, None, geometry=geometry).shape, accumulator(x.dtype)
+    shape, wide = convolution_shape(x, w, None, None, geometry=geometry).shape, accumulator(x.dtype)
     total = jnp.zeros(shape, wide)
     if 0 not in x.shape and 0 not in w.shape:
         total = lax.conv_general_dilated(
@@ -225,7 +225,7 @@ def _is_linear(invocation: Invocation) -> bool:
 
 _convolution = Operator(
     "conv2d",
-    _shape,
+    convolution_shape,
     _definition,
     Batch("*,,,*,->*"),
     linear={0: "conv2d_input_adjoint", 1: "conv2d_weight_adjoint"},

@@ -1,4 +1,4 @@
-"""The thin layers. On floats they are plain `lax`, which XLA fuses well."""
+"""The thin layers. But for a table of 8-bit activations, they are plain `lax`, which XLA fuses."""
 
 from __future__ import annotations
 
@@ -6,51 +6,93 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from acl_jax.core.backend import choose
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation, activated, parse_activation
 from acl_jax.ops.operands import accumulator, floats
+from acl_jax.ops.quantize import output_quantization, quantize_values
+from acl_jax.ops.quantized_activation import looked_up
+from acl_jax.ops.requantize import rounded_product
 from acl_jax.tensor.arguments import entry_point, integer, real
 from acl_jax.tensor.layout import channel_axis, parse_layout
+from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted, parameters
+from acl_jax.tensor.view import Parts, Tensor, unpack
 
 
 @entry_point
-def activation(x: Any, activation: str | Activation, *, backend: str | None = None) -> jax.Array:
-    """Applies an activation function, given by name or as an `Activation`."""
-    choose(backend)
-    values = floats("x", x).dense()
-    wide = values.astype(accumulator(values.dtype))
-    return activated(wide, parse_activation(activation)).astype(values.dtype)
+def activation(
+    x: Any,
+    activation: str | Activation,
+    *,
+    out_quantization: QuantizationInfo | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Applies an activation function, given by name or as an `Activation`.
+
+    A `QTensor` gives a `QTensor` in `out_quantization`, or float32 without it.
+    """
+    choice, source, function = choose(backend), unpack("x", x), parse_activation(activation)
+    target = _target(source, out_quantization, source.shape)
+    if source.quantization and target:
+        stored = looked_up(source.dense(), function, source.quantization, target, choice)
+        return QTensor(stored, target)
+    values = _real("x", source)
+    return activated(values.astype(accumulator(values.dtype)), function).astype(values.dtype)
 
 
 @entry_point
 def add(
-    a: Any, b: Any, *, activation: str | Activation | None = None, backend: str | None = None
-) -> jax.Array:
-    """`activation(a + b)`, with NumPy's broadcasting."""
+    a: Any,
+    b: Any,
+    *,
+    activation: str | Activation | None = None,
+    out_quantization: QuantizationInfo | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`activation(a + b)`, with NumPy's broadcasting.
+
+    Two `QTensor`s, each with its own quantization, are added in float32. The sum is rounded once
+    to `out_quantization`, if that is given.
+    """
     choose(backend)
-    first, second = floats("a", a).dense(), floats("b", b).dense()
+    first, second = unpack("a", a), unpack("b", b)
+    if (first.quantization is None) != (second.quantization is None):
+        raise ValidationError("a and b must both be QTensors or both be floats; quantize the other")
     try:
-        jnp.broadcast_shapes(first.shape, second.shape)
+        shape = jnp.broadcast_shapes(first.shape, second.shape)
     except ValueError:
         raise ValidationError(
             f"shapes {first.shape} and {second.shape} do not broadcast together"
         ) from None
-    return activated(first + second, parse_activation(activation))
+    total = activated(_real("a", first) + _real("b", second), parse_activation(activation))
+    return _quantized(total, _target(first, out_quantization, shape))
 
 
 @entry_point
 def softmax(
-    x: Any, axis: int = -1, *, beta: float = 1.0, log: bool = False, backend: str | None = None
-) -> jax.Array:
-    """`exp(beta * x)`, scaled to sum to one along `axis`, or the logarithm of that."""
+    x: Any,
+    axis: int = -1,
+    *,
+    beta: float = 1.0,
+    log: bool = False,
+    out_quantization: QuantizationInfo | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`exp(beta * x)`, scaled to sum to one along `axis`, or the logarithm of that.
+
+    A `QTensor` gives a `QTensor` in `out_quantization`, or float32 without it. ACL's choice is a
+    scale of 1 / 256 with the dtype's lowest value as zero point, and (1 / 16, 127) for int8 logs.
+    """
     choose(backend)
-    values = floats("x", x).dense()
+    source = unpack("x", x)
+    values = _real("x", source)
     if not -values.ndim <= integer("axis", axis) < values.ndim:
         raise ValidationError(f"axis {axis} is outside x, whose shape is {values.shape}")
     scaled = real("beta", beta) * values.astype(accumulator(values.dtype))
-    return (jax.nn.log_softmax if log else jax.nn.softmax)(scaled, axis).astype(values.dtype)
+    result = (jax.nn.log_softmax if log else jax.nn.softmax)(scaled, axis).astype(values.dtype)
+    return _quantized(result, _target(source, out_quantization, source.shape))
 
 
 @entry_point
@@ -89,3 +131,20 @@ def batch_norm(
     normal = (values.astype(wide) - per_channel("mean", mean)) * scale
     normal = normal if beta is None else normal + per_channel("beta", beta)
     return activated(normal, parse_activation(activation)).astype(values.dtype)
+
+
+def _real(name: str, x: Parts) -> jax.Array:
+    if x.quantization is None:
+        return floats(name, x).dense()
+    scale, zero_point = parameters(x.quantization)
+    steps = x.dense().astype(jnp.float32) - jnp.broadcast_to(np.float32(zero_point), x.shape)
+    return rounded_product(steps, scale)
+
+
+def _target(x: Parts, requested: Any, shape: tuple[int, ...]) -> QuantizationInfo | None:
+    target = None if requested is None else output_quantization(x, requested)
+    return target and fitted(target, shape)
+
+
+def _quantized(values: jax.Array, target: QuantizationInfo | None) -> Tensor:
+    return QTensor(quantize_values(values, target), target) if target else values

@@ -18,12 +18,22 @@ from acl_jax.core.invocation import Constant, materialized
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.convolution import allows_winograd, convolve
-from acl_jax.ops.operands import destination, floats, written
+from acl_jax.ops.operands import delivered, destination, floats, written
+from acl_jax.ops.quantize import output_quantization
+from acl_jax.ops.quantized_convolution import convolve_quantized, per_tensor
 from acl_jax.ops.sliding import parse_padding, span
-from acl_jax.ops.weights import Prepared, Weights, parse_weights, rearranged, require_rank
+from acl_jax.ops.weights import (
+    Prepared,
+    Weights,
+    parse_quantized_weights,
+    parse_weights,
+    rearranged,
+    require_rank,
+)
 from acl_jax.tensor.arguments import entry_point, integer, one_of, pair, sides
 from acl_jax.tensor.layout import hwc, parse_layout, require_image
-from acl_jax.tensor.view import Parts, SubTensor
+from acl_jax.tensor.quantization import QTensor, QuantizationInfo
+from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 
 
 @entry_point
@@ -40,21 +50,33 @@ def conv2d(
     residual: Any = None,
     layout: str = "NHWC",
     winograd: bool | None = None,
+    out_quantization: QuantizationInfo | None = None,
     out: SubTensor | None = None,
     backend: str | None = None,
-) -> jax.Array:
+) -> Any:
     """`activation(conv(x, w) + bias + residual)`, where `w` is `[kh, kw, C / groups, filters]`.
 
     Weights that are known while tracing are packed once. A 3x3 window may run as Winograd's
     algorithm, under which a NaN or an infinity reaches up to three pixels further;
     `winograd=False` or `ACL_JAX_WINOGRAD=0` rules that out. With `out`, the result is written
     into that view and its parent is returned.
+
+    `x` and `w` may both be `QTensor`s of int8 or uint8, and `w` may have a scale for each filter.
+    `bias` is then int32, in units of `x.scale * w.scale`. The result is a `QTensor` in
+    `out_quantization`, bit for bit what ACL gives, or float32 without it. As in ACL, an activation
+    that does more than clip is applied to the quantized result. ACL fuses no residual; with one,
+    the result is computed in float32 and rounded once.
     """
     source, layout = _image(x, layout)
     weights, hwio = _as_hwio("conv2d", w, groups)
     geometry = _sliding(source, layout, hwio, stride, padding, dilation, groups)
-    options = {"activation": activation, "winograd": winograd, "backend": backend}
-    return _in_layout(source, weights, bias, residual, layout, out, geometry=geometry, **options)
+    options = {
+        "geometry": geometry,
+        "activation": activation,
+        "winograd": winograd,
+        "backend": backend,
+    }
+    return _in_layout(source, weights, bias, residual, layout, out_quantization, out, **options)
 
 
 @entry_point
@@ -69,12 +91,14 @@ def depthwise_conv2d(
     activation: str | Activation | None = None,
     residual: Any = None,
     layout: str = "NHWC",
+    out_quantization: QuantizationInfo | None = None,
     out: SubTensor | None = None,
     backend: str | None = None,
-) -> jax.Array:
+) -> Any:
     """Convolves each channel alone. Filter `c * multiplier + m` of `w` reads channel `c`.
 
-    `w` is `[kh, kw, C * multiplier]` or `[kh, kw, 1, C * multiplier]`.
+    `w` is `[kh, kw, C * multiplier]` or `[kh, kw, 1, C * multiplier]`. `QTensor`s are as in
+    `conv2d`.
     """
     source, layout = _image(x, layout)
     weights, hwio = _as_hwio("depthwise_conv2d", w, 1)
@@ -84,8 +108,8 @@ def depthwise_conv2d(
             f"w has {hwio.shape[3]} filters, which is no multiple of the {channels} channels of x"
         )
     geometry = _sliding(source, layout, hwio, stride, padding, dilation, channels)
-    options = {"activation": activation, "backend": backend}
-    return _in_layout(source, weights, bias, residual, layout, out, geometry=geometry, **options)
+    options = {"geometry": geometry, "activation": activation, "backend": backend}
+    return _in_layout(source, weights, bias, residual, layout, out_quantization, out, **options)
 
 
 @entry_point
@@ -102,13 +126,15 @@ def conv2d_transpose(
     activation: str | Activation | None = None,
     layout: str = "NHWC",
     winograd: bool | None = None,
+    out_quantization: QuantizationInfo | None = None,
     out: SubTensor | None = None,
     backend: str | None = None,
-) -> jax.Array:
+) -> Any:
     """PyTorch's transposed convolution, where `w` is `[kh, kw, C, filters / groups]`.
 
     Each axis grows to `(n - 1) * stride + (k - 1) * dilation + 1`, less `padding` and plus
-    `output_padding` at the end. `"SAME"` gives `n * stride`, as in TensorFlow.
+    `output_padding` at the end. `"SAME"` gives `n * stride`, as in TensorFlow. `QTensor`s
+    are as in `conv2d`.
     """
     source, layout = _image(x, layout)
     weights, hwio = _as_hwio("conv2d_transpose", w, groups)
@@ -135,8 +161,13 @@ def conv2d_transpose(
         for n, (before, after), more in zip(spans, crops, extra, strict=True)
     )
     geometry = Geometry((1, 1), (rows, columns), gaps, steps, integer("groups", groups))
-    options = {"activation": activation, "winograd": winograd, "backend": backend}
-    return _in_layout(source, weights, bias, None, layout, out, geometry=geometry, **options)
+    options = {
+        "geometry": geometry,
+        "activation": activation,
+        "winograd": winograd,
+        "backend": backend,
+    }
+    return _in_layout(source, weights, bias, None, layout, out_quantization, out, **options)
 
 
 @entry_point
@@ -146,19 +177,24 @@ def fully_connected(
     bias: Any = None,
     *,
     activation: str | Activation | None = None,
+    out_quantization: QuantizationInfo | None = None,
     backend: str | None = None,
-) -> jax.Array:
-    """`activation(x @ w + bias)`, where `x` is `[..., inputs]` and `w` is `[inputs, outputs]`."""
-    values = floats("x", x).dense()
+) -> Any:
+    """`activation(x @ w + bias)`, where `x` is `[..., inputs]` and `w` is `[inputs, outputs]`.
+
+    `QTensor`s are as in `conv2d`.
+    """
+    values = _input(x)
     weights, hwio = _as_hwio("fully_connected", w, 1)
     if values.shape[-1:] != hwio.shape[2:3]:
         raise ValidationError(
             f"w takes {hwio.shape[2]} inputs, but x has shape {values.shape}; "
             "flatten an image into its last axis first"
         )
-    pixels = jnp.expand_dims(values, (-3, -2))
-    options: dict[str, Any] = {"activation": activation, "backend": backend}
-    return convolve(pixels, weights, bias, geometry=Geometry(), **options).squeeze((-3, -2))
+    pixels = Parts(jnp.expand_dims(values.dense(), (-3, -2)), None, values.quantization)
+    options = {"geometry": Geometry(), "activation": activation, "backend": backend}
+    result = _convolve(pixels, weights, bias, None, out_quantization, None, **options)
+    return jax.tree.map(lambda array: array.squeeze((-3, -2)), result)
 
 
 @entry_point
@@ -176,17 +212,21 @@ def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
         raise ValidationError(f"{op.__name__} has no option {', '.join(sorted(unknown))}")
     groups = integer("groups", options.get("groups", 1), 1)
     _, hwio = _as_hwio(op.__name__, w, groups)
-    prepared = Prepared(materialized(hwio), None, op.__name__, groups, None)
-    if not isinstance(hwio, Constant) or op is depthwise_conv2d or hwio.shape[3] % groups:
+    stored = hwio.values if isinstance(hwio, QTensor) else hwio
+    prepared = Prepared(jax.tree.map(materialized, hwio), None, op.__name__, groups, None)
+    if not isinstance(stored, Constant) or op is depthwise_conv2d or hwio.shape[3] % groups:
         return prepared
 
     stride, dilation = (pair(name, options.get(name, 1)) for name in ("stride", "dilation"))
     steps = "input_dilation" if op is conv2d_transpose else "stride"
     geometry = Geometry(dilation=dilation, groups=groups)._replace(**{steps: stride})  # type: ignore[arg-type]
-    value = np.asarray(hwio.load())
+    value = np.asarray(stored.load())
     weights = dataclasses.replace(Operand.of(value), value=value)
     settings = {"geometry": geometry, "winograd": allows_winograd(options.get("winograd"))}
     call = Call("conv2d", (weights, weights), (), settings, "")
+    if isinstance(hwio, QTensor):
+        settings = {"geometry": geometry, "zero_points": (0, hwio.quantization.zero_point)}
+        call = dataclasses.replace(call, name="quantized_conv2d", options=settings)
     selection = select(choose(options.get("backend")), call, jax.default_backend())
     found = selection and selection.kernel.pack(dataclasses.replace(call, device=selection.device))
     if not found:
@@ -194,13 +234,21 @@ def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
     return dataclasses.replace(prepared, packing=found[0], packed=jnp.asarray(found[1]))
 
 
+def _input(x: Any) -> Parts:
+    source = unpack("x", x)
+    if source.quantization is None:
+        return floats("x", source)
+    per_tensor("x", source.quantization)
+    return source
+
+
 def _image(x: Any, layout: str) -> tuple[Parts, str]:
-    source, layout = floats("x", x), parse_layout(layout)
+    source, layout = _input(x), parse_layout(layout)
     require_image(source.shape, layout)
     return source, layout
 
 
-def _as_hwio(operator: str, w: Any, groups: int) -> tuple[Weights | Prepared, Weights]:
+def _as_hwio(operator: str, w: Any, groups: int) -> tuple[Any, Weights | QTensor]:
     """The weights as `convolve` takes them, and as an HWIO array."""
     groups = integer("groups", groups, 1)
     if isinstance(w, Prepared):
@@ -210,7 +258,7 @@ def _as_hwio(operator: str, w: Any, groups: int) -> tuple[Weights | Prepared, We
                 f"prepare it with op=acl.{operator} and this call's options"
             )
         return w, w.weights
-    weights = parse_weights("w", w)
+    weights = parse_quantized_weights("w", w) if _is_quantized(w) else parse_weights("w", w)
     if operator == "conv2d":
         require_rank(weights, "kh, kw, C / groups, filters")
     elif operator == "fully_connected":
@@ -243,7 +291,7 @@ def _flipped_and_regrouped(w: Any, groups: int) -> Any:
 
 
 def _sliding(
-    x: Parts, layout: str, w: Weights, stride: Any, padding: Any, dilation: Any, groups: int
+    x: Parts, layout: str, w: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Geometry:
     steps, gaps = pair("stride", stride), pair("dilation", dilation)
     margins = parse_padding(
@@ -252,14 +300,41 @@ def _sliding(
     return Geometry(steps, margins, gaps, (1, 1), integer("groups", groups))
 
 
+def _is_quantized(w: Any) -> bool:
+    return getattr(w.weights if isinstance(w, Prepared) else w, "quantization", None) is not None
+
+
+def _convolve(
+    x: Parts, w: Any, bias: Any, residual: Any, quantization: Any, out: Any, **options: Any
+) -> Tensor:
+    if x.quantization is None and not _is_quantized(w):
+        output_quantization(x, quantization)
+        return convolve(x, w, bias, residual, out=out, **options)
+    options.pop("winograd", None)  # on integers it is exact
+    return convolve_quantized(
+        x, w, bias, residual, out_quantization=quantization, out=out, **options
+    )
+
+
 def _in_layout(
-    x: Parts, w: Any, bias: Any, residual: Any, layout: str, out: Any, **options: Any
-) -> jax.Array:
+    x: Parts,
+    w: Any,
+    bias: Any,
+    residual: Any,
+    layout: str,
+    quantization: Any,
+    out: Any,
+    **options: Any,
+) -> Tensor:
     """NCHW is transposed around the NHWC primitive; between two layers XLA cancels the pair."""
     if layout == "NHWC":
-        return convolve(x, w, bias, residual, out=out, **options)
-    if residual is not None:
-        addend = floats("residual", residual).dense()
-        residual = jnp.moveaxis(addend.reshape((1,) * (3 - addend.ndim) + addend.shape), -3, -1)
-    values = convolve(jnp.moveaxis(x.dense(), -3, -1), w, bias, residual, **options)
-    return written(jnp.moveaxis(values, -1, -3), destination(out, None))
+        return _convolve(x, w, bias, residual, quantization, out, **options)
+    addend = None if residual is None else _channels_last(unpack("residual", residual))
+    result = _convolve(_channels_last(x), w, bias, addend, quantization, None, **options)
+    values, target = unpack("result", result).array, destination(out, quantization)
+    return delivered(written(jnp.moveaxis(values, -1, -3), target), quantization, target)
+
+
+def _channels_last(x: Parts) -> Parts:
+    values = x.dense().reshape((1,) * (3 - len(x.shape)) + x.shape)
+    return Parts(jnp.moveaxis(values, -3, -1), None, x.quantization)

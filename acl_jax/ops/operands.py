@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.errors import ValidationError
+from acl_jax.tensor.arguments import is_traced
 from acl_jax.tensor.layout import channel_axis
 from acl_jax.tensor.quantization import QuantizationInfo
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack, with_quantization
@@ -72,3 +73,18 @@ def floats(name: str, value: Any) -> Parts:
 def accumulator(dtype: Any) -> np.dtype:
     """The dtype that arithmetic on `dtype` is done in."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def int32s(name: str, value: Any) -> Any:
+    """Integers as int32: a NumPy array unless they came as a JAX array or a view."""
+    if isinstance(value, (int, list, tuple, np.ndarray, np.generic)) and not is_traced(value):
+        given = np.asarray(value)
+        if given.dtype.kind not in "iu" or np.any(given != given.astype(np.int32)):
+            raise ValidationError(
+                f"{name} must hold integers that fit in int32, got {given.dtype} values"
+            )
+        return given.astype(np.int32)
+    values = unpack(name, value).dense()
+    if not jnp.issubdtype(values.dtype, jnp.signedinteger):
+        raise ValidationError(f"{name} must hold int32 values, got {values.dtype}")
+    return values if values.dtype == np.int32 else values.astype(np.int32)

@@ -13,6 +13,8 @@ import numpy as np
 from acl_jax.core.invocation import Constant
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import floats
+from acl_jax.tensor.quantization import QTensor, select_channels
+from acl_jax.tensor.view import unpack
 
 Weights = jax.Array | Constant
 
@@ -35,13 +37,45 @@ def parse_weights(name: str, value: Any) -> Weights:
         return value
     if isinstance(value, np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating):
         return Constant.of(np.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)))
-    array = floats(name, value).dense()
+    return constant_if_known(name, floats(name, value))
+
+
+def parse_quantized_weights(name: str, value: Any) -> QTensor:
+    """A `QTensor` whose values are a `Constant` if they are at hand."""
+    quantization = getattr(value, "quantization", None)
+    if quantization is None:
+        raise ValidationError(f"{name} must be a QTensor, since x is one; acl.quantize makes it")
+    if quantization.dtype.itemsize != 1 or quantization.axis not in (None, -1):
+        raise ValidationError(
+            f"{name} must be quantized to int8 or uint8, with one scale or with one for each "
+            f"filter along its last axis; got {quantization}"
+        )
+    return QTensor(constant_if_known(name, value), quantization)
+
+
+def constant_if_known(name: str, value: Any) -> Weights:
+    """The stored values of any tensor."""
+    stored = value.values if isinstance(value, QTensor) else value
+    if isinstance(stored, Constant):
+        return stored
+    if isinstance(stored, np.ndarray):
+        return Constant.of(stored)
+    array = unpack(name, value).dense()
     at_hand = not isinstance(array, jax.core.Tracer) and array.is_fully_addressable
     return Constant.of(array) if at_hand else array
 
 
-def rearranged(weights: Weights, function: Callable[[Any], Any]) -> Weights:
-    """`function(weights)`, for a function that uses only methods common to NumPy and JAX."""
+def rearranged(weights: Any, function: Callable[[Any], Any]) -> Any:
+    """`function(weights)`, for a function that uses only methods common to NumPy and JAX.
+
+    The last axis of a `QTensor` must stay last. If it grows, its scales repeat.
+    """
+    if isinstance(weights, QTensor):
+        values, quantization = rearranged(weights.values, function), weights.quantization
+        if quantization.axis is not None and values.shape[-1] != weights.shape[-1]:
+            repeated = np.arange(values.shape[-1]) % weights.shape[-1]
+            quantization = select_channels(quantization, repeated)
+        return QTensor(values, quantization)
     if not isinstance(weights, Constant):
         return function(weights)
     result = jax.eval_shape(function, jax.ShapeDtypeStruct(weights.shape, weights.dtype))
@@ -52,7 +86,7 @@ def with_dtype(weights: Weights, dtype: Any) -> Weights:
     return weights if weights.dtype == dtype else rearranged(weights, lambda w: w.astype(dtype))
 
 
-def require_rank(weights: Weights, *shapes: str) -> None:
+def require_rank(weights: Weights | QTensor, *shapes: str) -> None:
     if weights.ndim not in [shape.count(",") + 1 for shape in shapes]:
         wanted = " or ".join(f"[{shape}]" for shape in shapes)
         raise ValidationError(f"w must have shape {wanted}, got {weights.shape}")
