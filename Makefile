@@ -6,7 +6,7 @@ RUN := PYTHONPATH=$(CURDIR) $(BIN)/python
 NATIVE_SOURCES = $(shell find kernels lowering tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cl')
 CCACHE := $(shell command -v ccache)
 
-.PHONY: demo test test-peers benchmarks build lint format clean
+.PHONY: demo test test-peers test-install benchmarks build lint format clean
 
 demo: build
 	$(RUN) examples/five_operators.py $(if $(IMAGE),"$(IMAGE)")
@@ -16,6 +16,9 @@ test: build
 
 test-peers: build $(VENV)/peers.installed
 	$(RUN) -m pytest -n auto -m peers
+
+test-install: $(VENV)/test.installed
+	bash tests/check_install.sh $(BIN)/python
 
 benchmarks: build $(VENV)/benchmarks.installed
 	$(RUN) -m benchmarks $(ONLY)

@@ -15,8 +15,8 @@ struct ShufflePlan {
 
 struct Shuffle {
   const ShufflePlan& plan;
-  const Index* offsets;  // for each vector: its destination, then its windows
-  const Byte* masks;     // for each window: the lanes that it supplies
+  const Index* offsets;  // for each vector: its destination, then each window and its mask
+  const Byte* masks;     // each says which lanes a window supplies
   const FillPattern& fill;
 
   // Rearranges `blocks.count` blocks. A null source fills them.
@@ -47,7 +47,7 @@ struct Shuffle {
       }
       const Index* offset = offsets;
       for (int windows = 0; windows <= kMaxWindows; ++windows) {
-        for (Index i = 0; i < plan.groups[windows]; ++i, offset += 1 + windows) {
+        for (Index i = 0; i < plan.groups[windows]; ++i, offset += 1 + 2 * windows) {
           store(to + *offset, pattern);
         }
       }
@@ -60,11 +60,12 @@ struct Shuffle {
     for (Index left = plan.groups[kWindows]; left > 0; --left) {
       V value = pattern;
       ACL_UNROLL
-      for (int window = 0; window < kWindows; ++window, mask += sizeof(V)) {
-        value = take_lanes(value, load<V>(src + offset[1 + window]), load<V>(mask));
+      for (int window = 0; window < kWindows; ++window) {
+        value = take_lanes(value, load<V>(src + offset[1 + 2 * window]),
+                           load<V>(mask + offset[2 + 2 * window]));
       }
       store(dst + offset[0], value);
-      offset += 1 + kWindows;
+      offset += 1 + 2 * kWindows;
     }
     if constexpr (kWindows < kMaxWindows)
       run_groups<V, kWindows + 1>(dst, src, offset, mask, pattern);

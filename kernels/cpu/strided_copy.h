@@ -38,8 +38,6 @@ class PieceMover {
   Index src_step, count, bytes;
 
  private:
-  static constexpr Index kLongPiece = 2200;  // from here on, the processor's string copy is faster
-
   template <int kSize>
   ACL_INLINE static void part(Byte* to, const Byte* from, Index at) {
     constexpr int kStep = std::min(kSize, kVectorBytes);
@@ -68,10 +66,6 @@ class PieceMover {
     Byte* to = dst;
     const Byte* from = src;
     for (Index i = 0; i < count; ++i, to += dst_step, from += src_step) {
-      if (!kFills && bytes >= kLongPiece) {
-        std::memcpy(to, from, bytes);
-        continue;
-      }
       Index at = 0;
       if (!kFills && bytes >= 256) {  // stores that straddle cache lines cost twice
         part<64>(to, from, 0);

@@ -19,7 +19,7 @@ from acl_jax.core.call import Call
 
 _ITEM_BYTES = 64 << 10  # one piece of work; less than this is not worth waking a thread for
 _SHORT_ROW_BYTES = 256  # below this, a row's ends cost more than its middle
-_PLANE_BYTES = 16 << 10  # a shuffle's tables are about twice its block, and should stay in L1
+_BLOCK_BYTES = 4 << 10  # what a shuffle aims to cover at once; its tables are about as large
 
 
 class Run(NamedTuple):
@@ -121,20 +121,32 @@ def _with_shuffle(call: Call, loops: list[Axis], unit: int) -> tuple[list[Axis],
     if row_bytes >= _SHORT_ROW_BYTES and not (strided and unit < 32):
         return loops, None
     outer, block = loops[:-1], loops[-1:]
-    if outer and row_bytes < 2 * _SHORT_ROW_BYTES:
+    while outer and (size := unit * math.prod(map(_length, block))) <= _BLOCK_BYTES // 4:
         rows = outer[-1]
-        if _length(rows) * row_bytes <= _PLANE_BYTES:
+        count = _rows_in_block(rows, size, is_outermost=len(outer) == 1)
+        if count == _length(rows):
             outer, block = outer[:-1], [rows, *block]
-        elif _is_plain(rows):
-            run, most = rows[0], max(1, 2048 // row_bytes)
-            count = next(n for n in range(most, 0, -1) if run.length % n == 0)
+            continue
+        if count > 1:
+            run = rows[0]
             groups = whole_axis(run.length // count, run.dst_step * count, run.src_step * count)
             outer, block = [*outer[:-1], groups], [[run._replace(length=count)], *block]
+        break
     if math.prod(map(_length, outer)) < 4:
         return loops, None
     element = call.operands[0].dtype.itemsize
     shuffle = compile_shuffle(*_byte_pairs([*block, whole_axis(unit, 1, 1)]), element, isa_of(call))
     return (outer, shuffle) if shuffle else (loops, None)
+
+
+def _rows_in_block(rows: Axis, size: int, is_outermost: bool) -> int:
+    """How many rows of `size` bytes one shuffle should cover: all, or a divisor of them."""
+    length, count = _length(rows), 1
+    if _is_plain(rows):
+        most = _BLOCK_BYTES // size if not is_outermost else min(_BLOCK_BYTES // size, length // 4)
+        count = next(n for n in range(max(most, 1), 0, -1) if length % n == 0)
+    limit = 4 * _ITEM_BYTES if count * size < 64 else 4 * _BLOCK_BYTES * (count * size < 512)
+    return length if length * size <= limit and not is_outermost else count
 
 
 def _byte_pairs(axes: Sequence[Axis]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -25,8 +25,8 @@ class Shuffle:
     lane_bytes: int = 0
     groups: tuple[int, ...] = (0,) * (MAX_WINDOWS + 1)
     nbytes: int = 0
-    offsets: Any = None  # int64; for each vector, its destination and then its windows
-    masks: Any = None  # for each window, the source lane of each output lane, or -1
+    offsets: Any = None  # int64; for each vector, its destination, then each window and its mask
+    masks: Any = None  # the distinct masks: the source lane of each output lane, or -1
 
     def fields(self) -> list[Any]:
         return [self.vector_bytes, self.lane_bytes, self.groups]
@@ -73,26 +73,30 @@ def _compile(
     )
     members = starts[:, None] + np.arange(lanes)
     wanted, missing = src[members], ~fills[members]
-    offsets, counts = [dst[starts]], np.zeros(len(starts), int)
-    masks: list[np.ndarray] = []
+    windows: list[np.ndarray] = []
+    masks, counts = [], np.zeros(len(starts), int)
     while missing.any():
-        if len(masks) == MAX_WINDOWS:
+        if len(windows) == MAX_WINDOWS:
             return None
         window = np.where(missing, wanted, last_window).min(1).clip(max=last_window)
         lane = (wanted - window[:, None]) // lane_bytes
         taken = missing & (lane < lanes)
         counts += missing.any(1)
         missing &= ~taken
-        offsets.append(window)
-        masks.append(np.where(taken, lane, -1).astype(f"i{lane_bytes}"))
+        windows += [window]
+        masks += [np.where(taken, lane, -1).astype(f"i{lane_bytes}")]
 
-    by_vector, masks_by_vector = np.stack(offsets, 1), np.stack(masks, 1)
-    groups = [counts == k for k in range(MAX_WINDOWS + 1)]
+    distinct, numbers = np.unique(np.stack(masks).view(f"V{vector_bytes}"), return_inverse=True)
+    steps = np.stack([np.stack(windows), numbers.reshape(len(windows), -1) * vector_bytes])
+    table = np.column_stack([dst[starts], steps.T.reshape(len(starts), -1)])
+    # Prefetchers do best if the side that is contiguous is walked in order.
+    order = np.argsort(windows[0] if len(breaks) > 2 else starts, kind="stable")
+    groups = [table[order[counts[order] == k], : 1 + 2 * k] for k in range(MAX_WINDOWS + 1)]
     return Shuffle(
         vector_bytes,
         lane_bytes,
-        tuple(int(group.sum()) for group in groups),
+        tuple(map(len, groups)),
         len(dst) * lane_bytes,
-        np.concatenate([by_vector[g, : k + 1].ravel() for k, g in enumerate(groups)]),
-        np.concatenate([masks_by_vector[g, :k].ravel() for k, g in enumerate(groups)]).view("u1"),
+        np.concatenate([group.ravel() for group in groups]),
+        distinct.view(np.uint8),
     )

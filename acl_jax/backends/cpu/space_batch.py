@@ -49,14 +49,19 @@ def _to_batch(call: Call, space: Image, blocks: Image) -> list[Axis]:
     )
     channels = whole_axis(space.c, blocks.c_stride, space.c_stride)
     images = whole_axis(space.n, blocks.n_stride, space.n_stride)
-    return [images, *in_layout(rows, columns, channels, call.options["layout"])]
+    ordered = in_layout(rows, columns, [channels], call.options["layout"])
+    return [images, *(axis for axes in ordered for axis in axes)]
 
 
 def _phases(
     block: int, before: int, space: tuple[int, int], blocks: tuple[int, int], phase_stride: int
-) -> Axis:
+) -> list[Axis]:
     """One spatial axis, whose every `block`-th pixel goes to the same part of the batch."""
     (length, src_stride), (count, dst_stride) = space, blocks
+    if block > 1 and before % block == length % block == 0:
+        # With no partial blocks, the phase is an axis of its own and the image is walked in order.
+        whole = _phases(1, before // block, (length // block, block * src_stride), blocks, 0)
+        return [*whole, whole_axis(block, phase_stride, src_stride)]
     runs = []
     for phase in range(block):
         first, end = (min(ceil_div(n - phase, block), count) for n in (before, before + length))
@@ -66,7 +71,7 @@ def _phases(
             Run(end - first, dst + first * dst_stride, dst_stride, src, block * src_stride),
             Run(count - end, dst + end * dst_stride, dst_stride, fills=True),
         ]
-    return runs
+    return [runs]
 
 
 @CPU.implements(
