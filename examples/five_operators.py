@@ -83,32 +83,32 @@ def main() -> None:
     ).items():
         print(f"  {name:<18}{result.dtype}{list(result.shape)}")
 
+    odd_width = acl.TensorInfo((1, 300, 451, 3), "uint8")
     print("\nacl.validate, for a block that does not divide the image:")
-    print(
-        f"  {acl.validate(acl.space_to_batch, acl.TensorInfo((1, 300, 451, 3), 'uint8'), 2).message}"
-    )
+    print(f"  {acl.validate(acl.space_to_batch, odd_width, BLOCK).message}")
 
-    print("\nThe whole program under jax.jit:")
-    labels = {"xla": "plain JAX", "cpu": "CPU kernels", "opencl": "OpenCL"}
-    expected, baseline = {}, 0.0
-    for backend, label in labels.items():
-        run = functools.partial(jax.jit(functools.partial(stages, backend=backend)), *arguments)
+    # JAX has no ROI operator, and the lax stand-in is slow, so time the rest alone too.
+    print(f"\n{'Under jax.jit':<14}{'whole program':>22}{'without roi_pool':>22}")
+    expected, baseline = {}, []
+    for backend, label in ("xla", "plain JAX"), ("cpu", "CPU kernels"), ("opencl", "OpenCL"):
+        whole = jax.jit(functools.partial(stages, backend=backend))
+        movement = jax.jit(lambda *args, whole=whole: list(whole(*args).values())[:-1])
         try:
-            results = run()
+            results = whole(*arguments)
         except acl.BackendError as error:
             print(f"  {label:<12}not run: {error}")
             continue
-        elapsed = milliseconds(run)
-        expected, baseline = expected or results, baseline or elapsed
+        times = [milliseconds(functools.partial(run, *arguments)) for run in (whole, movement)]
+        expected, baseline = expected or results, baseline or times
         if not all(np.array_equal(results[name], expected[name]) for name in expected):
             sys.exit(f"{label} and plain JAX disagree")
         device = next(d.name for d in acl.devices() if d.backend.startswith(backend))
-        print(f"  {label:<12}{elapsed:8.2f} ms {baseline / elapsed:7.1f}x   {device}")
-        if backend == "cpu":
-            try:
-                save(results, options.out)
-            except OSError as error:
-                sys.exit(f"cannot write the pictures to {options.out}: {error}")
+        cells = (f"{t:11.2f} ms{plain / t:7.1f}x" for t, plain in zip(times, baseline, strict=True))
+        print(f"  {label:<12}{''.join(cells)}   {device}")
+    try:
+        save(expected, options.out)
+    except OSError as error:
+        sys.exit(f"cannot write the pictures to {options.out}: {error}")
     print(f"\nThe results are identical. A picture of each stage is in {options.out}/")
 
 
