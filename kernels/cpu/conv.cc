@@ -11,7 +11,7 @@ namespace {
 struct ConvPlan {
   Layer layer;
   Index row_phases, column_phases;
-  Index is_packed, merges_row, block_columns;
+  Index is_packed, fetches_weights, merges_row, block_columns;
   Index chunk_segments, chunk_depth;  // the part of a panel that stays in cache while rows pass
   Index pixel_pieces, max_pixels, block_pieces;
 };
@@ -32,7 +32,9 @@ class ConvItem {
         chunk_(arena.take<float>(
             plan.is_packed ? 0 : plan.chunk_segments * plan.chunk_depth * plan.block_columns)) {}
 
-  void run(const Phase& rows, const Phase& columns, Range pixels, Range blocks) {
+  void run(const Phase& rows, const Phase& columns, Range pixels, Range blocks,
+           const Lookahead& lookahead) {
+    lookahead_ = lookahead;
     indirection_.build(buffer<const float>(context_, kInput), rows, columns, pixels);
     const float* residual = buffer<const float>(context_, kResidual);
     float* output = buffer<float>(context_, kOutput);
@@ -73,18 +75,22 @@ class ConvItem {
       for (Index s = 0; s < product.segments; ++s) {
         const Index y = rows.tap((segment + s) / per_row), x = columns.tap((segment + s) % per_row);
         panels_[s] = panel(block, y, x, {k, k + product.depth}, s);
-        if (plan_.is_packed) product.upcoming = panels_[s] + product.depth * block.width;
+      }
+      if (plan_.fetches_weights && segments) {
+        const Index size = product.depth * block.width;
+        lookahead_.weights = Stretch::of(panels_[product.segments - 1] + size,
+                                         product.segments * size * sizeof(float));
       }
       k += product.depth;
       if (k == depth) k = 0, segment += product.segments;
       if (segment == segments) break;
-      multiply(product);
+      multiply(product, lookahead_);
       product.start = partials_, product.start_stride = plan_.block_columns;
     }
     product.addends = context_.buffers[kResidual] ? addends_ : nullptr;
     product.targets = targets_, product.activation = layer_.activation;
     product.addend_offset = product.target_offset = block.output_channel;
-    multiply(product);
+    multiply(product, lookahead_);
   }
 
   // The panel's rows for part of the segment that starts at tap (y, x).
@@ -114,6 +120,7 @@ class ConvItem {
   float *partials_, *bias_;
   const float** panels_;
   float* chunk_;
+  Lookahead lookahead_;
 };
 
 void conv(const ConvPlan& plan, Context& context) {
@@ -132,7 +139,8 @@ void conv(const ConvPlan& plan, Context& context) {
     if (pixels.size() == 0) return;
     Arena arena(scratch);
     ConvItem(plan, context, arena)
-        .run(rows, columns, pixels, piece_of(blocks, plan.block_pieces, piece % plan.block_pieces));
+        .run(rows, columns, pixels, piece_of(blocks, plan.block_pieces, piece % plan.block_pieces),
+             look_past(plan.layer.streams, context, item, items));
   });
 }
 ACL_KERNEL(conv);

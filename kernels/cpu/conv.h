@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/epilogue.h"
+#include "kernels/cpu/lookahead.h"
 
 namespace acl {
 
@@ -62,10 +63,22 @@ struct Layer {
   Image input, output, residual;
   Filter filter;
   Activation activation;
+  Streams streams;
 };
 
 // Their buffers. The phases are those of the rows, then those of the columns.
 enum LayerBuffer { kInput, kWeights, kBias, kResidual, kPhases, kOutput };
+
+inline Lookahead look_past(const Streams& streams, const Context& context, Index piece,
+                           Index pieces) {
+  const auto after = [&](LayerBuffer index, const Stream& stream) {
+    return Stretch::after(context.buffers[index], stream, piece, pieces);
+  };
+  return {{},
+          after(kInput, streams.input),
+          after(kOutput, streams.output),
+          after(kResidual, streams.residual)};
+}
 
 // Calls body(first, lanes) for each vector of `count` floats. For whole vectors `lanes` is a
 // constant, so their loop is compiled without masks.

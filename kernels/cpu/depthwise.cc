@@ -16,6 +16,7 @@ struct OutputRow {
   const Phase &rows, &columns;
   Index image, y;
   Range taps;  // the rows of the window that lie inside the image
+  Lookahead& lookahead;
 };
 
 template <class Row, bool kEdge>
@@ -40,8 +41,12 @@ __attribute__((noinline)) void convolve_strip(const OutputRow& at, Index x, Inde
   const Index first_y = rows.input(at.y, 0), row_taps = Row::taps > 1 ? Row::taps : columns.taps;
   if (Row::taps > 1) step = 1;
   const Clamp clamp(layer.activation);
+  constexpr Index kLines = ceil_div(kStrip * kVectorBytes, 64);
+  const Index input_lines = kLines * rows.stride * columns.stride;
+  Lookahead ahead = at.lookahead;
 
   for_each_vector(in.c, [&](Index c, Index lanes) ACL_LAMBDA {
+    ahead.input.fetch(input_lines), ahead.output.fetch(kLines), ahead.residual.fetch(kLines);
     Floats sums[kStrip];
     const Floats bias = biases ? load_first<Floats>(biases + c, lanes) : Floats{};
     ACL_UNROLL
@@ -67,6 +72,7 @@ __attribute__((noinline)) void convolve_strip(const OutputRow& at, Index x, Inde
       store_first(output + i * output_step + c, clamp(sums[i]), lanes);
     }
   });
+  at.lookahead = ahead;
   for (Index i = 0; layer.activation.needs_pass() && i < count; ++i)
     layer.activation.apply(output + i * output_step, in.c);
 }
@@ -78,10 +84,12 @@ void depthwise(const DepthwisePlan& plan, Context& context) {
     for (Index row = begin; row < end; ++row) {
       const Phase& rows = phases[row % out.h % plan.row_phases];
       const Index y = row % out.h / plan.row_phases;
+      Lookahead lookahead = look_past(plan.layer.streams, context, row, out.n * out.h);
       for (Index phase = 0; phase < plan.column_phases; ++phase) {
         const Phase& columns = phases[plan.row_phases + phase];
         const OutputRow at{
-            plan.layer, context, rows, columns, row / out.h, y, rows.taps_inside(y, in.h)};
+            plan.layer, context, rows, columns, row / out.h, y, rows.taps_inside(y, in.h),
+            lookahead};
         with_window_row(columns, [&](auto window, Index step) {
           for_each_strip(columns, in.w, [&](Index x, Index count, auto is_edge) {
             convolve_strip<decltype(window), decltype(is_edge)::value>(at, x, count, step);

@@ -8,16 +8,6 @@ constexpr int max_rows(int vectors) { return std::min(8, (kVectorRegisters - 1) 
 
 constexpr int kUnroll = 4;
 
-struct Prefetcher {
-  const char* next;
-  Index step;
-
-  ACL_INLINE void fetch() {
-    __builtin_prefetch(next, 0, 2);
-    next += step;
-  }
-};
-
 constexpr int fetches_per_unroll(int vectors) { return ceil_div(vectors * kVectorBytes, 64); }
 
 template <int kRows, int kVectors>
@@ -78,10 +68,11 @@ struct Tile {
 };
 
 template <int kRows, int kVectors>
-__attribute__((noinline)) void direct_tile(const Product& product, Index row, Prefetcher& shared) {
+__attribute__((noinline)) void direct_tile(const Product& product, Index row, Stretch* ahead) {
   Tile<kRows, kVectors> tile;
   tile.begin(product, row);
-  Prefetcher prefetcher = shared;
+  std::uintptr_t line = ahead ? ahead->next : reinterpret_cast<std::uintptr_t>(kZeroRow);
+  const std::uintptr_t line_step = ahead ? 64 : 0;
   for (Index segment = 0; segment < product.segments; ++segment) {
     const float* inputs[kRows];
     ACL_UNROLL
@@ -93,14 +84,17 @@ __attribute__((noinline)) void direct_tile(const Product& product, Index row, Pr
     for (; k + kUnroll <= end; k += kUnroll) {
       ACL_UNROLL
       for (int u = 0; u < kUnroll; ++u) {
-        if (u < fetches_per_unroll(kVectors)) prefetcher.fetch();
+        if (u < fetches_per_unroll(kVectors)) {
+          __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+          line += line_step;
+        }
         tile.step(panel, [&](int r) ACL_LAMBDA { return inputs[r][k + u]; });
       }
     }
     _Pragma("GCC unroll 1") for (; k < end; ++k)
         tile.step(panel, [&](int r) ACL_LAMBDA { return inputs[r][k]; });
   }
-  shared.next = prefetcher.next;
+  if (ahead) ahead->next = line;
   tile.finish(product, row);
 }
 
@@ -138,15 +132,10 @@ ACL_INLINE void for_each_tile(const Product& product, const Run& run) {
 
 }  // namespace
 
-void multiply(const Product& product) {
-  // Spread the upcoming panel's lines over all the fetches that the tiles will issue.
-  const int vectors = ceil_div(product.columns, kLanes);
-  const unsigned fetches = ceil_div(product.rows, max_rows(vectors)) * fetches_per_unroll(vectors);
-  const unsigned step = std::min<unsigned>(64, ceil_div(kUnroll * vectors * kVectorBytes, fetches));
-  Prefetcher prefetcher{reinterpret_cast<const char*>(product.upcoming), step};
-  if (!product.upcoming) prefetcher = {reinterpret_cast<const char*>(kZeroRow), 0};
+void multiply(const Product& product, Lookahead& lookahead) {
   for_each_tile(product, [&](auto rows, auto vectors, Index row) {
-    direct_tile<decltype(rows)::value, decltype(vectors)::value>(product, row, prefetcher);
+    direct_tile<decltype(rows)::value, decltype(vectors)::value>(product, row,
+                                                                 lookahead.most_urgent());
   });
 }
 

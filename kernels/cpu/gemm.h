@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/cpu/epilogue.h"
+#include "kernels/cpu/lookahead.h"
 
 namespace acl {
 
@@ -29,12 +30,10 @@ struct Product {
   float* const* targets;  // row r is stored at targets[r] + target_offset
   Index target_offset;
   Activation activation;
-
-  // The panel that comes next. At batch 1 it is in main memory, and is fetched during this one.
-  const float* upcoming;
 };
 
-void multiply(const Product& product);
+// Also fetches some of `lookahead`, a line every few steps.
+void multiply(const Product& product, Lookahead& lookahead);
 
 // The same with the input transposed: one segment, in which step k of row r is the value at
 // inputs[k] + input_offset + r.

@@ -14,7 +14,7 @@ namespace {
 struct WinogradPlan {
   Layer layer;
   Index top, left;  // padding
-  Index tile_size, block_columns;
+  Index tile_size, fetches_weights, block_columns;
   Index tile_pieces, max_tiles, block_pieces;
 };
 
@@ -47,19 +47,21 @@ class WinogradItem {
     }
   }
 
-  void run_block(Range tiles, const Block& block) {
+  void run_block(Range tiles, const Block& block, Lookahead& lookahead) {
     const Index channels = layer_.input.c;
     const float* panel =
         buffer<const float>(context_, kWeights) + block.padded_channel * kPositions * channels;
+    const Index size = channels * block.width;
     Product product = {};
     product.inputs = input_rows_, product.panels = &panel;
     product.segments = 1, product.depth = channels;
     product.rows = tiles.size(), product.columns = block.width;
     product.start = kZeroRow, product.targets = sum_rows_;
-    for (Index position = 0; position < kPositions; ++position, panel = product.upcoming) {
+    for (Index position = 0; position < kPositions; ++position, panel += size) {
       product.input_offset = position * input_plane_, product.target_offset = position * sum_plane_;
-      product.upcoming = panel + channels * block.width;
-      multiply(product);
+      if (plan_.fetches_weights)
+        lookahead.weights = Stretch::of(panel + size, size * sizeof(float));
+      multiply(product, lookahead);
     }
     for (Index i = 0; i < tiles.size(); ++i)
       store_tile(corner_of(tiles.begin + i), sum_rows_[i], block);
@@ -148,19 +150,21 @@ void run_winograd(const WinogradPlan& plan, Context& context) {
   const Index blocks = Block::count(plan.layer.filter, plan.block_columns), call = ++calls;
   Arena sizing(nullptr);
   const WinogradItem<kOutputs> measured(plan, context, sizing);
-  parallel_for(context, plan.tile_pieces * plan.block_pieces, sizing.used(),
-               [&](Index item, void* scratch) {
-                 Arena arena(scratch);
-                 WinogradItem<kOutputs> work(plan, context, arena);
-                 const Index piece = item / plan.block_pieces;
-                 const Range tiles = piece_of(total, plan.tile_pieces, piece);
-                 if (held.call != call || held.piece != piece) work.transform_input(tiles);
-                 held = {call, piece};
-                 const Range mine = piece_of(blocks, plan.block_pieces, item % plan.block_pieces);
-                 for (Index index = mine.begin; index < mine.end; ++index) {
-                   work.run_block(tiles, Block(plan.layer.filter, plan.block_columns, index));
-                 }
-               });
+  parallel_for(
+      context, plan.tile_pieces * plan.block_pieces, sizing.used(), [&](Index item, void* scratch) {
+        Arena arena(scratch);
+        WinogradItem<kOutputs> work(plan, context, arena);
+        const Index piece = item / plan.block_pieces;
+        const Range tiles = piece_of(total, plan.tile_pieces, piece);
+        if (held.call != call || held.piece != piece) work.transform_input(tiles);
+        held = {call, piece};
+        const Range mine = piece_of(blocks, plan.block_pieces, item % plan.block_pieces);
+        Lookahead lookahead =
+            look_past(plan.layer.streams, context, item, plan.tile_pieces * plan.block_pieces);
+        for (Index index = mine.begin; index < mine.end; ++index) {
+          work.run_block(tiles, Block(plan.layer.filter, plan.block_columns, index), lookahead);
+        }
+      });
 }
 
 // The weights are those of pack_winograd; there are no phases.

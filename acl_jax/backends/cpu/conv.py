@@ -49,7 +49,8 @@ def _convolve(call: Call, problem: Problem) -> Any:
             kernel, fields = "conv", _direct(call, problem, panels is not None)
         else:
             kernel, fields = "winograd", _winograd(call, problem, tile_size)
-    plan = {"layer": problem.layer_fields(call.options["activation"]), **fields}
+    lead_rows = fields.get("tile_size", 1) - 1
+    plan = {"layer": problem.layer_fields(call.options["activation"], lead_rows), **fields}
     inputs = [x.array, weights, bias and bias.array, residual and residual.array, phases]
     return launch(call, kernel, plan, inputs)
 
@@ -115,11 +116,14 @@ def _direct(call: Call, problem: Problem, is_packed: bool) -> dict[str, Any]:
             most, _POINTERS // segments, 8 * _INPUT // filter.depth if problem.merges_row else most
         ),
     )
+    if problem.is_streamed and fewest < 192:  # what is fetched for the next piece must stay cached
+        most = min(most, max(fewest, _CHUNK // (problem.input.c * stride + 2 * problem.output.c)))
     blocks = filter.groups * ceil_div(filter.filters, width)
     return {
         "row_phases": len(rows),
         "column_phases": len(columns),
         "is_packed": is_packed,
+        "fetches_weights": is_packed and weights > _INPUT // 2,
         "merges_row": problem.merges_row,
         "block_columns": width,
         "chunk_segments": ceil_div(segments, ceil_div(segments, max(1, chunk // depth))),
@@ -141,6 +145,7 @@ def _winograd(call: Call, problem: Problem, tile_size: int) -> dict[str, Any]:
         "top": top,
         "left": left,
         "tile_size": tile_size,
+        "fetches_weights": weights > _TILES // 2,
         "block_columns": width,
         **_split(tiles, most, fewest, ceil_div(filter.filters, width), tiles * weights),
     }

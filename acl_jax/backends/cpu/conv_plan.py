@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from acl_jax.backends.cpu.isa import Isa
+from acl_jax.backends.cpu.launch import threads
 from acl_jax.backends.plan import Image, ceil_div, encode
 from acl_jax.core.geometry import Geometry
 
 FUNCTIONS = (None, "clamp", "leaky_relu", "hard_swish", "swish", "logistic", "gelu", "gelu_tanh")
+_CACHED = 128 << 10  # float32 values that a core's second-level cache can be trusted to keep
 
 
 def activation_fields(activation: Any) -> tuple[int, float, float]:
@@ -152,10 +154,35 @@ class Problem(NamedTuple):
         source, target = (image._replace(n=1, h=1, w=self.pixels) for image in images)
         return self._replace(input=source, output=target)
 
-    def layer_fields(self, activation: Any) -> list[Any]:
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the tensors are too large to be in the second-level caches."""
+        return self.pixels * self.output.c + math.prod(self.input[1:5]) > _CACHED * threads()
+
+    def layer_fields(self, activation: Any, lead_rows: int) -> list[Any]:
+        """`lead_rows` is how many output rows a piece of work may span beyond its own share."""
         n, h, w, c = self.output[1:5]
         residual = Image(0, n, h, w, c, h * w * c, w * c, c, 1)
-        return [self.input, self.output, residual, self.filter, activation_fields(activation)]
+        stride, reach = self.geometry.stride[0], (self.filter.h - 1) * self.geometry.dilation[0]
+        streams = [
+            _stream(image, rows, self.is_streamed and is_read_whole)
+            for image, rows, is_read_whole in (
+                (self.input, lead_rows * stride + reach // 2, stride <= self.filter.h),
+                (self.output, lead_rows, True),
+                (residual, lead_rows, True),
+            )
+        ]
+        tensors = self.input, self.output, residual, self.filter
+        return [*tensors, activation_fields(activation), streams]
+
+
+def _stream(image: Image, lead_rows: int, is_wanted: bool) -> tuple[int, int, int]:
+    size, row = math.prod(image[1:5]), image.w * image.c
+    last = (
+        (image.n - 1) * image.n_stride + (image.h - 1) * image.h_stride + image.w * image.w_stride
+    )
+    is_fetched = is_wanted and last == size and lead_rows * row <= _CACHED
+    return 4 * image.offset, 4 * size * is_fetched, 4 * lead_rows * row
 
 
 def block_columns(filters: int, isa: Isa) -> int:
