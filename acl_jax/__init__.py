@@ -10,13 +10,17 @@ from acl_jax.ops.activation import Activation
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
 from acl_jax.ops.gemmlowp import gemmlowp
 from acl_jax.ops.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected, prepare
+from acl_jax.ops.boxes import all_anchors, box_transform
+from acl_jax.ops.nms import nms
 from acl_jax.ops.pad import fill_border, pad
 from acl_jax.ops.pool import pool2d
+from acl_jax.ops.proposals import generate_proposals
 from acl_jax.ops.quantize import dequantize, quantize
 from acl_jax.ops.requantize import requantize
 from acl_jax.ops.reshuffle import channel_shuffle, depth_to_space, space_to_depth
 from acl_jax.ops.resize import resize
 from acl_jax.ops.response_norm import local_response_norm
+from acl_jax.ops.roi_align import multiscale_roi_align, roi_align
 from acl_jax.ops.roi_pool import roi_pool
 from acl_jax.ops.space_batch import batch_to_space, space_to_batch
 from acl_jax.tensor.info import SubTensorInfo, TensorInfo
@@ -40,7 +44,9 @@ __all__ = [
     "activation",
     "add",
     "batch_norm",
+    "all_anchors",
     "batch_to_space",
+    "box_transform",
     "channel_shuffle",
     "conv2d",
     "conv2d_transpose",
@@ -52,13 +58,17 @@ __all__ = [
     "fill_border",
     "fully_connected",
     "gemmlowp",
+    "generate_proposals",
     "local_response_norm",
+    "multiscale_roi_align",
+    "nms",
     "pad",
     "pool2d",
     "prepare",
     "quantize",
     "requantize",
     "resize",
+    "roi_align",
     "roi_pool",
     "softmax",
     "space_to_batch",

@@ -16,6 +16,7 @@ from tests.support import (
     custom_calls,
     layouts,
     random,
+    random_rois,
     seeds,
     to_layout,
 )
@@ -69,14 +70,6 @@ def acl_roi_pool(x, rois, size, scale):
                 if (pixels := x[int(image), rows, columns]).size:
                     out[k, i, j] = pixels.max((0, 1))
     return out
-
-
-def random_rois(count, shape, scale, seed):
-    """Boxes that may be inverted, empty or outside, with corners on ties as often as not."""
-    rng = np.random.default_rng(seed)
-    corners = rng.uniform(-0.3, 1.3, (count, 4)) * np.tile(shape[2:0:-1], 2) / scale
-    corners[::2] = np.round(corners[::2])
-    return np.column_stack([rng.integers(0, shape[0], count), corners]).astype(F)
 
 
 features = st.tuples(

@@ -18,7 +18,7 @@ from acl_jax.errors import ValidationError
 from acl_jax.ops.fill import fill_scalar, zero_fill
 from acl_jax.ops.operands import require_scales_on_channels
 from acl_jax.ops.quantize import output_quantization, requantized
-from acl_jax.ops.rois import is_usable, parse_rois
+from acl_jax.ops.rois import divided, is_usable, parse_rois
 from acl_jax.tensor.arguments import Pair, entry_point, one_of, pair, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted
@@ -84,17 +84,10 @@ def _members(
         begin, end = edges[:-1], edges[1:]
     else:
         extent = jnp.maximum(rounded(last) - rounded(first) + 1, 1)
-        edges = _divided(extent, bins) * steps
+        edges = divided(extent, bins) * steps
         begin, end = jnp.floor(edges[:-1]), jnp.ceil(edges[1:])
     pixel = jnp.arange(length) - rounded(first).astype(jnp.int32)
     return (pixel >= begin.astype(jnp.int32)[:, None]) & (pixel < end.astype(jnp.int32)[:, None])
-
-
-def _divided(extent: jax.Array, bins: int) -> jax.Array:
-    """The correctly rounded quotient. XLA multiplies by reciprocals, which moves some bin edges."""
-    estimate = extent / np.float32(bins)
-    high = lax.reduce_precision(estimate, 8, 11)  # both halves times `bins` are exact
-    return estimate + ((extent - high * bins) - (estimate - high) * bins) / np.float32(bins)
 
 
 def _at_maxima(

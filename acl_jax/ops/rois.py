@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from acl_jax.errors import ValidationError
@@ -36,3 +37,15 @@ def is_usable(roi: jax.Array, images: int, scale: float) -> jax.Array:
     """False for an image index out of range, and for a NaN, infinite or huge corner."""
     near = jnp.abs(roi[..., 1:] * jnp.float32(scale)) <= MAX_COORDINATE
     return (roi[..., 0] >= 0) & (roi[..., 0] < images) & near.all(-1)
+
+
+def unfused(product: jax.Array) -> jax.Array:
+    """The same values, rounded here: XLA would otherwise merge the product into the next step."""
+    return jnp.maximum(product, np.finfo(product.dtype).min)
+
+
+def divided(extent: jax.Array, bins: int) -> jax.Array:
+    """The correctly rounded quotient. XLA multiplies by reciprocals, which moves some bin edges."""
+    estimate = unfused(extent / np.float32(bins))
+    high = lax.reduce_precision(estimate, 8, 11)  # both halves times `bins` are exact
+    return estimate + ((extent - high * bins) - (estimate - high) * bins) / np.float32(bins)

@@ -40,4 +40,34 @@ void transpose_matrix(T* target, Index target_stride, const T* source, Index sou
   }
 }
 
+// The same, a few of the target's rows at a time, so that they are written nearly in order. It
+// suits short rows, such as the 49 bins of a pooled region, that square blocks fit badly.
+template <class T>
+void transpose_in_order(T* target, Index target_stride, const T* source, Index source_stride,
+                        Index rows, Index columns) {
+  constexpr Index kSide = kLanesOf<BlockRow<T>>;
+  Index x = 0;
+#if defined(__AVX2__)
+  if constexpr (std::is_same_v<T, float>) {
+    for (; rows >= 8 && x + 4 <= columns; x += 4) {
+      float* to = target + x * target_stride;
+      Index y = 0;
+      for (; y + 8 <= rows; y += 8) {
+        transpose_8x4(to + y, target_stride, source + y * source_stride + x, source_stride);
+      }
+      if (y + 1 == rows) {
+        for (Index i = 0; i < 4; ++i) to[i * target_stride + y] = source[y * source_stride + x + i];
+      } else if (y < rows) {
+        y = rows - 8;
+        transpose_8x4(to + y, target_stride, source + y * source_stride + x, source_stride);
+      }
+    }
+  }
+#endif
+  for (; x < columns; x += kSide) {
+    transpose_matrix(target + x * target_stride, target_stride, source + x, source_stride, rows,
+                     std::min(kSide, columns - x));
+  }
+}
+
 }  // namespace acl

@@ -25,6 +25,11 @@ ACL_INLINE V load_bytes(const void* source, int bytes) {
   }
 }
 
+// Bit i is set if a[i] > b[i].
+ACL_INLINE unsigned greater_lanes(Floats a, Floats b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ));
+}
+
 // In pieces, because AMD's masked stores are microcoded.
 template <class V>
 ACL_INLINE void store_bytes(void* target, V value, int bytes) {

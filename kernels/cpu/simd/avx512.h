@@ -24,6 +24,11 @@ ACL_INLINE V load_bytes(const void* source, int bytes) {
   }
 }
 
+// Bit i is set if a[i] > b[i].
+ACL_INLINE unsigned greater_lanes(Floats a, Floats b) {
+  return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
+}
+
 template <class V>
 ACL_INLINE void store_bytes(void* target, V value, int bytes) {
   const __mmask64 mask = _bzhi_u64(~0ull, bytes);

@@ -16,6 +16,13 @@ ACL_INLINE V load_bytes(const void* source, int bytes) {
   return load_by_copy<V>(source, bytes);
 }
 
+// Bit i is set if a[i] > b[i].
+ACL_INLINE unsigned greater_lanes(Floats a, Floats b) {
+  unsigned lanes = 0;
+  for (int i = 0; i < kLanesOf<Floats>; ++i) lanes |= unsigned(a[i] > b[i]) << i;
+  return lanes;
+}
+
 template <class V>
 ACL_INLINE void store_bytes(void* target, V value, int bytes) {
   std::memcpy(target, &value, bytes);

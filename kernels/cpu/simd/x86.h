@@ -24,4 +24,21 @@ ACL_INLINE Vector<std::int32_t, 32> take_lanes(Vector<std::int32_t, 32> kept,
   return Vector<std::int32_t, 32>(_mm256_blendv_ps(taken, __m256(kept), __m256(lanes)));
 }
 
+// Transposes eight rows of four floats. The loads do the part that would have to cross lanes.
+ACL_INLINE void transpose_8x4(float* target, std::int64_t target_stride, const float* source,
+                              std::int64_t source_stride) {
+  __m256 rows[4];
+  ACL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(source + i * source_stride)),
+                                   _mm_loadu_ps(source + (i + 4) * source_stride), 1);
+  }
+  const __m256 a = _mm256_unpacklo_ps(rows[0], rows[1]), b = _mm256_unpacklo_ps(rows[2], rows[3]);
+  const __m256 c = _mm256_unpackhi_ps(rows[0], rows[1]), d = _mm256_unpackhi_ps(rows[2], rows[3]);
+  _mm256_storeu_ps(target, _mm256_shuffle_ps(a, b, 0x44));
+  _mm256_storeu_ps(target + target_stride, _mm256_shuffle_ps(a, b, 0xee));
+  _mm256_storeu_ps(target + 2 * target_stride, _mm256_shuffle_ps(c, d, 0x44));
+  _mm256_storeu_ps(target + 3 * target_stride, _mm256_shuffle_ps(c, d, 0xee));
+}
+
 }  // namespace acl

@@ -1,0 +1,44 @@
+"""Plans `nms`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from acl_jax.backends.cpu.launch import CPU, launch, scratch
+from acl_jax.core.call import Call
+
+_SHELF_BOXES, _SHELF_BYTES = 64, 64 * 24  # the kernel's unit of kept boxes
+_LISTS = 256  # of kept boxes, so that a box is seldom compared with those of another class
+
+
+def _refuses(call: Call) -> str | None:
+    boxes, scores, _ = call.operands
+    if boxes.dtype == scores.dtype == np.float32:
+        return None
+    return "its kernel takes boxes and scores of up to 32 bits, not float64"
+
+
+@CPU.implements("nms", refuses=_refuses, views="none")
+def plan_nms(call: Call) -> Any:
+    boxes, scores, classes = call.operands
+    count, lists = scores.size, 1 if classes is None else _LISTS
+    plan = {
+        "boxes": count,
+        "max_output": call.options["limit"],
+        "iou_threshold": call.options["overlap"],
+        "score_threshold": call.options["lowest"],
+        "lists": lists,
+    }
+    inputs = [boxes.array, scores.array, classes and _labels(classes.array)]
+    shelves = count // _SHELF_BOXES + min(lists, count)
+    results = [*call.results, scratch(16 * count), scratch(shelves * _SHELF_BYTES)]
+    return launch(call, "nms", plan, inputs, results)[:2]
+
+
+def _labels(classes: Any) -> Any:
+    """Int32 labels that are equal only where the classes are."""
+    if classes.dtype.itemsize > 4:
+        classes = classes.sort().searchsorted(classes)
+    return classes.astype(np.int32)
