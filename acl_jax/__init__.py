@@ -7,10 +7,10 @@ from acl_jax.errors import BackendError, ValidationError
 from acl_jax.graph.accelerate import accelerate
 from acl_jax.graph.explain import explain
 from acl_jax.ops.activation import Activation
+from acl_jax.ops.boxes import all_anchors, box_transform
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
 from acl_jax.ops.gemmlowp import gemmlowp
 from acl_jax.ops.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected, prepare
-from acl_jax.ops.boxes import all_anchors, box_transform
 from acl_jax.ops.nms import nms
 from acl_jax.ops.pad import fill_border, pad
 from acl_jax.ops.pool import pool2d
@@ -43,8 +43,8 @@ __all__ = [
     "accelerate",
     "activation",
     "add",
-    "batch_norm",
     "all_anchors",
+    "batch_norm",
     "batch_to_space",
     "box_transform",
     "channel_shuffle",

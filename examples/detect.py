@@ -1,6 +1,6 @@
 """Finds things in a photograph with one jitted program, and saves it with their boxes.
 
-    python -m examples.detect [image] [--output out/detect.png]
+    python examples/detect.py [IMAGE] [--out FOLDER]
 
 This is not a trained detector. It slides a grid of anchors over the last feature map of an
 ImageNet classifier, averages the features under each with `roi_align`, and scores the average with
@@ -21,10 +21,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import photos
+import resnet
 from PIL import Image, ImageDraw, ImageFont
 
 import acl_jax as acl
-from examples import photos, resnet
 
 STRIDE = 32  # pixels per cell of the feature map
 PIXELS = 448**2
@@ -86,20 +87,18 @@ def drawn(photo: np.ndarray, boxes: np.ndarray, captions: Sequence[str]) -> Imag
     return picture
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m examples.detect",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     samples = ", ".join(photos.SAMPLES)
     parser.add_argument("image", nargs="?", default="coffee", help=f"a file, or one of {samples}")
-    parser.add_argument("--output", type=Path, default=Path("out/detect.png"))
+    parser.add_argument("--out", type=Path, default=Path("out"), help="the folder to write to")
     parser.add_argument("--weights", default=resnet.DEFAULT_WEIGHTS, help="a hub name or a folder")
     parser.add_argument("--threshold", type=float, default=0.8, help="the lowest score to show")
-    options = parser.parse_args(arguments)
-    if options.output.resolve() == Path(options.image).expanduser().resolve():
-        parser.error("--output is the photograph itself; name another file")
+    options = parser.parse_args()
+    output = options.out / f"{Path(options.image).stem}_detections.png"
     try:
         photo = photos.load(options.image)
         model, variables = resnet.load(options.weights)
@@ -120,11 +119,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for caption, box in zip(captions, boxes, strict=True):
         print(f"  {caption:32} {box.round().astype(int).tolist()}")
     try:
-        options.output.parent.mkdir(parents=True, exist_ok=True)
-        drawn(photo, boxes, captions).save(options.output)
-    except (OSError, ValueError) as error:
-        parser.exit(1, f"cannot save {options.output}: {error}\n")
-    print(f"Found {count} in {elapsed * 1e3:.0f} ms; saved {options.output}")
+        options.out.mkdir(parents=True, exist_ok=True)
+        drawn(photo, boxes, captions).save(output)
+    except OSError as error:
+        parser.exit(1, f"cannot save {output}: {error}\n")
+    print(f"Found {count} in {elapsed * 1e3:.0f} ms; saved {output}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,6 @@
 from acl_jax.backends.cpu import conv, conv_weight_adjoint, pad, reshuffle, roi_pool, space_batch
 
 __all__ = ["conv", "conv_weight_adjoint", "pad", "reshuffle", "roi_pool", "space_batch"]
-from acl_jax.backends.cpu import nms, pad, reshuffle, roi_align, roi_pool, space_batch
+from acl_jax.backends.cpu import nms, roi_align
 
 __all__ = ["nms", "pad", "reshuffle", "roi_align", "roi_pool", "space_batch"]
