@@ -13,9 +13,10 @@ from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 
 # Sizes in float32 values. Together they fit a second-level cache of 512 KB.
-_CHUNK = 16 << 10  # of a panel, while all of an item's pixels pass over it
+_CHUNK = 32 << 10  # of a panel, while all of an item's pixels pass over it
 _INPUT = 64 << 10  # of an item's input, which every block reads again
 _TILES = 96 << 10  # of an item's transformed tiles, in and out
+_STREAMED = 16 << 10  # of an item's input and output, if the next item's are fetched meanwhile
 _POINTERS = 32 << 10
 
 
@@ -102,7 +103,7 @@ def _direct(call: Call, problem: Problem, is_packed: bool) -> dict[str, Any]:
     width = block_columns(filter.filters, isa_of(call))
     depth = filter.channels * (filter.w if problem.merges_row else 1)
     segments = filter.depth // depth
-    chunk = max(_CHUNK // width, depth if problem.merges_row else 0)
+    chunk = max(min(1024, _CHUNK // width), depth if problem.merges_row else 0)
 
     pixels = problem.output.n * rows[0].outputs * columns[0].outputs
     weights = filter.depth * filter.filters * filter.groups
@@ -116,8 +117,8 @@ def _direct(call: Call, problem: Problem, is_packed: bool) -> dict[str, Any]:
             most, _POINTERS // segments, 8 * _INPUT // filter.depth if problem.merges_row else most
         ),
     )
-    if problem.is_streamed and fewest < 192:  # what is fetched for the next piece must stay cached
-        most = min(most, max(fewest, _CHUNK // (problem.input.c * stride + 2 * problem.output.c)))
+    if problem.is_streamed and fewest < 192:
+        most = min(most, max(fewest, _STREAMED // (problem.input.c * stride + 2 * problem.output.c)))
     blocks = filter.groups * ceil_div(filter.filters, width)
     return {
         "row_phases": len(rows),
