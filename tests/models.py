@@ -18,6 +18,8 @@ from jax import lax
 
 from examples.resnet import ResNet
 
+LEARNING_RATE = 0.01
+
 
 class Model(NamedTuple):
     apply: Callable[..., Any]  # of the weights and a batch
@@ -261,7 +263,7 @@ def training_step(apply):
         params = variables["params"]
         differentiated = jax.value_and_grad(loss, has_aux=True)
         (value, updates), gradients = differentiated(params, variables["batch_stats"], x, labels)
-        params = jax.tree.map(lambda p, g: p - 0.1 * g, params, gradients)
+        params = jax.tree.map(lambda p, g: p - LEARNING_RATE * g, params, gradients)
         return {"params": params, **updates}, value
 
     return step

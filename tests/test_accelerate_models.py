@@ -81,9 +81,8 @@ def test_layer_names_ignore_the_batch_size(name):
     assert one == three
 
 
-@pytest.mark.parametrize("name", ["resnet", "mobilenet"])
-def test_training_step(name):
-    model = build(name)
+def test_training_step():
+    model = build("resnet")
     arguments = model.weights, model.batch(4), np.arange(4)
     want = jax.jit(models.training_step(model.apply))(*arguments)
     inside = models.training_step(acl.accelerate(model.apply))

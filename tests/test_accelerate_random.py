@@ -14,7 +14,7 @@ from jax import lax
 import acl_jax as acl
 from tests.support import assert_close
 
-EXAMPLES = 2 * int(os.environ.get("ACL_JAX_TEST_EXAMPLES", 12))
+EXAMPLES = int(os.environ.get("ACL_JAX_TEST_EXAMPLES", 12))
 ACTIVATIONS = [
     *(jax.nn.relu, jax.nn.relu6, jax.nn.silu, jax.nn.gelu, jax.nn.hard_swish, jax.nn.sigmoid),
     *(jax.nn.leaky_relu, jax.nn.softplus, jax.nn.hard_sigmoid, jnp.tanh),

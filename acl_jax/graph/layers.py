@@ -19,6 +19,7 @@ from acl_jax.core.invocation import Constant
 from acl_jax.graph.ir import Graph, Node, Op, Shape
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.convolution import convolve, weight_gradient
+from acl_jax.ops.normalize import normalize
 from acl_jax.ops.pad import pad
 from acl_jax.ops.pool import pool2d
 from acl_jax.ops.resample import Taps, resample
@@ -111,6 +112,21 @@ class Convolution(Layer):
             return jnp.asarray(written.run(arguments, backend)[0], total.dtype)
 
         return [_differentiated_as(unfused, lambda given: self.apply(given, backend), inputs)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Normalization(Layer):
+    """`clamp((x - centre) * scale + shift + residual)`, which takes these five, channels last."""
+
+    clamp: Activation | None
+    absorbed: tuple[str, ...]
+    kind = "norm"
+
+    def describe(self) -> str:
+        return " + ".join(["normalization by batch statistics", *self.absorbed])
+
+    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+        return normalize(*inputs, clamp=self.clamp, backend=backend)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from acl_jax.graph.passes.concatenation import concatenate_in_place
 from acl_jax.graph.passes.convolutions import find_convolutions
 from acl_jax.graph.passes.fusion import fuse
 from acl_jax.graph.passes.layout import keep_one_layout
+from acl_jax.graph.passes.normalization import fuse_normalization
 from acl_jax.graph.passes.packing import pack_weights
 from acl_jax.graph.passes.resampling import find_resampling
 from acl_jax.graph.passes.windows import find_windows
@@ -26,6 +27,7 @@ FINDING: tuple[Pass, ...] = (
     keep_one_layout,
     find_windows,
     fuse,
+    fuse_normalization,
 )
 PLACING: tuple[Pass, ...] = (pack_weights, concatenate_in_place)
 

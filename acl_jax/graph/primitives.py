@@ -32,23 +32,26 @@ def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: An
 
 IDENTITIES = ("copy", "stop_gradient", "pvary", "name")
 
+_SAME_NAME = ("add", "abs", "sign", "square", "sqrt", "tanh", "exp", "expm1", "log", "log1p", "pow")
+_ARITHMETIC = {"sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative}
+_ORDER = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+
 # Elementwise primitives in NumPy. The caller casts to the result's dtype. None is periodic, so a
 # function made of them can be told from its values at a few hundred points.
 NUMPY_ELEMENTWISE: dict[str, Callable[..., Any]] = {
     name: _plain(function)
     for name, function in {
         **dict.fromkeys((*IDENTITIES, "convert_element_type"), np.asarray),
-        **{name: getattr(np, name) for name in ("add", "abs", "sign", "square", "sqrt", "tanh")},
-        **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p")},
-        **{
-            "sub": np.subtract,
-            "mul": np.multiply,
-            "div": np.divide,
-            "neg": np.negative,
-            "pow": np.power,
-        },
-        **{"max": np.maximum, "min": np.minimum, "eq": np.equal, "ne": np.not_equal},
-        **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+        **{name: getattr(np, name) for name in _SAME_NAME},
+        **_ARITHMETIC,
+        **_ORDER,
+        "and": np.logical_and,  # of booleans; integers are never given to NumPy
+        "or": np.logical_or,
+        "not": np.logical_not,
+        "eq": np.equal,
+        "ne": np.not_equal,
+        "max": np.maximum,
+        "min": np.minimum,
         "rsqrt": lambda x: 1 / np.sqrt(x),
         "logistic": lambda x: 1 / (1 + np.exp(-x)),
         "erf": np.vectorize(math.erf, [float]),
@@ -69,7 +72,7 @@ NUMPY_MOVEMENT: dict[str, Callable[..., Any]] = {
 }
 
 ELEMENTWISE = frozenset(NUMPY_ELEMENTWISE) | {
-    *("add_any", "rem", "floor", "ceil", "round", "and", "or", "xor", "not", "is_finite"),
+    *("add_any", "rem", "floor", "ceil", "round", "xor", "is_finite"),
     *("sin", "cos", "tan", "sinh", "cosh", "atan", "atan2", "exp2", "cbrt", "reduce_precision"),
 }
 # These take operands with axes of length one. The others need scalars or the result's shape.

@@ -9,12 +9,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from acl_jax.core.backend import Choice
 from acl_jax.graph import known
 from acl_jax.graph.ir import Graph, Node, Value
+from acl_jax.graph.passes.layout import Reframed
 from acl_jax.graph.primitives import NUMPY_ELEMENTWISE
 from acl_jax.graph.reading import read
 from acl_jax.graph.regions import CUSTOM_DERIVATIVES
@@ -46,6 +50,36 @@ def match_activation(x: Value, users: Users) -> tuple[Activation, Graph] | None:
     return None
 
 
+def familiar_name(activation: Activation) -> str:
+    aliases = (name for name in ("relu6", "silu", "sigmoid") if Activation(name) == activation)
+    return next(aliases, activation.name)
+
+
+def has_usual_slope(clamp: Activation, written: Graph) -> bool:
+    """Whether the user's derivative is that of `jax.nn.relu`: one between the bounds, else zero."""
+    x, (node, *others) = written.inputs[0], written.nodes
+    if clamp.bounds is None or others or node.inputs != (x,) or node.kind != "custom_jvp_call":
+        return False
+    function = node.op.function if isinstance(node.op, Reframed) else node.op
+    aval = function.eqn.outvars[0].aval
+    if aval.sharding.mesh.manual_axes != jax.sharding.get_abstract_mesh().manual_axes:
+        return False  # the rule can only be traced inside its shard_map
+
+    def tangent(*pair: Any) -> Any:
+        return jax.jvp(lambda y: function.run([y], Choice("xla"))[0], pair[:1], pair[1:])[1]
+
+    try:
+        rule = read(jax.make_jaxpr(tangent)(aval, aval))
+    except Exception:  # a rule may refuse to run, which matters only if the user differentiates
+        return False
+    if not _can_probe_all(rule):
+        return False
+    probes = _probes(_constants(rule) + list(clamp.bounds), x.dtype)
+    changes = np.linspace(-3, 5, len(probes), dtype=x.dtype)
+    inside = (probes > clamp.bounds[0]) & (probes < clamp.bounds[1])
+    return np.array_equal(_values_at(rule, [probes, changes]), np.where(inside, changes, 0))
+
+
 def _elementwise_after(x: Value, users: Users) -> list[Node]:
     """The nodes that are functions of `x` alone, each after its inputs."""
     values, nodes = [x], list[Node]()
@@ -64,16 +98,30 @@ def _can_probe(node: Node) -> bool:
     if len(node.outputs) != 1 or node.op.has_effects:
         return False
     if node.kind in CUSTOM_DERIVATIVES:
-        body = node.op.bodies[0]
-        constants = [v for inner in body.nodes for v in inner.inputs if v.known]
-        return (
-            all(inner.output.known or _can_probe(inner) for inner in body.nodes if inner.outputs)
-            and all(known.scalar(value) is not None for value in constants)
-            and not body.outputs[0].known
-        )
-    return node.kind in NUMPY_ELEMENTWISE and not jax.numpy.issubdtype(
-        node.output.dtype, np.integer
+        return _can_probe_all(node.op.bodies[0])
+    return node.kind in NUMPY_ELEMENTWISE and not jnp.issubdtype(node.output.dtype, np.integer)
+
+
+def _can_probe_all(graph: Graph) -> bool:
+    working = [node for node in graph.nodes if not (node.outputs and node.output.known)]
+    constants = [value for node in working for value in node.inputs if value.known]
+    return (
+        all(map(_can_probe, working))
+        and all(known.scalar(value) is not None for value in constants)
+        and not graph.outputs[0].known
     )
+
+
+def _constants(graph: Graph) -> list[float]:
+    found = (known.scalar(value) for node in graph.walk() for value in node.inputs)
+    return sorted({number for number in found if number and math.isfinite(number)})
+
+
+def _probes(constants: Sequence[float], dtype: Any) -> np.ndarray:
+    near = np.outer(constants, [1, -1, 1.001, -1.001, 0.999, -0.999]).ravel()
+    with np.errstate(all="ignore"):
+        probes = np.concatenate([_PROBES, near]).astype(dtype)
+    return probes[~np.isinf(probes)]
 
 
 def _values_at(graph: Graph, arguments: Sequence[np.ndarray]) -> np.ndarray:
@@ -92,14 +140,11 @@ def _values_at(graph: Graph, arguments: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _identify(written: Graph) -> Activation | None:
-    if not jax.numpy.issubdtype(written.outputs[0].dtype, np.floating):
+    if not jnp.issubdtype(written.outputs[0].dtype, np.floating):
         return None
-    found = (known.scalar(value) for node in written.walk() for value in node.inputs)
-    constants = sorted({number for number in found if number and math.isfinite(number)})
-    near = np.outer(constants, [1, -1, 1.001, -1.001, 0.999, -0.999]).ravel()
+    constants = _constants(written)
+    probes = _probes(constants, written.inputs[0].dtype)
     with np.errstate(all="ignore"):
-        probes = np.concatenate([_PROBES, near]).astype(written.inputs[0].dtype)
-        probes = probes[~np.isinf(probes)]
         got = _values_at(written, [probes]).astype(np.float32)
         probes = probes.astype(np.float32)
         for activation in _candidates(probes, got, constants):

@@ -18,11 +18,10 @@ from acl_jax.graph import known
 from acl_jax.graph.builder import Builder, number
 from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Convolution
-from acl_jax.graph.passes.activations import Users, match_activation
+from acl_jax.graph.passes.activations import Users, familiar_name, match_activation
 from acl_jax.ops.activation import Activation
 
 _ARITHMETIC = {"add": lax.add, "add_any": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
-_FAMILIAR_NAMES = {Activation(name): name for name in ("relu6", "silu", "sigmoid")}
 
 
 @dataclasses.dataclass
@@ -85,7 +84,7 @@ def _absorb_arithmetic(group: _Group, node: Node) -> bool:
     other, kind = node.inputs[is_first], node.kind
     if node.output.dtype != x.dtype or (kind == "div" and not is_first):
         return False
-    if math.prod(other.shape[:-1]) != 1 or other.sharded:
+    if not is_per_channel(other):
         is_residual = kind in ("add", "add_any") and other.shape == x.shape
         if not is_residual or group.residual or other.sharded != x.sharded:
             return False
@@ -100,6 +99,11 @@ def _absorb_arithmetic(group: _Group, node: Node) -> bool:
     else:
         group.steps.append((kind, other))
     return True
+
+
+def is_per_channel(operand: Value) -> bool:
+    """For an operand that broadcasts against a channels-last image."""
+    return math.prod(operand.shape[:-1]) == 1 and not operand.sharded
 
 
 def _can_scale(group: _Group, kind: str, factor: Value) -> bool:
@@ -121,7 +125,7 @@ def _can_scale(group: _Group, kind: str, factor: Value) -> bool:
 
 def _fused(builder: Builder, group: _Group) -> Value:
     convolution, (x, w, _, _) = group.nodes[0], group.nodes[0].inputs
-    scale, bias = _scale_and_bias(builder, group.steps)
+    scale, bias = scale_and_bias(builder, group.steps)
     if scale:
         w = builder.arithmetic(lax.mul, w, builder.arrange(scale, (None, None, None, 0)))
     bias = bias and builder.broadcast(bias, w.shape[-1:])
@@ -130,7 +134,7 @@ def _fused(builder: Builder, group: _Group) -> Value:
     activation, written = group.activation or (None, None)
     parts = {"scale": scale, "bias": bias, "residual": residual}
     absorbed = [name for name, part in parts.items() if part]
-    absorbed += [_FAMILIAR_NAMES.get(activation, activation.name)] if activation else []
+    absorbed += [familiar_name(activation)] if activation else []
     layer = dataclasses.replace(
         convolution.op,
         absorbed=(*convolution.op.absorbed, *absorbed),
@@ -142,7 +146,7 @@ def _fused(builder: Builder, group: _Group) -> Value:
     return builder.convert(result, group.result.dtype)
 
 
-def _scale_and_bias(
+def scale_and_bias(
     builder: Builder, steps: list[tuple[str, Value]]
 ) -> tuple[Value | None, Value | None]:
     """The vectors for which the steps are `x * scale + bias`."""

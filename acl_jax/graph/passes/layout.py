@@ -18,7 +18,7 @@ import jax
 from acl_jax.core.backend import Choice
 from acl_jax.graph.builder import Builder, arranged_type, inverse
 from acl_jax.graph.ir import Graph, Node, Op, Shape, Value
-from acl_jax.graph.layers import Convolution, Layer, acted_on
+from acl_jax.graph.layers import Convolution, Layer, Resample, acted_on
 from acl_jax.graph.primitives import (
     BROADCASTING,
     ELEMENTWISE,
@@ -108,7 +108,7 @@ class _Rewriter:
                 self.builder.keep(node)
         elif not self._moved(node):
             self.builder.keep(node.replace(inputs=tuple(map(self.real, node.inputs))))
-            if isinstance(node.op, Convolution):
+            if isinstance(node.op, (Convolution, Resample)):
                 self.views[node.output] = _View(node.output, tuple(range(node.output.ndim)), True)
 
     def _moved(self, node: Node) -> bool:

@@ -1,0 +1,117 @@
+"""The image-sized part of batch norm in training, for `accelerate`.
+
+XLA keeps the centred image for the gradient, and makes one more for each sum that it takes. This
+operator keeps only its input and its result, and takes both sums in one pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from acl_jax.core.axes import Batch
+from acl_jax.core.backend import Choice
+from acl_jax.core.invocation import Struct
+from acl_jax.core.operator import Operator
+from acl_jax.ops.activation import Activation, activated
+
+
+def normalize(
+    x: jax.Array,
+    centre: jax.Array,
+    scale: jax.Array,
+    shift: jax.Array,
+    residual: jax.Array | None = None,
+    *,
+    clamp: Activation | None = None,
+    backend: str | Choice | None,
+) -> jax.Array:
+    """`clamp((x - centre) * scale + shift + residual)` in float32, with vectors over channels."""
+    result: jax.Array = _normalize.bind(
+        x, centre, scale, shift, residual, backend=backend, clamp=clamp
+    )
+    return result
+
+
+def _shape(x: Struct, *_: Any, clamp: Activation | None) -> Struct:
+    return Struct(x.shape, x.dtype)
+
+
+def _over(x: jax.Array, vector: jax.Array) -> jax.Array:
+    return jnp.expand_dims(vector, range(x.ndim - 1))
+
+
+def _definition(
+    x: jax.Array, centre: Any, scale: Any, shift: Any, residual: Any, *, clamp: Activation | None
+) -> jax.Array:
+    total = (x - _over(x, centre)) * _over(x, scale) + _over(x, shift)
+    return activated(total if residual is None else total + residual, clamp)
+
+
+def _unless_clamped(change: jax.Array, result: Any, clamp: Activation | None) -> jax.Array:
+    if clamp is None or clamp.bounds is None:
+        return change
+    return jnp.where((result > clamp.bounds[0]) & (result < clamp.bounds[1]), change, 0)
+
+
+def _tangent_definition(
+    x: jax.Array, centre: Any, result: Any, changes: jax.Array, *, clamp: Activation | None
+) -> jax.Array:
+    """How the result changes with `changes`, whose two rows are the scale's and the shift's."""
+    change = (x - _over(x, centre)) * _over(x, changes[0]) + _over(x, changes[1])
+    return _unless_clamped(change, result, clamp)
+
+
+def _jvp(
+    operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, *, clamp: Activation | None
+) -> tuple[jax.Array, jax.Array]:
+    (x, centre, scale, *_), (dx, *vectors, dresidual) = operands, tangents
+    result = _normalize.bind(*operands, backend=backend, clamp=clamp)
+    # XLA merges these terms' transposes into the loop that adds the statistics' gradient.
+    terms = [] if dx is None else [_unless_clamped(dx * _over(x, scale), result, clamp)]
+    terms += [] if dresidual is None else [_unless_clamped(dresidual, result, clamp)]
+    if any(change is not None for change in vectors):
+        dcentre, dscale, dshift = (jnp.zeros_like(scale) if d is None else d for d in vectors)
+        changes = jnp.stack([dscale, dshift - scale * dcentre])
+        given = x, centre, result if clamp else None, changes
+        terms.append(_tangent.bind(*given, backend=backend.lenient(), clamp=clamp))
+    return result, sum(terms[1:], terms[0])
+
+
+def _adjoint_definition(
+    x: jax.Array, centre: Any, result: Any, cotangent: jax.Array, *, clamp: Activation | None
+) -> jax.Array:
+    change, pixels = _unless_clamped(cotangent, result, clamp), tuple(range(x.ndim - 1))
+    return jnp.stack([(change * (x - _over(x, centre))).sum(pixels), change.sum(pixels)])
+
+
+class _Linearized(Operator):
+    """The tangent or its adjoint. Both also vary with `x`, which higher derivatives need."""
+
+    def __init__(self, name: str, shape_rule: Any, definition: Any, axes: str) -> None:
+        super().__init__(name, shape_rule, definition, Batch(axes, 1), jvp=self._in_lax)
+        self.linear = {3: name}
+
+    def _in_lax(self, operands: Any, tangents: Any, backend: Choice, **options: Any) -> Any:
+        free = {slot: operands[slot] for slot, t in enumerate(tangents) if t is not None}
+
+        def function(given: dict[int, Any]) -> Any:
+            return self.definition(*(given.get(i, x) for i, x in enumerate(operands)), **options)
+
+        return jax.jvp(function, [free], [{slot: tangents[slot] for slot in free}])
+
+    def transposed(self, slot: int, operands: Any, cotangent: Any) -> tuple[Operator, list[Any]]:
+        return _adjoint if self is _tangent else _tangent, [*operands[:3], cotangent]
+
+
+_normalize = Operator("normalize", _shape, _definition, Batch("*,,,,*->*", 1), jvp=_jvp)
+_tangent = _Linearized("normalize_tangent", _shape, _tangent_definition, "*,,*,->*")
+_adjoint = _Linearized(
+    "normalize_adjoint",
+    lambda x, *_, clamp: Struct((2, x.shape[-1]), x.dtype),
+    _adjoint_definition,
+    "*,,*,*->",
+)

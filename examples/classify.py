@@ -1,0 +1,71 @@
+"""Classifies a photograph with an unchanged Flax ResNet, in plain JAX and under `acl.accelerate`."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+import acl_jax as acl
+from examples import photos, resnet
+
+
+def median_seconds(
+    functions: Sequence[Callable[[jax.Array], jax.Array]], x: jax.Array
+) -> list[float]:
+    """The functions take turns, so that a busy machine slows them alike."""
+    times: list[list[float]] = [[] for _ in functions]
+    for _ in range(5):
+        for function, own in zip(functions, times, strict=True):
+            for _ in range(4):
+                start = time.perf_counter()
+                function(x).block_until_ready()
+                own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("image", nargs="?", help=f"a file, or one of {', '.join(photos.SAMPLES)}")
+    parser.add_argument(
+        "--weights",
+        help=f"a timm ResNet on Hugging Face, or a folder with its model.safetensors "
+        f"(default: {resnet.DEFAULT_WEIGHTS})",
+    )
+    options = parser.parse_args(arguments)
+    try:
+        x = jax.device_put(photos.preprocess(photos.load(options.image)))
+        model, variables = resnet.load(options.weights or resnet.DEFAULT_WEIGHTS)
+    except (photos.PhotoError, resnet.WeightsError) as error:
+        if isinstance(error, resnet.WeightsUnavailable) and options.weights is None:
+            print(f"Skipping the classifier: {error}")
+            return
+        sys.exit(f"classify: {error}")
+
+    def predict(images: jax.Array) -> jax.Array:
+        return model.apply(variables, images)
+
+    plain = jax.jit(predict)
+    fast = jax.jit(acl.accelerate(predict))  # the only change
+
+    print(acl.explain(fast, x), end="\n\n")
+    logits, expected = np.asarray(fast(x))[0], np.asarray(plain(x))[0]
+    names, probabilities = resnet.labels(model.classes), np.asarray(jax.nn.softmax(logits))
+    print(f"{options.image or photos.SAMPLES[0]} is:")
+    for index in np.argsort(-logits)[:5]:
+        print(f"  {probabilities[index]:6.1%}  {names[index]}")
+
+    error = np.abs(logits - expected).max() / np.abs(expected).max()
+    before, after = median_seconds([plain, fast], x)
+    print(f"\njax.jit         {before * 1e3:6.1f} ms")
+    print(f"acl.accelerate  {after * 1e3:6.1f} ms: {before / after:.1f}x as fast")
+    print(f"The logits differ by {error:.1e} of the largest.")
+
+
+if __name__ == "__main__":
+    main()
