@@ -1,4 +1,4 @@
-"""Classifies a photograph with an unchanged Flax ResNet, in plain JAX and under `acl.accelerate`."""
+"""Classifies a photograph with an unchanged Flax ResNet, with and without `acl.accelerate`."""
 
 from __future__ import annotations
 

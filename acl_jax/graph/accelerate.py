@@ -65,6 +65,8 @@ def accelerate(fn: Callable[_P, _R], *, backend: str | None = None) -> Callable[
             return traced.finish(graph.run(traced.arrays, settings.choice()))
         return traced.finish(jaxpr_as_fun(traced.jaxpr)(*traced.arrays))
 
+    if jax.tree.structure(fn) != jax.tree.structure(0):
+        del fast.__wrapped__  # Equinox warns about a wrapped module
     _accelerated[fast] = settings
     return fast
 

@@ -60,7 +60,7 @@ def has_usual_slope(clamp: Activation, written: Graph) -> bool:
     x, (node, *others) = written.inputs[0], written.nodes
     if clamp.bounds is None or others or node.inputs != (x,) or node.kind != "custom_jvp_call":
         return False
-    function = node.op.function if isinstance(node.op, Reframed) else node.op
+    function: Any = node.op.function if isinstance(node.op, Reframed) else node.op
     aval = function.eqn.outvars[0].aval
     if aval.sharding.mesh.manual_axes != jax.sharding.get_abstract_mesh().manual_axes:
         return False  # the rule can only be traced inside its shard_map
