@@ -28,6 +28,11 @@ settings.load_profile("quick")
 ISAS = [device.backend for device in acl.devices() if device.backend.startswith("cpu:")]
 
 
+def everywhere(function, *args):
+    """`function(*args, backend=...)` on each instruction set and then `xla`, as one program."""
+    return jax.jit(lambda *a: [function(*a, backend=name) for name in (*ISAS, "xla")])(*args)
+
+
 def require(backend):
     """Skips a test whose device is missing, unless the run was told that all must be present."""
     try:

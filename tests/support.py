@@ -53,6 +53,11 @@ def greedy_nms(boxes, scores, threshold, classes=None):
     return kept
 
 
+def row(values, dtype=np.float32):
+    """An NHWC image that is one row of one channel."""
+    return np.array(values, dtype).reshape(1, 1, -1, 1)
+
+
 def to_layout(nhwc, layout):
     return nhwc if layout == "NHWC" else np.moveaxis(nhwc, -1, -3)
 

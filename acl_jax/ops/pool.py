@@ -192,8 +192,24 @@ def _at_maxima(x: jax.Array, values: jax.Array, **options: Any) -> jax.Array:
     wide = summed_in(x.dtype)
     # JAX's own rule lets a later pixel beat a NaN, and padding beat minus infinity.
     keys = jnp.where(x != x, jnp.inf, jnp.maximum(x.astype(wide), jnp.finfo(wide).min))
-    maxima = functools.partial(_maxima, **options)
-    return jax.jvp(maxima, (keys,), (values.astype(wide),))[1].astype(values.dtype)
+    rows, columns = options["rows"], options["columns"]
+
+    def in_two_passes(keys: jax.Array) -> jax.Array:
+        across = _maxima(keys, **options | {"rows": Sweep(rows.inputs, rows.inputs, 1, 1)})
+        return _maxima(
+            across, **options | {"columns": Sweep(columns.outputs, columns.outputs, 1, 1)}
+        )
+
+    # XLA's forward mode breaks ties column by column. Its reverse mode is right in a single pass.
+    @jax.custom_vjp
+    def select(keys: jax.Array, values: jax.Array) -> jax.Array:
+        return jax.jvp(in_two_passes, (keys,), (values,))[1]
+
+    select.defvjp(
+        lambda keys, values: (select(keys, values), keys),
+        lambda keys, g: (None, *jax.vjp(functools.partial(_maxima, **options), keys)[1](g)),
+    )
+    return select(keys, values.astype(wide)).astype(values.dtype)
 
 
 def _max_jvp(

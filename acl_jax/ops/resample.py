@@ -41,7 +41,8 @@ def resample(
     source = unpack("x", x)
     require_image(source.shape, layout)
     into = destination(out, source.quantization)
-    values = _resample.bind(
+    operator = _pick_pixels if rows.only_picks and columns.only_picks else _resample
+    values = operator.bind(
         source, backend=backend, out=into, rows=rows, columns=columns, layout=layout
     )
     return delivered(values, source.quantization, into)
@@ -109,18 +110,22 @@ def _filtered(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Ar
     return _along(_along(x, rows, vertical), columns, horizontal)
 
 
+def _picked(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
+    vertical, horizontal = spatial_axes(layout)
+    # A gradient adds up the copies of a pixel, which sixteen bits cannot do.
+    wide = x.astype(jnp.float32) if x.dtype in (jnp.float16, jnp.bfloat16) else x
+    return _taken(_taken(wide, rows.first, vertical), columns.first, horizontal).astype(x.dtype)
+
+
 def _definition(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
-    if rows.only_picks and columns.only_picks:
-        vertical, horizontal = spatial_axes(layout)
-        # A gradient adds up the copies of a pixel, which sixteen bits cannot do.
-        is_half = x.dtype in (jnp.float16, jnp.bfloat16)
-        wide = x.astype(jnp.float32) if is_half else x
-        return _taken(_taken(wide, rows.first, vertical), columns.first, horizontal).astype(x.dtype)
     sums = _filtered(x, rows=rows, columns=columns, layout=layout)
     return rounded_sums(sums, x.dtype) if sums.dtype == jnp.int32 else saturated(sums, x.dtype)
 
 
 _resample = Operator("resample", _shape, _definition, Batch("*->*"), linear={0: "resample_adjoint"})
+_pick_pixels = Operator(
+    "pick_pixels", _shape, _picked, Batch("*->*"), linear={0: "pick_pixels_adjoint"}
+)
 _sums = Operator(
     "resample_sums",
     lambda x, **options: Struct(_shape(x, **options).shape, jnp.int32),

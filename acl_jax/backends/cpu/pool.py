@@ -1,0 +1,91 @@
+"""Plans pooling and its derivatives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from acl_jax.backends.cpu.launch import CPU, isa_of, launch, threads
+from acl_jax.backends.cpu.resample import weighted_sums
+from acl_jax.backends.cpu.separable import separable, unless_small_tables
+from acl_jax.backends.plan import Image, ceil_div, round_up
+from acl_jax.backends.refusals import FLOATS, unless_dtype
+from acl_jax.core.backend import Refusal
+from acl_jax.core.call import Call
+from acl_jax.tensor.sweep import Sweep
+
+_MAX_VARIANTS = ("float32", "int8", "uint8", "int16", "uint16", "int32")  # as in the kernel's table
+_BAND_BYTES = 128 << 10  # of the image, in one piece of a derivative's work
+_STAGING_LIMIT = 8 << 20  # bytes of the image in a thread's scratch
+
+
+def _sweeps(call: Call) -> tuple[Sweep, Sweep]:
+    return call.options["rows"], call.options["columns"]
+
+
+def _refuses(*dtypes: str) -> Refusal:
+    def refuses(call: Call) -> str | None:
+        rows, columns = _sweeps(call)
+        lengths = rows.inputs, rows.outputs, columns.inputs, columns.outputs
+        taps = min(columns.window, max(columns.inputs, columns.outputs))
+        return unless_dtype(*dtypes)(call) or unless_small_tables(lengths, taps)
+
+    return refuses
+
+
+@CPU.implements("max_pool", refuses=_refuses(*FLOATS, *_MAX_VARIANTS[1:]), widen=True)
+def plan_max_pool(call: Call) -> Any:
+    variant = _MAX_VARIANTS.index(call.result.dtype.name)
+    taps = [sweep.taps() for sweep in _sweeps(call)]
+    return separable(call, "max_pool", variant, taps, None, call.options["layout"])
+
+
+@CPU.implements("avg_pool", "avg_pool_adjoint", refuses=_refuses(*FLOATS), widen=True)
+def plan_avg_pool(call: Call) -> Any:
+    taps = [s.taps(1 / s.divisors(call.options["exclude_padding"])) for s in _sweeps(call)]
+    if call.name == "avg_pool_adjoint":
+        taps = [each.transposed for each in taps]
+    return weighted_sums(call, taps, call.options["layout"])
+
+
+@CPU.implements("sum_pool", refuses=_refuses("int8", "uint8"))
+def plan_sum_pool(call: Call) -> Any:
+    taps = [sweep.taps() for sweep in _sweeps(call)]
+    ones = [each.weights.astype(np.int32) for each in taps]
+    return weighted_sums(call, taps, call.options["layout"], ones)
+
+
+@CPU.implements(
+    "max_pool_tangent", "max_pool_adjoint", refuses=unless_dtype(*FLOATS), views="none", widen=True
+)
+def plan_max_pool_derivative(call: Call) -> Any:
+    (x, change), (rows, columns), isa = call.operands, _sweeps(call), isa_of(call)
+    image = Image.of(x, call.options["layout"])
+    images, channels = (
+        (image.n, image.c) if call.options["layout"] == "NHWC" else (image.n * image.c, 1)
+    )
+    shared = rows.window // rows.stride  # output rows that a band may repeat from the one before
+
+    def band(pixel_bytes: int) -> tuple[int, int]:
+        wanted = _BAND_BYTES // (rows.stride * columns.inputs * pixel_bytes)
+        count = min(rows.outputs, max(wanted, 1, 8 * ((rows.window - 1) // rows.stride)))
+        reach = (count + shared + 1) * rows.stride + rows.window
+        return count, min(rows.inputs, reach)
+
+    staging_bytes = band(isa.vector_bytes)[1] * columns.inputs * isa.vector_bytes
+    staged = channels == 1 and images > 1 and staging_bytes <= _STAGING_LIMIT
+    staged = staged and shared * columns.outputs * isa.vector_bytes <= _STAGING_LIMIT
+    band_rows, band_inputs = band(isa.vector_bytes if staged else 4 * channels)
+    blocks = ceil_div(threads(), images * ceil_div(rows.outputs, band_rows))
+    plan = {
+        "images": images,
+        "channels": channels,
+        "rows": rows,
+        "columns": columns,
+        "staged": staged,
+        "band_rows": band_rows,
+        "band_inputs": band_inputs,
+        "block_channels": round_up(ceil_div(channels, blocks), 64),
+    }
+    return launch(call, call.name, plan, [x.array, change.array])
