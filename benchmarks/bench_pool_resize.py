@@ -43,13 +43,17 @@ def _report(table: Table, name: str, contenders: dict[str, Contender], moved_byt
     table.row(name, milliseconds(times["ours"]), *(ratio(times, peer) for peer in _PEERS))
 
 
+def _sides(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
 def _images(
     title: str, shape: Shape, batches: Shape = (1, 8), dtype: Any = np.float32
 ) -> Iterator[tuple[str, np.ndarray, str]]:
     """The selected inputs, for a shape given as (height, width, channels)."""
     for layout in _LAYOUTS:
         for batch in batches:
-            name = f"{title}, {'x'.join(map(str, (batch, *shape)))}, {layout}"
+            name = f"{title}, {_sides((batch, *shape))}, {layout}"
             if selected(name):
                 x = np.moveaxis(random((batch, *shape), dtype), -1, layout.index("C"))
                 yield name, np.ascontiguousarray(x), layout
@@ -183,7 +187,7 @@ def _photographs() -> None:
         ("nearest", (1080, 1920, 3), (360, 640)),
     ):
         for dtype in "uint8", "float32":
-            name = f"photograph {method} {dtype}, {shape[0]}x{shape[1]}x{shape[2]} to {size[0]}x{size[1]}"
+            name = f"photograph {method} {dtype}, {_sides(shape)} to {_sides(size)}"
             if not selected(name):
                 continue
             x = random(shape, np.dtype(dtype))

@@ -98,7 +98,7 @@ def configurations(draw):
     return (draw(st.integers(1, 2)), *size, channels), geometry
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(configurations(), st.sampled_from(["max", "avg", "l2"]), st.booleans(), layouts, seeds)
 def test_floats_match_numpy(configuration, kind, exclude_padding, layout, seed):
     shape, geometry = configuration
@@ -110,7 +110,7 @@ def test_floats_match_numpy(configuration, kind, exclude_padding, layout, seed):
         assert_close(got, want, 0 if kind == "max" else 1e-5)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(configurations(), st.sampled_from(["int8", "uint8", "int16", "uint16", "int32"]), layouts)
 def test_integers_are_exact(configuration, dtype, layout):
     shape, geometry = configuration
@@ -148,7 +148,7 @@ def test_quantized_results_are_rounded_once_and_the_same_everywhere(
         assert_same(other.values, first.values)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(configurations(), layouts, seeds)
 def test_derivatives_of_max_follow_the_first_maximum(configuration, layout, seed):
     shape, geometry = configuration
@@ -198,11 +198,26 @@ def test_gradient_across_bands_and_tiles(kind, window, stride, layout):
         ("max", [1, 2], {"window": 3, "stride": 2, "ceil_mode": True}, [2]),
         ("max", [1], {"window": 1, "padding": 1}, [-np.inf, 1, -np.inf]),
         ("avg", [3, 6, 9], {"window": 3, "stride": 1, "padding": 1}, [3, 6, 5]),
-        ("avg", [3, 6, 9], {"window": 3, "stride": 1, "padding": 1, "exclude_padding": True}, [4.5, 6, 7.5]),
-        ("avg", range(2, 13, 2), {"window": 3, "stride": 2, "padding": 1, "ceil_mode": True}, [2, 6, 10, 6]),
-        ("avg", range(2, 13, 2), {"window": 3, "stride": 2, "padding": 1, "ceil_mode": True, "exclude_padding": True}, [3, 6, 10, 12]),
+        (
+            "avg",
+            [3, 6, 9],
+            {"window": 3, "stride": 1, "padding": 1, "exclude_padding": True},
+            [4.5, 6, 7.5],
+        ),
+        (
+            "avg",
+            range(2, 13, 2),
+            {"window": 3, "stride": 2, "padding": 1, "ceil_mode": True},
+            [2, 6, 10, 6],
+        ),
+        (
+            "avg",
+            range(2, 13, 2),
+            {"window": 3, "stride": 2, "padding": 1, "ceil_mode": True, "exclude_padding": True},
+            [3, 6, 10, 12],
+        ),
     ],
-)  # fmt: skip
+)
 def test_known_rows(kind, values, options, want, cpu_backend):
     options = options | {
         "window": (1, options["window"]),

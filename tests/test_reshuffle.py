@@ -3,7 +3,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import acl_jax as acl
@@ -40,7 +40,6 @@ batches = st.sampled_from([(), (1,), (3,), (2, 2)])
 sizes = st.tuples(st.sampled_from([1, 4, 9]), st.sampled_from([1, 5, 16, 70]))
 
 
-@settings(max_examples=25)
 @given(
     batches,
     sizes,
@@ -57,7 +56,6 @@ def test_space_and_depth(batch, size, channels, block, dtype, layout):
             assert_same(got, want)
 
 
-@settings(max_examples=25)
 @given(batches, sizes, st.integers(1, 4), st.sampled_from([1, 2, 41, 58]), dtypes, layouts)
 def test_channel_shuffle(batch, size, groups, members, dtype, layout):
     x = random((*batch, *size, groups * members), dtype)

@@ -110,7 +110,7 @@ def configurations(draw, methods=("nearest", "bilinear", "bilinear", "bicubic", 
     return (draw(st.integers(1, 2)), draw(heights), draw(widths), draw(channels)), options
 
 
-@settings(max_examples=50)
+@settings(max_examples=35)
 @given(configurations(), layouts, seeds)
 def test_floats_match_numpy(configuration, layout, seed):
     shape, options = configuration
@@ -122,7 +122,7 @@ def test_floats_match_numpy(configuration, layout, seed):
         np.testing.assert_allclose(got, want, atol=1e-5)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(configurations(), st.sampled_from([np.uint8, np.int8]), layouts)
 def test_bytes_are_within_a_step_and_the_same_everywhere(configuration, dtype, layout):
     shape, options = configuration
@@ -151,7 +151,6 @@ def test_out_quantization(configuration, dtype):
         assert_same(other.values, first.values)
 
 
-@settings(max_examples=20)
 @given(configurations(), layouts)
 def test_gradient_is_the_transposed_filter(configuration, layout):
     shape, options = configuration

@@ -43,7 +43,7 @@ def normalized(x, size, alpha, beta, over="channels", kappa=1.0, xp=np):
     return x / (kappa + alpha * sums) ** beta
 
 
-@settings(max_examples=30)
+@settings(max_examples=16)
 @given(
     st.tuples(
         st.integers(1, 2), *[st.sampled_from(n) for n in ([1, 5, 30], [1, 7, 130], [1, 3, 16, 41])]

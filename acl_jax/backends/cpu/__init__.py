@@ -24,13 +24,9 @@ __all__ = [
     "space_batch",
 ]
 from acl_jax.backends.cpu import (
-    pad,
     pool,
     resample,
-    reshuffle,
     response_norm,
-    roi_pool,
-    space_batch,
 )
 
 __all__ = ["pad", "pool", "resample", "reshuffle", "response_norm", "roi_pool", "space_batch"]

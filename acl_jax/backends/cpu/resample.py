@@ -30,10 +30,12 @@ _NARROW_PIXEL_BYTES = 32  # gather shuffles pixels narrower than this
 def weighted_sums(
     call: Call, taps: Sequence[Taps], layout: str, weights: Sequence[np.ndarray] | None = None
 ) -> Any:
-    """Filters the first operand. 8-bit images take `weights` as int32, in fixed point by default."""
+    """Filters the first operand. 8-bit images take int32 `weights`, by default fixed-point."""
     dtype = call.operands[0].dtype
     if weights is None:
-        weights = [np.float32(t.weights) if dtype == np.float32 else t.fixed_point() for t in taps]
+        weights = [
+            t.weights.astype(dtype) if dtype == np.float32 else t.fixed_point() for t in taps
+        ]
     variant = _VARIANTS.index((dtype.name, call.result.dtype.name))
     return separable(call, "resample", variant, taps, weights, layout)
 
@@ -93,7 +95,7 @@ def _runs(taps: Taps) -> Axis:
 
 
 def _phases(taps: Taps) -> Axis:
-    """The picked indices as a run for each position in their period, which may be the whole axis."""
+    """The picked indices as a run for each place in their period, which may be the whole axis."""
     repeats = math.gcd(taps.inputs, taps.outputs)
     period, advance = taps.outputs // repeats, taps.inputs // repeats
     if np.any(taps.first[period:] - taps.first[:-period] != advance):
