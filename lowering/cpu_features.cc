@@ -14,6 +14,7 @@ ACL_EXPORT int acl_cpu_has([[maybe_unused]] const char* feature) {
   if (name == "avx2") return avx2;
   if (name == "avx512") return avx512;
   if (name == "avx512_vbmi") return avx512 && __builtin_cpu_supports("avx512vbmi");
+  if (name == "avx512_vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
 #endif
   return 0;
 }

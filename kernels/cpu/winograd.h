@@ -65,12 +65,13 @@ struct Winograd<4> {
 };
 
 // Applies `transform` down the columns and then along the rows of a square of vectors.
-template <int kIn, int kOut, void (*kTransform)(const Floats*, Floats*), class Get, class Put>
+template <int kIn, int kOut, auto kTransform, class Get, class Put>
 ACL_INLINE void transform_square(const Get& get, const Put& put) {
-  Floats half[kOut][kIn];
+  using V = decltype(get(0, 0));
+  V half[kOut][kIn];
   ACL_UNROLL
   for (int x = 0; x < kIn; ++x) {
-    Floats from[kIn], to[kOut];
+    V from[kIn], to[kOut];
     ACL_UNROLL
     for (int y = 0; y < kIn; ++y) from[y] = get(y, x);
     kTransform(from, to);
@@ -79,7 +80,7 @@ ACL_INLINE void transform_square(const Get& get, const Put& put) {
   }
   ACL_UNROLL
   for (int y = 0; y < kOut; ++y) {
-    Floats to[kOut];
+    V to[kOut];
     kTransform(half[y], to);
     ACL_UNROLL
     for (int x = 0; x < kOut; ++x) put(y, x, to[x]);

@@ -42,7 +42,7 @@ def _convolve(call: Call, problem: Problem) -> Any:
     x, w, bias, residual, _ = call.operands
     weights, phases = w.array, problem.phase_table()
     if problem.filter.is_depthwise:
-        kernel, fields = "depthwise", _depthwise(problem)
+        kernel, fields = "depthwise", depthwise_fields(problem)
     else:
         tile_size, panels = _method(call, problem)
         weights = weights if panels is None else panels
@@ -73,7 +73,7 @@ def _method(call: Call, problem: Problem) -> tuple[int, Any]:
     return tile_size, conv_weights.packed(call, w, problem.filter, tile_size)
 
 
-def _depthwise(problem: Problem) -> dict[str, Any]:
+def depthwise_fields(problem: Problem) -> dict[str, Any]:
     rows, columns = problem.phases()
     work = problem.pixels * problem.output.c * (problem.filter.depth + 8)  # loads and stores count
     pieces = pieces_for_threads(4 * work, threads())
@@ -84,7 +84,9 @@ def _depthwise(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _split(rows: int, most_rows: int, fewest_rows: int, blocks: int, work: int) -> dict[str, int]:
+def split_product(
+    rows: int, most_rows: int, fewest_rows: int, blocks: int, work: int
+) -> dict[str, int]:
     """Cuts a product into items: by rows while each keeps enough of them, and then by blocks."""
     wanted = pieces_for_threads(work, threads())
     pieces = max(ceil_div(rows, most_rows), min(wanted, rows // fewest_rows))
@@ -129,7 +131,7 @@ def _direct(call: Call, problem: Problem, is_packed: bool) -> dict[str, Any]:
         "block_columns": width,
         "chunk_segments": ceil_div(segments, ceil_div(segments, max(1, chunk // depth))),
         "chunk_depth": ceil_div(depth, ceil_div(depth, chunk)),
-        **_split(pixels, most, fewest, blocks, pixels * weights),
+        **split_product(pixels, most, fewest, blocks, pixels * weights),
     }
 
 
@@ -148,5 +150,5 @@ def _winograd(call: Call, problem: Problem, tile_size: int) -> dict[str, Any]:
         "tile_size": tile_size,
         "fetches_weights": weights > _TILES // 2,
         "block_columns": width,
-        **_split(tiles, most, fewest, ceil_div(filter.filters, width), tiles * weights),
+        **split_product(tiles, most, fewest, ceil_div(filter.filters, width), tiles * weights),
     }
