@@ -4,6 +4,7 @@ from acl_jax.backends.cpu import (
     conv,
     conv_weight_adjoint,
     normalize,
+    int8_conv,
     pad,
     reshuffle,
     roi_pool,
@@ -18,6 +19,10 @@ __all__ = [
     "conv",
     "conv_weight_adjoint",
     "normalize",
+__all__ = [
+    "conv",
+    "conv_weight_adjoint",
+    "int8_conv",
     "pad",
     "reshuffle",
     "roi_pool",

@@ -1,0 +1,160 @@
+// The operations on narrow integers that quantized kernels need and the compiler cannot find.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cpu/simd/vector.h"
+
+namespace acl {
+
+using Bytes = Vector<std::uint8_t, kVectorBytes>;
+using Shorts = Vector<std::int16_t, kVectorBytes>;
+using Words = Vector<std::uint32_t, kVectorBytes>;  // for sums that are meant to wrap
+
+// The ways to add a short dot product to each int32 lane; backends/cpu/int8_weights.py chooses.
+// A pair is two int16 values. A quad is four bytes: unsigned inputs and signed weights. Without
+// VNNI, two neighbouring products of a quad must fit int16 together.
+enum Dot : std::int64_t { kPairs, kQuads, kVnniPairs, kVnniQuads };
+
+constexpr bool takes_quads(Dot dot) { return dot == kQuads || dot == kVnniQuads; }
+
+#if defined(ACL_ISA_avx512) || defined(ACL_ISA_avx2)
+
+#if defined(ACL_ISA_avx512)
+#define ACL_X86(name) _mm512_##name
+using Native = __m512i;
+constexpr Dot kLastDot = kVnniQuads;
+#else
+#define ACL_X86(name) _mm256_##name
+using Native = __m256i;
+constexpr Dot kLastDot = kQuads;
+#endif
+
+// GCC 12 warns about the undefined vectors inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
+// The addition is assembly too, or the compiler would regroup it and run out of registers.
+template <Dot kDot>
+ACL_INLINE Ints dot_add(Ints sum, Ints x, Ints w) {
+  if constexpr (kDot == kVnniQuads) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  } else if constexpr (kDot == kVnniPairs) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  } else {
+    if (kDot == kQuads) {
+      x = Ints(ACL_X86(maddubs_epi16)(Native(x), Native(w))), w = splat<Ints>(0x10001);
+    }
+    Ints products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(x), "v"(w));
+  }
+  return sum;
+}
+
+// `count` bytes, each in a lane of its own.
+template <bool kSigned = false>
+ACL_INLINE Ints load_as_ints(const void* source, std::int64_t count) {
+  const auto bytes = load_first<Vector<std::uint8_t, kLanes>>(source, count);
+  __m128i low = {};
+  std::memcpy(&low, &bytes, sizeof bytes);
+  if constexpr (kLanes == 8) low = _mm_cvtsi64_si128(std::int64_t(bytes));
+  return Ints(kSigned ? ACL_X86(cvtepi8_epi32)(low) : ACL_X86(cvtepu8_epi32)(low));
+}
+
+ACL_INLINE Shorts as_shorts(Vector<std::uint8_t, kVectorBytes / 2> bytes) {
+  return Shorts(ACL_X86(cvtepu8_epi16)(Vector<long long, kVectorBytes / 2>(bytes)));
+}
+
+// Ties go to even. The values must be below 2^31; those below -2^31 give the lowest int32.
+ACL_INLINE Ints round_to_ints(Floats x) { return Ints(ACL_X86(cvtps_epi32)(x)); }
+
+// (a * b + 2^30) >> 31.
+ACL_INLINE Ints doubled_high_half(Ints a, Ints b) {
+  using Longs = Vector<std::uint64_t, kVectorBytes>;
+  const auto product = [](Longs x, Longs y) ACL_LAMBDA {
+    return Longs(ACL_X86(mul_epi32)(Native(x), Native(y))) + (1 << 30);
+  };
+  const Longs even = product(Longs(a), Longs(b)), odd = product(Longs(a) >> 32, Longs(b) >> 32);
+  return Ints((even >> 31 & 0xFFFFFFFF) | ((odd + odd) & 0xFFFFFFFF00000000));
+}
+
+// The lanes of four vectors plus `offset`, in order, clipped to [0, 255].
+ACL_INLINE Bytes narrow(const Ints* values, Shorts offset) {
+  const auto half = [&](int i) ACL_LAMBDA {
+    const Native packed = ACL_X86(packs_epi32)(Native(values[i]), Native(values[i + 1]));
+    return ACL_X86(adds_epi16)(packed, Native(offset));
+  };
+  const Native mixed = ACL_X86(packus_epi16)(half(0), half(2));
+#if defined(ACL_ISA_avx512)
+  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return Bytes(_mm512_permutexvar_epi32(Native(order), mixed));
+#else
+  return Bytes(_mm256_permutevar8x32_epi32(mixed, Native(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+#endif
+}
+
+// table[x] in each lane, where each of the 16 `rows` of the table is repeated to fill a vector.
+ACL_INLINE Bytes look_up(const Bytes* rows, Bytes x) {
+  Bytes result = {};
+  ACL_UNROLL
+  for (int row = 0; row < 16; ++row, x -= 16) {
+    const Native lanes = ACL_X86(adds_epu8)(Native(x), Native(splat<Bytes>(0x70)));
+    result |= Bytes(ACL_X86(shuffle_epi8)(Native(rows[row]), lanes));
+  }
+  return result;
+}
+
+#pragma GCC diagnostic pop
+#undef ACL_X86
+
+#else
+
+constexpr Dot kLastDot = kPairs;
+
+template <Dot kDot>
+ACL_INLINE Ints dot_add(Ints sum, Ints x, Ints w) {
+  const auto low = [](Ints v) ACL_LAMBDA { return Ints(Words(v) << 16) >> 16; };
+  return Ints(Words(sum) + Words(low(x) * low(w)) + Words((x >> 16) * (w >> 16)));
+}
+
+template <bool kSigned = false>
+ACL_INLINE Ints load_as_ints(const void* source, std::int64_t count) {
+  using Lane = std::conditional_t<kSigned, std::int8_t, std::uint8_t>;
+  return __builtin_convertvector(load_first<Vector<Lane, kLanes>>(source, count), Ints);
+}
+
+ACL_INLINE Shorts as_shorts(Vector<std::uint8_t, kVectorBytes / 2> bytes) {
+  return __builtin_convertvector(bytes, Shorts);
+}
+
+// Right for values below 2^22; lower ones than its negative are raised to that.
+ACL_INLINE Ints round_to_ints(Floats x) {
+  const Floats lowest = splat<Floats>(-(1 << 22)), shifter = splat<Floats>(3 << 22);
+  return Ints((x < lowest ? lowest : x) + shifter) - Ints(shifter);
+}
+
+ACL_INLINE Ints doubled_high_half(Ints a, Ints b) {
+  for (int i = 0; i < kLanes; ++i) a[i] = (std::int64_t(a[i]) * b[i] + (1 << 30)) >> 31;
+  return a;
+}
+
+ACL_INLINE Bytes narrow(const Ints* values, Shorts offset) {
+  Bytes result;
+  for (int i = 0; i < kVectorBytes; ++i) {
+    result[i] =
+        std::clamp<int>(values[i / kLanes][i % kLanes], -offset[0], 255 - offset[0]) + offset[0];
+  }
+  return result;
+}
+
+ACL_INLINE Bytes look_up(const Bytes* rows, Bytes x) {
+  for (int i = 0; i < kVectorBytes; ++i) x[i] = rows[x[i] >> 4][x[i] & 15];
+  return x;
+}
+
+#endif
+
+}  // namespace acl
