@@ -146,7 +146,8 @@ def test_out_quantization(configuration, dtype):
         functools.partial(acl.resize, out_quantization=target, **options), x
     )
     assert first.quantization == target
-    assert np.abs(np.asarray(first.values) - want).max() < 1
+    error = np.abs(np.asarray(first.values) - want).max() * target.scale
+    assert error < (target.scale + x.quantization.scale) / 2
     for other in others:
         assert_same(other.values, first.values)
 

@@ -59,8 +59,9 @@ def resize(
       `antialias` they widen as the image shrinks, and weigh only the pixels inside it.
     - `"area"` is the mean of the pixels that an output touches.
 
-    Integers are rounded and saturated. For 8-bit ones the weights have 11 bits: the result is
-    within one step of the real value, and the same on every back end.
+    Integers are rounded and saturated. 8-bit results are the same on every back end, because their
+    weights have 11 bits. That adds less than half a step of `x` to the error of rounding, unless
+    an output averages several hundred pixels along one side; convert such images to floats.
     """
     source, layout = unpack("x", x), parse_layout(layout)
     require_image(source.shape, layout)
