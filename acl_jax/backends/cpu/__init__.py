@@ -1,6 +1,6 @@
 """The `cpu` back end: plans for the SIMD kernels in `kernels/cpu`. One module per family."""
 
-from acl_jax.backends.cpu import (
+from acl_jax.backends.cpu import (  # noqa: F401  (each registers its planners)
     conv,
     conv_weight_adjoint,
     int8_conv,
