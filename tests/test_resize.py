@@ -219,6 +219,14 @@ def test_other_dtypes(dtype, tolerance, x64):
     assert_close(got, resized(x, **options), tolerance)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.uint8, 1 / 255)])
+def test_shrinking_a_deep_view(dtype, tolerance):
+    x = random((2, 13, 90, 40), dtype)
+    view = acl.sub_tensor(x, (0, 1, 0, 5), (2, 12, 90, 32))
+    for got in everywhere(functools.partial(acl.resize, size=(5, 37)), view):
+        assert_close(got, resized(x[:, 1:, :, 5:37], (5, 37), method="bilinear"), tolerance)
+
+
 def test_a_traced_constant_has_a_gradient():
     gradient = jax.grad(lambda c: acl.resize(row([1, 2]), (1, 4), constant_values=c).sum())
     assert jax.jit(gradient)(3.0) == 0.5

@@ -275,6 +275,10 @@ class Separable {
       both_at_once(taps, row_taps(after(row), tile).first - taps.first, tile, staged);
       return write_line(to, staged, tile.columns * channels);
     }
+    if (plan_.method == kChannels && taps.count == 2 && channels % kWide == 0 &&
+        tile.columns * plan_.column_taps <= tile.inputs.count) {
+      return unshared(taps, tile, to);
+    }
     const bool is_dense = plan_.source.w_stride == channels;
     for (Index x = 0; x < (is_dense ? 1 : tile.inputs.count); ++x) {
       Taps<In> part = taps;
@@ -302,6 +306,25 @@ class Separable {
                          [=](Index x, Index i, Wide sums) ACL_INLINE_LAMBDA {
                            Reduction::write(to + x * step + i, sums, channels - i);
                          });
+  }
+
+  // Two rows whose columns no outputs share need no line, so reads and writes stream together.
+  __attribute__((noinline)) void unshared(Taps<In> taps, const Tile& tile, Out* to) const {
+    const Index channels = tile.channels, from_step = plan_.source.w_stride,
+                to_step = plan_.result.w_stride;
+    const Weight upper = taps.weights[0], lower = taps.weights[1];
+    each_column(tile, [=](Index x, Index first, auto count, const Weight* given) ACL_INLINE_LAMBDA {
+      Weight held[4];
+      const Weight* weights = held_if_few<1>(count, given, held);
+      for (Index i = 0; i < channels; i += kWide) {
+        const auto column = [&](Index k) ACL_INLINE_LAMBDA {
+          const In* from = taps.first + (first + k) * from_step + i;
+          const Wide sum = Reduction::first(Reduction::template read<Wide>(from), upper);
+          return Reduction::next(sum, Reduction::template read<Wide>(from + taps.step), lower);
+        };
+        Reduction::write(to + x * to_step + i, reduced<Wide>(count, weights, column), kWide);
+      }
+    });
   }
 
   // Each store spills into the next pixel, which the next store puts right.
