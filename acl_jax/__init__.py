@@ -6,6 +6,8 @@ from acl_jax.core.validate import Status, validate
 from acl_jax.errors import BackendError, ValidationError
 from acl_jax.graph.accelerate import accelerate
 from acl_jax.graph.explain import explain
+from acl_jax.graph.int8.calibrate import calibrate
+from acl_jax.graph.int8.calibration import Calibration
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.boxes import all_anchors, box_transform
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
@@ -32,6 +34,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "BackendError",
+    "Calibration",
     "Device",
     "QTensor",
     "QuantizationInfo",
@@ -47,6 +50,7 @@ __all__ = [
     "batch_norm",
     "batch_to_space",
     "box_transform",
+    "calibrate",
     "channel_shuffle",
     "conv2d",
     "conv2d_transpose",

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -14,6 +14,8 @@ from jax.extend.core import jaxpr_as_fun
 
 from acl_jax.core.backend import Choice, choose, use_backend
 from acl_jax.errors import ValidationError
+from acl_jax.graph.int8.calibration import Calibration
+from acl_jax.graph.int8.rewrite import in_int8, parse_keep_float
 from acl_jax.graph.ir import Graph
 from acl_jax.graph.layers import has_layers
 from acl_jax.graph.pipeline import optimized
@@ -30,6 +32,8 @@ class Settings:
 
     fn: Callable[..., Any]
     backend: str | None = None
+    calibration: Calibration | None = None
+    keep_float: frozenset[str] = frozenset()
 
     def choice(self) -> Choice:
         return choose(self.backend).lenient()
@@ -39,6 +43,8 @@ class Settings:
             return trace(self.fn, args, kwargs)
 
     def graph(self, traced: Traced) -> Graph:
+        if self.calibration:
+            return in_int8(traced.graph(), self.calibration, self.keep_float)
         return optimized(traced.graph())
 
 
@@ -46,16 +52,25 @@ _accelerated: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictiona
 
 
 @entry_point
-def accelerate(fn: Callable[_P, _R], *, backend: str | None = None) -> Callable[_P, _R]:
+def accelerate(
+    fn: Callable[_P, _R],
+    *,
+    backend: str | None = None,
+    calibration: Calibration | None = None,
+    keep_float: str | Iterable[str] = (),
+) -> Callable[_P, _R]:
     """`fn`, with its convolutions, dense layers, pooling, resizing and padding on our kernels.
 
     The result takes the same arguments and has the same derivatives; wrap it in `jax.jit`. Array
     arguments are traced and all others are static. Weights that `fn` closes over are folded and
     packed once per compilation. Whatever is not recognized is left to XLA: `explain` shows which
     is which.
+
+    With a `calibration` from `calibrate`, layers run in int8 and have no derivatives. Those that
+    `keep_float` names, as `explain` does, stay in float32.
     """
     require_callable(fn)
-    settings = Settings(fn, backend)
+    settings = Settings(fn, backend, calibration, parse_keep_float(calibration, keep_float))
     settings.choice()  # a bad name is refused now
 
     @functools.wraps(fn, updated=())
@@ -63,6 +78,8 @@ def accelerate(fn: Callable[_P, _R], *, backend: str | None = None) -> Callable[
         traced = settings.trace(args, kwargs)
         if traced.has_fixed_shapes() and has_layers(graph := settings.graph(traced)):
             return traced.finish(graph.run(traced.arrays, settings.choice()))
+        if calibration and not traced.has_fixed_shapes():
+            raise ValidationError("accelerate: int8 needs fixed shapes, but these are symbolic")
         return traced.finish(jaxpr_as_fun(traced.jaxpr)(*traced.arrays))
 
     if jax.tree.structure(fn) != jax.tree.structure(0):

@@ -16,7 +16,7 @@ from acl_jax.core.lowering import outline
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
 from acl_jax.graph.ir import Graph, Node, Value
-from acl_jax.graph.layers import Concatenation, Convolution, Layer, has_layers
+from acl_jax.graph.layers import Concatenation, Layer, has_layers
 from acl_jax.graph.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
 from acl_jax.graph.regions import CUSTOM_DERIVATIVES, opened
 from acl_jax.tensor.arguments import entry_point
@@ -39,6 +39,7 @@ class LayerRow:
     kernel: str
     scope: str
     note: str
+    error: float | None = None  # of an int8 layer, as in `Calibration.errors`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,14 +62,22 @@ class Report:
 
     def __repr__(self) -> str:
         layers = [
-            (r.name, r.computes, "x".join(map(str, r.shape)), r.kernel, r.scope, r.note)
+            (
+                r.name,
+                r.computes,
+                "x".join(map(str, r.shape)),
+                r.kernel,
+                _percent(r.error),
+                r.scope,
+                r.note,
+            )
             for r in self.layers
         ]
         left = [
             (r.primitive, str(r.count), f"{r.elements:,}", r.scope, r.reason) for r in self.left
         ]
         sections = [
-            _table(("Layer", "Computes", "Result", "Kernel", "Scope", "Note"), layers)
+            _table(("Layer", "Computes", "Result", "Kernel", "Error", "Scope", "Note"), layers)
             or "Nothing was replaced.",
             _table(("Left in XLA", "Count", "Elements", "Largest in", "Why"), left)
             or "Nothing was left in XLA.",
@@ -98,11 +107,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise ValidationError("the arguments have symbolic shapes; give fixed ones")
     nodes = list(_working_nodes(settings.graph(traced)))
     ours = [node for node in nodes if isinstance(node.op, Layer) or node.kind.startswith("acl_")]
-    weights = {node.inputs[1] for node in ours if isinstance(node.op, Convolution)}
+    weights = {node.inputs[1] for node in ours if node.kind in ("conv", "dense")}
     return Report(
         tuple(_layer_row(node, settings.choice()) for node in ours),
         _xla_rows([node for node in nodes if node not in ours and node.kind not in _FREE]),
-        packed_bytes=sum(4 * w.size for w in weights if w.known),
+        packed_bytes=sum(w.dtype.itemsize * w.size for w in weights if w.known),
         repacked_bytes=sum(4 * w.size for w in weights if not w.known),
     )
 
@@ -131,7 +140,8 @@ def _layer_row(node: Node, backend: Choice) -> LayerRow:
     choices = [_kernel(*call) for call in calls]
     kernels = ", ".join(dict.fromkeys(kernel for kernel, _ in choices))
     notes = "; ".join(filter(None, dict.fromkeys([node.note, *(note for _, note in choices)])))
-    return LayerRow(node.name, computes, node.output.shape, kernels, str(node.origin.scope), notes)
+    scope, error = str(node.origin.scope), getattr(node.op, "error", None)
+    return LayerRow(node.name, computes, node.output.shape, kernels, scope, notes, error)
 
 
 def _calls(node: Node, backend: Choice) -> list[tuple[Invocation, Sequence[Any]]]:
@@ -185,6 +195,10 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
+
+
+def _percent(error: float | None) -> str:
+    return "" if error is None else f"{error:.1%}"
 
 
 def _size(count: int) -> str:

@@ -21,9 +21,9 @@ class _Arrays:
 
     def __init__(self, tree: Any) -> None:
         leaves, self._structure = jax.tree.flatten(tree)
-        self._is_array = [_is_array(leaf) for leaf in leaves]
-        self._static = [None if _is_array(leaf) else leaf for leaf in leaves]
-        self.arrays = [leaf for leaf in leaves if _is_array(leaf)]
+        self._is_array = [is_array(leaf) for leaf in leaves]
+        self._static = [None if is_array(leaf) else leaf for leaf in leaves]
+        self.arrays = [leaf for leaf in leaves if is_array(leaf)]
 
     def rebuilt(self, arrays: Sequence[Any]) -> Any:
         given = iter(arrays)
@@ -33,7 +33,7 @@ class _Arrays:
         )
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     if isinstance(leaf, (np.ndarray, np.generic)):
         return leaf.dtype.kind not in "OSU"
     return isinstance(leaf, (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct))

@@ -1,0 +1,1 @@
+"""Whole models in 8 bits: `calibrate` measures a float graph, and `rewrite` converts it."""

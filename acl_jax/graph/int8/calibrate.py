@@ -1,0 +1,150 @@
+"""`calibrate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from acl_jax.errors import ValidationError
+from acl_jax.graph.accelerate import Settings, require_callable, settings_of
+from acl_jax.graph.int8.calibration import Calibration, LayerRecord, rounded
+from acl_jax.graph.int8.model import Model, activation_name, signature
+from acl_jax.graph.int8.observation import Observation, Observer, layer_errors, observer
+from acl_jax.graph.ir import Node
+from acl_jax.graph.tracing import is_array
+from acl_jax.tensor.arguments import entry_point, flag, is_traced
+
+_PROGRAMS_KEPT = 2  # each holds packed weights; two serve a full batch and a short one
+
+
+@entry_point
+def calibrate(
+    fn: Callable[..., Any], batches: Iterable[Any], *, progress: bool = True
+) -> Calibration:
+    """Measures `fn` on typical inputs, so that `accelerate(fn, calibration=...)` can run in int8.
+
+    `fn` closes over its weights. Each batch is a tuple of its arguments, or its only argument.
+    Batches are read once and not kept, and may differ in size. `progress` goes to standard error.
+    """
+    require_callable(fn)
+    if (
+        not isinstance(batches, Iterable)
+        or isinstance(batches, (str, Mapping))
+        or is_array(batches)
+    ):
+        raise ValidationError(
+            "batches must be an iterable of argument tuples, such as [(images,)]; "
+            f"got {type(batches).__name__}"
+        )
+    stream = _Stream(settings_of(fn))
+    with _Progress(flag("progress", progress), batches) as report:
+        for batch in batches:
+            stream.add(tuple(batch) if type(batch) in (tuple, list) else (batch,))
+            report.counted(stream.batches)
+        return stream.calibration()
+
+
+class _Stream:
+    def __init__(self, settings: Settings) -> None:
+        self.batches = 0
+        self._settings = settings
+        self._programs: list[tuple[Any, Model, Observer]] = []
+        self._totals: dict[str, Observation] = {}
+        self._latest: tuple[Model, list[Any]] | None = None
+
+    def add(self, arguments: tuple[Any, ...]) -> None:
+        self.batches += 1
+        arrays = list(filter(is_array, jax.tree.leaves(arguments)))
+        if is_traced(arrays) or any(isinstance(a, jax.ShapeDtypeStruct) for a in arrays):
+            raise ValidationError("batches must hold real values; call calibrate outside jax.jit")
+        if not arrays:
+            kinds = ", ".join(type(argument).__name__ for argument in arguments)
+            raise ValidationError(f"batch {self.batches} has no NumPy or JAX array; got ({kinds})")
+        if not any(array.size for array in arrays):
+            return
+        model, observe = self._program(arguments)
+        observed = observe(arrays)
+        for name in model.layers:
+            if not all(summary.is_finite() for summary in observed[name].tensors.values()):
+                raise ValidationError(
+                    f"batch {self.batches} gives NaN or infinity at {name}; "
+                    "check that batch and the weights"
+                )
+            total = self._totals.get(name)
+            self._totals[name] = total.merged(observed[name]) if total else observed[name]
+        self._latest = model, arrays
+
+    def _program(self, arguments: tuple[Any, ...]) -> tuple[Model, Observer]:
+        leaves, structure = jax.tree.flatten(arguments)
+        key = structure, [jax.typeof(leaf) if is_array(leaf) else leaf for leaf in leaves]
+        for known_key, model, observe in self._programs:
+            if known_key == key:
+                return model, observe
+        model = Model.of(self._settings.trace(arguments, {}).graph())
+        if self._latest and model.fingerprint() != self._latest[0].fingerprint():
+            raise ValidationError(
+                f"batch {self.batches} runs other layers than the batches before it; "
+                "calibrate each variant of the model separately"
+            )
+        observe = observer(model, self._settings.choice())
+        self._programs = [(key, model, observe), *self._programs][:_PROGRAMS_KEPT]
+        return model, observe
+
+    def calibration(self) -> Calibration:
+        if self._latest is None:
+            raise ValidationError("batches is empty; give at least one batch of typical inputs")
+        self._programs.clear()
+        model, arrays = self._latest
+        records = {name: _record(node, self._totals[name]) for name, node in model.layers.items()}
+        for name, error in layer_errors(model, records, arrays, self._settings.choice()).items():
+            records[name] = dataclasses.replace(records[name], error=rounded(error)[0])
+        return Calibration(model.fingerprint(), self.batches, records)
+
+
+def _record(node: Node, seen: Observation) -> LayerRecord:
+    output, sums = seen.tensors.get("output"), seen.tensors.get("before_activation")
+    return LayerRecord(
+        signature(node),
+        seen.tensors["input"].range(),
+        rounded(np.divide(seen.tap_sums, seen.pixels)),
+        activation_name(node),
+        node.inputs[3] is not None,
+        output.range() if output else None,
+        sums.extremes() if sums else None,
+    )
+
+
+class _Progress:
+    """One line that is redrawn on a terminal, and a line every few seconds in a log."""
+
+    def __init__(self, is_shown: bool, batches: Iterable[Any]) -> None:
+        self._is_shown, self._redraws = is_shown, is_shown and sys.stderr.isatty()
+        self._total = f" of {total}" if (total := operator.length_hint(batches)) else ""
+        self._start = self._last = time.monotonic()
+        self._count = 0
+
+    def __enter__(self) -> _Progress:
+        return self
+
+    def counted(self, count: int) -> None:
+        self._count, now = count, time.monotonic()
+        if count == 1 or now - self._last > (0.1 if self._redraws else 5):
+            self._last = now
+            self._show("", "\r" if self._redraws else "\n")
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        if self._count:
+            self._show(", stopped" if error else ", done", "\n")
+
+    def _show(self, state: str, end: str) -> None:
+        if self._is_shown:
+            seconds = time.monotonic() - self._start
+            line = f"calibrate: batch {self._count}{self._total}, {seconds:.0f} s{state}"
+            print(line, end=end, file=sys.stderr, flush=True)

@@ -1,0 +1,151 @@
+"""What `calibrate` learned about a model, and the file that holds it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from acl_jax.errors import ValidationError
+from acl_jax.storage import write_atomically
+from acl_jax.tensor.arguments import entry_point
+
+FORMAT = "acl_jax calibration"
+VERSION = 1
+
+
+def rounded(values: Any) -> tuple[float, ...]:
+    """To the five digits that are stored, so that a saved calibration computes the same bits."""
+    return tuple(float(f"{value:.5g}") + 0.0 for value in np.ravel(values).tolist())
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The values that a tensor's 256 steps should span. It always holds zero."""
+
+    low: float
+    high: float
+    shares: tuple[float, ...] = ()  # the part of it that each channel needs; empty for all of it
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerRecord:
+    weights: tuple[float, ...]  # a signature, which tells these weights from others
+    input: Range
+    input_means: tuple[float, ...]  # of what each tap meets: [height, width, channels, groups]
+    activation: str
+    has_residual: bool
+    output: Range | None  # None if the layer must give floats
+    before_activation: Range | None  # for an activation that becomes a table
+    error: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Calibration:
+    """The measurements that let `accelerate` run one model in int8. `calibrate` makes them."""
+
+    fingerprint: str
+    batches: int
+    layers: Mapping[str, LayerRecord] = dataclasses.field(hash=False)
+
+    @property
+    def errors(self) -> dict[str, float]:
+        """What int8 costs in each layer alone, as a fraction of its result's RMS. Worst first."""
+        worst_first = sorted(self.layers, key=lambda name: -self.layers[name].error)
+        return {name: self.layers[name].error for name in worst_first}
+
+    def __repr__(self) -> str:
+        worst = ", ".join(f"{name} {error:.1%}" for name, error in list(self.errors.items())[:3])
+        return f"<Calibration of {len(self.layers)} layers; largest errors: {worst}>"
+
+    @entry_point
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes JSON. If that fails, a file that was already there is left as it was."""
+        fields = {"format": FORMAT, "version": VERSION, "checksum": self._checksum()}
+        fields |= {"fingerprint": self.fingerprint, "batches": self.batches}
+        head = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in fields.items())
+        rows = ",\n".join(f'  "{name}": {_json(layer)}' for name, layer in self.layers.items())
+        try:
+            write_atomically(_path(path), f'{{\n{head} "layers": {{\n{rows}\n }}\n}}\n'.encode())
+        except OSError as error:  # which would name the temporary file
+            raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+
+    @classmethod
+    @entry_point
+    def load(cls, path: str | os.PathLike[str]) -> Calibration:
+        """Reads what `save` wrote. `accelerate` checks that it belongs to the model."""
+        data = _path(path).read_bytes()
+        try:
+            fields = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise _damaged(path, f"it is not valid JSON: {error}") from None
+        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+            raise ValidationError(f'{path} is not a calibration: its "format" is not "{FORMAT}"')
+        version = fields.get("version")
+        if isinstance(version, (int, float)) and version > VERSION:
+            raise ValidationError(
+                f"{path} has format version {version}, which is newer than the {VERSION} that "
+                "this acl_jax reads; upgrade acl_jax, or run acl.calibrate again"
+            )
+        try:
+            return cls._parsed(fields)
+        except KeyError as error:
+            raise _damaged(path, f"{error} is missing") from None
+        except (ValueError, TypeError, AttributeError, OverflowError) as error:
+            raise _damaged(path, str(error)) from None
+
+    @classmethod
+    def _parsed(cls, fields: dict[str, Any]) -> Calibration:
+        if fields["version"] != VERSION:
+            raise ValueError(f"there is no format version {fields['version']!r}")
+        layers = {name: _layer(layer) for name, layer in fields["layers"].items()}
+        calibration = cls(str(fields["fingerprint"]), int(fields["batches"]), layers)
+        if calibration._checksum() != fields["checksum"]:
+            raise ValueError("its values do not match its checksum")
+        return calibration
+
+    def _checksum(self) -> str:
+        """Of the values and not of the text, which an editor may lay out differently."""
+        layers = sorted((name, _json(layer)) for name, layer in self.layers.items())
+        return digest([self.fingerprint, self.batches, layers])
+
+
+def digest(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise ValidationError(f"path must be a string or a Path, got {type(path).__name__}")
+    return Path(path)
+
+
+def _damaged(path: Any, reason: str) -> ValidationError:
+    return ValidationError(f"{path} is damaged ({reason}); restore it, or run acl.calibrate again")
+
+
+def _json(layer: LayerRecord) -> str:
+    return json.dumps(layer, default=vars, separators=(",", ":"))
+
+
+def _layer(fields: dict[str, Any]) -> LayerRecord:
+    return LayerRecord(
+        rounded(fields["weights"]),
+        _range(fields["input"]),
+        rounded(fields["input_means"]),
+        str(fields["activation"]),
+        bool(fields["has_residual"]),
+        fields["output"] and _range(fields["output"]),
+        fields["before_activation"] and _range(fields["before_activation"]),
+        float(fields["error"]),
+    )
+
+
+def _range(fields: dict[str, Any]) -> Range:
+    return Range(float(fields["low"]), float(fields["high"]), rounded(fields["shares"]))

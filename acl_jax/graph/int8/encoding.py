@@ -1,0 +1,78 @@
+"""How one activation tensor is stored in bytes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from acl_jax.errors import ValidationError
+from acl_jax.graph.int8.calibration import Range
+from acl_jax.ops.quantize import dequantize_values, quantize_values
+from acl_jax.tensor.quantization import QuantizationInfo
+
+_DEAD = 1e-9  # a narrower range is taken to be a tensor of zeros
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoding:
+    """`real = shares[channel] * scale * (stored - zero_point)`, in uint8, which x86 prefers.
+
+    Kernels know only the one scale. The shares cost nothing, because they are folded into the
+    weights of the layer that writes the tensor and of those that read it. They keep a few loud
+    channels from taking all the steps.
+    """
+
+    quantization: QuantizationInfo
+    shares: Any = 1.0
+
+    @classmethod
+    def spanning(cls, low: float, high: float) -> Encoding:
+        scale = (high - low if high - low > _DEAD else 1) / 255
+        return cls(QuantizationInfo(scale, round(-low / scale), np.uint8))
+
+    @classmethod
+    def covering(
+        cls, ranges: Sequence[Range], bounds: tuple[float, float], per_channel: bool
+    ) -> Encoding:
+        """For a tensor that is known to lie within `bounds`."""
+        low = max(min(each.low for each in ranges), min(bounds[0], 0))
+        high = min(max(each.high for each in ranges), max(bounds[1], 0))
+        whole = cls.spanning(low, high)
+        if not per_channel or not all(each.shares for each in ranges):
+            return whole
+        shares = np.max([each.shares for each in ranges], 0).astype(np.float32)
+        return cls(whole.quantization, shares)
+
+
+def quantize(x: jax.Array, *, encoding: Encoding) -> jax.Array:
+    steps = without_derivative(x) * _against(x, 1 / encoding.shares)
+    return quantize_values(steps, encoding.quantization)
+
+
+def dequantize(stored: jax.Array, *, encoding: Encoding, dtype: Any) -> jax.Array:
+    real = dequantize_values(stored, encoding.quantization)
+    return (real * _against(real, encoding.shares)).astype(dtype)
+
+
+def _against(x: jax.Array, factors: Any) -> jax.Array:
+    return jnp.asarray(np.reshape(factors, (1,) * (x.ndim - 1) + (-1,)), jnp.float32)
+
+
+@jax.custom_jvp
+def without_derivative(x: jax.Array) -> jax.Array:
+    """Rounding has a slope of zero, which would pass for a gradient."""
+    return x
+
+
+@without_derivative.defjvp
+def _refuse(primals: Any, tangents: Any) -> Any:
+    raise ValidationError(
+        "accelerate: a function with a calibration runs in int8, which has no derivative. "
+        "Differentiate acl.accelerate(fn) without the calibration, or put jax.lax.stop_gradient "
+        "on its arguments to train only what follows it"
+    )

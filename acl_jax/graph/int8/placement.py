@@ -1,0 +1,115 @@
+"""Decides which tensors are stored in bytes, and in what encoding.
+
+A tensor stays in bytes from the layer that writes it, through nodes that only move, pick or
+average values, to the layers that read it. All tensors on such a path share one encoding.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+
+from acl_jax.graph.int8.calibration import LayerRecord
+from acl_jax.graph.int8.encoding import Encoding
+from acl_jax.graph.int8.model import ends_as_recorded
+from acl_jax.graph.ir import Graph, Node, Value
+from acl_jax.graph.layers import Pad, Pool, Resample
+from acl_jax.graph.primitives import NUMPY_MOVEMENT
+from acl_jax.tensor.taps import Taps
+
+_UNBOUNDED = (-math.inf, math.inf)
+
+
+class Placement:
+    """`stored` tensors are written in bytes. The other keys of `encodings` are quantized."""
+
+    def __init__(self, graph: Graph, records: Mapping[Node, LayerRecord]) -> None:
+        self._records, self._producers, self._users = records, graph.producers(), graph.users()
+        self.stored = _stored(graph, records)
+        self.encodings: dict[Value, Encoding] = {}
+        for value in [*self.stored, *(node.inputs[0] for node in records)]:
+            if value not in self.encodings:
+                path = self._connected(value)
+                self.encodings |= dict.fromkeys(path, self._encoding(path))
+
+    def _is_carrier(self, node: Node | None) -> bool:
+        if node is None or node in self._records:
+            return False
+        return not self.stored.isdisjoint(node.outputs)
+
+    def _connected(self, start: Value) -> set[Value]:
+        found, pending = {start}, collections.deque([start])
+        while pending:
+            value = pending.pop()
+            for node in (self._producers.get(value), *self._users[value]):
+                if node and self._is_carrier(node):
+                    pending += {*node.inputs, node.output} - found
+                    found |= {*node.inputs, node.output}
+        return found
+
+    def _encoding(self, path: set[Value]) -> Encoding:
+        producers = [self._producers[value] for value in path & self.stored]
+        writers = [node for node in producers if node in self._records]
+        users = [n for value in path for n in self._users[value] if n and n in self._records]
+        ranges = [self._records[node].input for node in users if node.inputs[0] in path]
+        ranges += filter(None, (self._records[node].output for node in writers))
+        lows, highs = zip(*map(_bounds, writers), strict=True) if writers else zip(_UNBOUNDED)
+        is_added = bool(writers) and any(node.inputs[3] in path for node in users)
+        per_channel = not is_added and all(
+            _takes_shares(node) if node in writers else _keeps_channels(node) for node in producers
+        )
+        return Encoding.covering(ranges, (min(lows), max(highs)), per_channel)
+
+
+def _stored(graph: Graph, records: Mapping[Node, LayerRecord]) -> set[Value]:
+    """The tensors that can be in bytes from their source on, and that a layer wants so."""
+    possible: set[Value] = set()
+    for node in graph.nodes:
+        if node in records:
+            if ends_as_recorded(node, records[node]):
+                possible.add(node.output)
+        elif _can_carry(node) and possible.issuperset(node.inputs):
+            possible.add(node.output)
+    wanted: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node in records:
+            wanted |= possible & {node.inputs[0], node.inputs[3]}
+        elif not wanted.isdisjoint(node.outputs):
+            wanted.update(node.inputs)
+    return wanted
+
+
+def _can_carry(node: Node) -> bool:
+    """Whether the node means the same on stored integers as on real values."""
+    if isinstance(node.op, Resample):
+        return all(map(_is_average, filter(None, node.op.taps)))
+    if isinstance(node.op, Pad):
+        return node.op.fill == 0
+    if node.kind == "convert_element_type":
+        return bool(jnp.issubdtype(node.output.dtype, jnp.floating))
+    return isinstance(node.op, Pool) or node.kind in NUMPY_MOVEMENT
+
+
+def _is_average(taps: Taps) -> bool:
+    return bool(taps.weights.min() >= 0 and np.allclose(taps.weights.sum(1), 1, atol=1e-4))
+
+
+def _keeps_channels(node: Node) -> bool:
+    if isinstance(node.op, (Pool, Pad, Resample)):
+        return node.output.ndim - 1 not in node.op.axes
+    return node.kind == "convert_element_type"
+
+
+def _bounds(node: Node) -> tuple[float, float]:
+    return (node.op.activation and node.op.activation.bounds) or _UNBOUNDED
+
+
+def _takes_shares(node: Node) -> bool:
+    """Whether the layer's ending commutes with a factor for each channel."""
+    function, (low, high) = node.op.activation, _bounds(node)
+    is_clamp = function is None or function.bounds is not None
+    return is_clamp and low <= 0 <= high and node.inputs[3] is None

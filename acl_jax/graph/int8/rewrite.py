@@ -1,0 +1,128 @@
+"""Rewrites a float graph to run in 8 bits."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from acl_jax.errors import ValidationError
+from acl_jax.graph.builder import Builder
+from acl_jax.graph.int8.calibration import Calibration, LayerRecord
+from acl_jax.graph.int8.encoding import dequantize, quantize
+from acl_jax.graph.int8.layer import converted
+from acl_jax.graph.int8.model import Model, has_fixed_bias
+from acl_jax.graph.int8.placement import Placement
+from acl_jax.graph.ir import Equation, Graph, Node, Value
+from acl_jax.graph.layers import Convolution, Pad, Pool
+from acl_jax.graph.pipeline import PLACING, optimized, rewritten
+from acl_jax.tensor.output_stage import only_zero_point
+
+
+def parse_keep_float(calibration: Any, keep_float: Any) -> frozenset[str]:
+    """Checks both of `accelerate`'s arguments."""
+    if calibration is not None and not isinstance(calibration, Calibration):
+        raise ValidationError(
+            "calibration must come from acl.calibrate(fn, batches) or acl.Calibration.load(path); "
+            f"got {type(calibration).__name__}"
+        )
+    is_many = isinstance(keep_float, Iterable) and not isinstance(keep_float, str)
+    names = list(keep_float) if is_many else [keep_float]
+    for name in names:
+        if calibration is None:
+            raise ValidationError("keep_float needs a calibration; without one all is float")
+        if not isinstance(name, str) or name not in calibration.layers:
+            raise ValidationError(
+                f"keep_float has {name!r}, but takes names of layers as acl.explain shows them: "
+                + ", ".join(calibration.layers)
+            )
+    return frozenset(names)
+
+
+def in_int8(read: Graph, calibration: Calibration, keep_float: Collection[str]) -> Graph:
+    """Takes the place of `optimized`."""
+    if read.inputs and not any(value.size for value in read.inputs):
+        return optimized(read)  # an empty batch has no layers to recognize the model by
+    model = Model.of(read)
+    model.require_match(calibration)
+    chosen = {name: node for name, node in model.layers.items() if name not in keep_float}
+    records = {node: calibration.layers[name] for name, node in chosen.items()}
+    builder = Int8Builder(model.graph, records)
+    for node in builder.visit(model.graph):
+        if node in records:
+            builder.deliver(node.output, builder.layer(node))
+        elif not builder.placement.stored.isdisjoint(node.outputs):
+            builder.deliver(node.output, builder.carried(node))
+        elif isinstance(node.op, Convolution):
+            reason = "keep_float names it" if node.name in keep_float else "its weights are traced"
+            builder.keep(node.replace(note=f"float, since {reason}"))
+        else:
+            builder.keep(node)
+    return rewritten(builder.finish(model.graph.inputs, model.graph.outputs), PLACING)
+
+
+class Int8Builder(Builder):
+    """Keeps each tensor in both forms. The form that nothing reads is pruned."""
+
+    def __init__(self, graph: Graph, records: Mapping[Node, LayerRecord]) -> None:
+        super().__init__()
+        self.records, self.placement = records, Placement(graph, records)
+        self._bytes: dict[Value, Value] = {}
+
+    def as_bytes(self, value: Value) -> Value:
+        if value not in self._bytes:
+            op = Equation(quantize, {"encoding": self.placement.encodings[value]})
+            note = "floats enter an int8 layer"
+            self._bytes[value] = self.add(op, [value], value.shape, np.uint8, note=note)
+        return self._bytes[value]
+
+    def as_floats(self, original: Value, result: Value) -> Value:
+        if original not in self.placement.stored:
+            return result
+        params = {"encoding": self.placement.encodings[original], "dtype": original.dtype}
+        op, note = Equation(dequantize, params), "an int8 result is read as floats"
+        return self.add(op, [result], original.shape, original.dtype, note=note)
+
+    def deliver(self, original: Value, result: Value) -> None:
+        if original in self.placement.stored:
+            self._bytes[original] = result
+        self.replace(original, self.as_floats(original, result))
+
+    def layer(self, node: Node) -> Value:
+        (x, _, bias, residual, *_), placement = node.inputs, self.placement
+        added, result = (
+            placement.encodings[value] if value in placement.stored else None
+            for value in (residual, node.output)
+        )
+        if not has_fixed_bias(node):
+            shape = node.output.shape
+            bias = self.broadcast(self.reshape(bias, (1,) * (len(shape) - 1) + shape[-1:]), shape)
+            residual, added = self.arithmetic(lax.add, residual, bias) if residual else bias, None
+        op, *weights = converted(node, self.records[node], placement.encodings[x], added, result)
+        inputs = self.as_bytes(x), *weights, self.as_bytes(residual) if added else residual
+        return self._changed(node, op, inputs, np.uint8 if result else np.float32)
+
+    def carried(self, node: Node) -> Value:
+        op, inputs = node.op, [self.as_bytes(value) for value in node.inputs]
+        zero = only_zero_point(self.placement.encodings[node.output].quantization)
+        if node.kind == "convert_element_type":
+            return inputs[0]
+        if isinstance(op, Pad) and op.mode == "constant":
+            op = dataclasses.replace(op, fill=zero)
+        elif isinstance(op, Pool) and zero and _counts_padding(op):
+            shape = np.add(inputs[0].shape, np.sum(op.padding, 1)).tolist()
+            inputs = [self.add(Pad(op.padding, "constant", zero), inputs, shape)]
+            op = dataclasses.replace(op, padding=((0, 0),) * len(shape))
+        return self._changed(node, op, inputs, np.uint8)
+
+    def _changed(self, node: Node, op: Any, inputs: Iterable[Any], dtype: Any) -> Value:
+        result = Value(node.output.shape, np.dtype(dtype), node.output.sharded)
+        self.keep(node.replace(op=op, inputs=tuple(inputs), outputs=(result,)))
+        return result
+
+
+def _counts_padding(pool: Pool) -> bool:
+    return pool.reduction == "avg" and not pool.exclude_padding and bool(np.any(pool.padding))
