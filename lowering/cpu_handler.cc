@@ -1,7 +1,9 @@
 // The custom call that runs a CPU kernel on XLA's buffers and thread pool.
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "lowering/held.h"
 #include "lowering/pages.h"
 #include "lowering/scheduler.h"
 #include "xla/ffi/api/ffi.h"
@@ -19,7 +21,7 @@ const Kernel* libraries[kInstructionSets];
 // What backends/cpu/launch.py puts before the kernel's own plan.
 struct Header {
   Index isa, inputs;
-  Index absent;    // a bit for each input that is a null pointer
+  Index absent;    // a bit for each input that is no argument: a held constant, or null
   Index in_place;  // a bit for each result that shares an argument's buffer
 };
 
@@ -35,8 +37,33 @@ ffi::Error mismatch(std::string_view name, const char* cause) {
                         "; the program was compiled for another CPU or build of acl_jax");
 }
 
+// The `held` attribute lists pairs: which input, and the digest of the constant that it is.
+using HeldInputs = ffi::Span<const Index>;
+
+ffi::Error not_held() {
+  return ffi::Error(ffi::ErrorCode::kFailedPrecondition,
+                    "acl_jax: this program's packed weights are in the process that lowered it; to "
+                    "serialize an executable, lower it with ACL_JAX_EMBED_WEIGHTS=1");
+}
+
+// XLA keeps one with each call in an executable, so its constants live exactly as long.
+struct Pins {
+  static inline ffi::TypeId id = {};
+  std::vector<Held> constants;
+};
+
+ffi::ErrorOr<std::unique_ptr<Pins>> pin(ffi::Dictionary attributes) {
+  auto pins = std::make_unique<Pins>();
+  const auto held = attributes.get<HeldInputs>("held");
+  for (std::size_t i = 1; held.has_value() && i < held->size(); i += 2) {
+    pins->constants.push_back(find_held((*held)[i]));
+    if (!pins->constants.back()) return ffi::Unexpected(not_held());
+  }
+  return pins;
+}
+
 ffi::Error run_kernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                      std::string_view name, ffi::Span<const Index> plan) {
+                      std::string_view name, ffi::Span<const Index> plan, HeldInputs held) {
   if (plan.size() * sizeof(Index) < sizeof(Header)) return mismatch(name, "has no plan");
   const Header header{plan[0], plan[1], plan[2], plan[3]};
   const Kernel* kernel = find_kernel(header.isa, name);
@@ -52,6 +79,11 @@ ffi::Error run_kernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
     const auto argument = args.get<ffi::AnyBuffer>(next++);
     if (!argument.has_value()) return argument.error();
     buffers[input] = argument->untyped_data();
+  }
+  for (std::size_t i = 1; i < held.size(); i += 2) {
+    void* constant = find_held(held[i]).get();
+    if (!constant || held[i - 1] < 0 || held[i - 1] >= header.inputs) return not_held();
+    buffers[held[i - 1]] = constant;
   }
   for (std::size_t i = 0; i < results.size(); ++i) {
     auto result = results.get<ffi::AnyBuffer>(i);
@@ -81,8 +113,19 @@ ACL_EXPORT XLA_FFI_Error* acl_cpu_handler(XLA_FFI_CallFrame* frame) {
                              .RemainingRets()
                              .Attr<std::string_view>("kernel")
                              .Attr<ffi::Span<const Index>>("plan")
+                             .Attr<HeldInputs>("held")
                              .To(run_kernel)
                              .release();
+  return handler->Call(frame);
+}
+
+ACL_EXPORT XLA_FFI_Error* acl_cpu_instantiate(XLA_FFI_CallFrame* frame) {
+  // XLA first calls this to ask for its metadata. JAX's own registration of types comes too late
+  // for a handler that was registered before the CPU client existed.
+  static const ffi::TypeInfo info = ffi::MakeTypeInfo<Pins>();
+  static XLA_FFI_Error* const failure = ffi::Ffi::RegisterTypeId(frame->api, "acl_pins", &Pins::id, &info);
+  if (failure) return failure;
+  static auto* handler = ffi::Ffi::BindInstantiate().Attrs().To(pin).release();
   return handler->Call(frame);
 }
 

@@ -8,10 +8,12 @@
 
 namespace acl {
 
-inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+constexpr std::size_t kHugePage = 2 << 20;
+
+inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes,
+                               [[maybe_unused]] std::size_t worthwhile = 2 * kHugePage) {
 #if defined(MADV_HUGEPAGE)
-  constexpr std::uintptr_t kHugePage = 2 << 20;
-  if (bytes < 2 * kHugePage) return;
+  if (bytes < worthwhile) return;
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   const std::uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
   const std::uintptr_t end = (address + bytes) / kHugePage * kHugePage;

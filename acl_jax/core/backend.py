@@ -151,6 +151,7 @@ class Selection(NamedTuple):
     backend: Backend
     kernel: Kernel
     device: str
+    keep: Callable[[Any], None] | None = None
 
 
 def refusal(backend: Backend, call: Call, platform: str) -> str | None:

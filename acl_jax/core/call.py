@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,8 @@ class Call:
     results: tuple[Operand, ...]
     options: Mapping[str, Any]
     device: str
+    # Keeps an object alive until the program is compiled. None if the plan must stand alone.
+    keep: Callable[[Any], None] | None = None
 
     @property
     def result(self) -> Operand:

@@ -21,6 +21,10 @@ class Geometry(NamedTuple):
         """The input's height and width with the zeros that input dilation puts between pixels."""
         return [max(0, (n - 1) * gap + 1) for n, gap in zip(size, self.input_dilation, strict=True)]
 
+    def output_size(self, size: Sequence[int], window: Sequence[int]) -> list[int]:
+        axes = zip(self.spread(size), window, self.stride, self.padding, self.dilation, strict=True)
+        return [(n + sum(sides) - (k - 1) * gap - 1) // step + 1 for n, k, step, sides, gap in axes]
+
     def transposed(
         self, size: Sequence[int], output: Sequence[int], window: Sequence[int]
     ) -> Geometry:

@@ -122,9 +122,8 @@ class Invocation:
     ) -> list[Any]:
         """Calls `run` on a copy of the view, and copies its result into `out`."""
         dense = [self.view.read(args[0]) if self.view else args[0], *args[1:]]
-        if self.parent is not None and self.parent not in self.slots:
-            del dense[self.parent]
-        results = run(self.replace(view=None, out=None, parent=None), dense)
+        slots, dense = into_slots(self.operands(dense))
+        results = run(self.replace(slots=slots, view=None, out=None, parent=None), dense)
         if self.out is None or self.parent is None:
             return list(results)
         return [self.out.write(args[self.parent], results[0])]

@@ -34,6 +34,8 @@ def lowering_rule(ctx: Any, *values: Any, invocation: Invocation) -> Any:
     needs_partitioning = selection is not None or not invocation.operator.batch.is_plain
     if not portable and needs_partitioning and _is_partitioned(module.axis_context):
         run = functools.partial(partitioned, run)
+    elif selection is not None:  # shards are planned while compiling, which a cache hit skips
+        run = functools.partial(_run, selection._replace(keep=module.add_keepalive))
 
     # The shape rule has settled sharding, so the body is traced with bare shapes.
     bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
@@ -80,7 +82,7 @@ def _run(selection: Selection | None, invocation: Invocation, args: Sequence[Any
         slots, wide = into_slots([_widened(operand) for operand in invocation.operands(args)])
         computed = run(invocation.replace(slots=slots), wide)
         return [value.astype(r.dtype) for value, r in zip(computed, results, strict=True)]
-    call = _describe(invocation, args, results, selection.device)
+    call = _describe(invocation, args, results, selection)
     return as_list(selection.backend.run(selection.kernel, call))
 
 
@@ -126,7 +128,7 @@ def _widened(operand: Any) -> Any:
 
 
 def _describe(
-    invocation: Invocation, args: Sequence[Any], results: Sequence[Any], device: str
+    invocation: Invocation, args: Sequence[Any], results: Sequence[Any], selection: Selection
 ) -> Call:
     def described(operand: Any, slot: int) -> Operand | None:
         if isinstance(operand, Constant):
@@ -141,4 +143,11 @@ def _describe(
         outputs = (Operand.of(args[invocation.parent], invocation.out),)
     elif invocation.options.get("in_place"):
         outputs = (Operand.of(args[0]),)
-    return Call(invocation.operator.name, operands, outputs, invocation.options, device)
+    return Call(
+        invocation.operator.name,
+        operands,
+        outputs,
+        invocation.options,
+        selection.device,
+        selection.keep,
+    )

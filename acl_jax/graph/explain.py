@@ -16,7 +16,7 @@ from acl_jax.core.lowering import outline
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
 from acl_jax.graph.ir import Graph, Node, Value
-from acl_jax.graph.layers import Concatenation, Layer, has_layers
+from acl_jax.graph.layers import Chain, Concatenation, Layer, has_layers
 from acl_jax.graph.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
 from acl_jax.graph.regions import CUSTOM_DERIVATIVES, opened
 from acl_jax.tensor.arguments import entry_point
@@ -122,6 +122,8 @@ def _working_nodes(graph: Graph) -> Iterator[Node]:
         if isinstance(node.op, Concatenation):
             yield from (branch for branch in node.op.branches if branch.name)
             yield node
+        elif isinstance(node.op, Chain):
+            yield from (*node.op.links, node)
         elif node.kind in CUSTOM_DERIVATIVES and not has_layers(node.op.bodies[0]):
             yield from _working_nodes(node.op.bodies[0])
         elif node.op.bodies:

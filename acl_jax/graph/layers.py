@@ -18,6 +18,7 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant
 from acl_jax.graph.ir import Graph, Node, Op, Shape
 from acl_jax.ops.activation import Activation
+from acl_jax.ops.chain import convolve_chain
 from acl_jax.ops.convolution import convolve, weight_gradient
 from acl_jax.ops.normalize import normalize
 from acl_jax.ops.pad import pad
@@ -288,6 +289,36 @@ class Concatenation(Layer):
             whole = node.op.apply(own, backend, sub_tensor(whole, corner, node.output.shape))
             corner[self.axis] += node.output.shape[self.axis]
         return whole
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chain(Layer):
+    """Convolutions that each feed only the next. The inputs are `x`, then the rest of theirs."""
+
+    links: tuple[Node, ...]
+    kind = "chain"
+
+    def describe(self) -> str:
+        return ", ".join(link.name for link in self.links) + " together, a band of rows at a time"
+
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+        def one_by_one(operands: Sequence[Any]) -> jax.Array:
+            x = operands[0]
+            for link, own in zip(self.links, self._shares(operands), strict=True):
+                (x,) = link.op.run([x, *own], backend)
+            return x
+
+        return [_differentiated_as(one_by_one, lambda given: self.apply(given, backend), inputs)]
+
+    def _shares(self, inputs: Sequence[Any]) -> list[list[Any]]:
+        remaining = iter(inputs[1:])
+        return [[next(remaining) for _ in link.inputs[1:]] for link in self.links]
+
+    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+        shares = self._shares(inputs)
+        weights = [operand for own in shares for operand in own[:2]]
+        links = tuple((link.op.geometry, link.op.activation) for link in self.links)
+        return convolve_chain(inputs[0], shares[-1][2], weights, links, backend)
 
 
 def _differentiated_as(

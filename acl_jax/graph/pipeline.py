@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from acl_jax.graph.ir import Graph, Node
 from acl_jax.graph.layers import Layer
+from acl_jax.graph.passes.chains import chain_depthwise
 from acl_jax.graph.passes.concatenation import concatenate_in_place
 from acl_jax.graph.passes.convolutions import find_convolutions
 from acl_jax.graph.passes.fusion import fuse
@@ -29,7 +30,7 @@ FINDING: tuple[Pass, ...] = (
     fuse,
     fuse_normalization,
 )
-PLACING: tuple[Pass, ...] = (pack_weights, concatenate_in_place)
+PLACING: tuple[Pass, ...] = (pack_weights, concatenate_in_place, chain_depthwise)
 
 
 def fused_layers(graph: Graph) -> Graph:

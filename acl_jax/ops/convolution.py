@@ -212,8 +212,10 @@ def _jvp(
         for a, b in ((dx, w), (x, dw))
         if a is not None and b is not None
     ]
-    terms += [jnp.broadcast_to(d, result.shape) for d in (dbias, dresidual) if d is not None]
-    change = functools.reduce(operator.add, terms)
+    terms += [] if dresidual is None else [dresidual]
+    change = functools.reduce(operator.add, terms) if terms else jnp.zeros_like(result)
+    if dbias is not None:
+        change += jnp.expand_dims(dbias, range(result.ndim - 1))
     if bounds:
         return result, jnp.where((result > bounds[0]) & (result < bounds[1]), change, 0)
     return jax.jvp(activation, (result,), (change,)) if activation else (result, change)

@@ -21,6 +21,7 @@ from acl_jax.ops.convolution import allows_winograd, convolve
 from acl_jax.ops.operands import delivered, destination, floats, written
 from acl_jax.ops.quantize import output_quantization
 from acl_jax.ops.quantized_convolution import convolve_quantized, per_tensor
+from acl_jax.ops.relayout import relayout
 from acl_jax.ops.sliding import parse_padding, span
 from acl_jax.ops.weights import (
     Prepared,
@@ -326,15 +327,16 @@ def _in_layout(
     out: Any,
     **options: Any,
 ) -> Tensor:
-    """NCHW is transposed around the NHWC primitive; between two layers XLA cancels the pair."""
+    """NCHW is transposed on its way to the NHWC primitive and back."""
     if layout == "NHWC":
         return _convolve(x, w, bias, residual, quantization, out, **options)
-    addend = None if residual is None else _channels_last(unpack("residual", residual))
-    result = _convolve(_channels_last(x), w, bias, addend, quantization, None, **options)
+    backend = options["backend"]
+    addend = None if residual is None else _channels_last(unpack("residual", residual), backend)
+    result = _convolve(_channels_last(x, backend), w, bias, addend, quantization, None, **options)
     values, target = unpack("result", result).array, destination(out, quantization)
-    return delivered(written(jnp.moveaxis(values, -1, -3), target), quantization, target)
+    return delivered(written(relayout(values, "NCHW", backend), target), quantization, target)
 
 
-def _channels_last(x: Parts) -> Parts:
+def _channels_last(x: Parts, backend: str | None) -> Parts:
     values = x.dense().reshape((1,) * (3 - len(x.shape)) + x.shape)
-    return Parts(jnp.moveaxis(values, -3, -1), None, x.quantization)
+    return Parts(relayout(values, "NHWC", backend), None, x.quantization)

@@ -62,6 +62,7 @@ __attribute__((always_inline)) inline void with_constant(Index value, const Body
 }
 
 const Kernel* add_to_library(const Kernel* kernel);
+const Kernel* find_in_library(const char* name);
 
 template <class Plan>
 Plan plan_type(void (*)(const Plan&, Context&));

@@ -1,33 +1,7 @@
 """The `cpu` back end: plans for the SIMD kernels in `kernels/cpu`. One module per family."""
 
-from acl_jax.backends.cpu import (  # noqa: F401  (each registers its planners)
-    conv,
-    conv_weight_adjoint,
-    int8_conv,
-    nms,
-    normalize,
-    pad,
-    pool,
-    resample,
-    reshuffle,
-    response_norm,
-    roi_align,
-    roi_pool,
-    space_batch,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "conv",
-    "conv_weight_adjoint",
-    "int8_conv",
-    "nms",
-    "normalize",
-    "pad",
-    "pool",
-    "resample",
-    "reshuffle",
-    "response_norm",
-    "roi_align",
-    "roi_pool",
-    "space_batch",
-]
+for _module in pkgutil.iter_modules(__path__):  # each registers its planners
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -47,7 +47,7 @@ def _convolve(call: Call, problem: Problem) -> Any:
         tile_size, panels = _method(call, problem)
         weights = weights if panels is None else panels
         if tile_size == DIRECT:
-            kernel, fields = "conv", _direct(call, problem, panels is not None)
+            kernel, fields = "conv", direct_fields(call, problem, panels is not None)
         else:
             kernel, fields = "winograd", _winograd(call, problem, tile_size)
     lead_rows = fields.get("tile_size", 1) - 1
@@ -76,7 +76,7 @@ def _method(call: Call, problem: Problem) -> tuple[int, Any]:
 def depthwise_fields(problem: Problem) -> dict[str, Any]:
     rows, columns = problem.phases()
     work = problem.pixels * problem.output.c * (problem.filter.depth + 8)  # loads and stores count
-    pieces = pieces_for_threads(4 * work, threads())
+    pieces = pieces_for_threads(4 * work, problem.threads)
     return {
         "row_phases": len(rows),
         "column_phases": len(columns),
@@ -85,22 +85,23 @@ def depthwise_fields(problem: Problem) -> dict[str, Any]:
 
 
 def split_product(
-    rows: int, most_rows: int, fewest_rows: int, blocks: int, work: int
+    rows: int, most_rows: int, fewest_rows: int, blocks: int, work: int, is_band: bool = False
 ) -> dict[str, int]:
     """Cuts a product into items: by rows while each keeps enough of them, and then by blocks."""
-    wanted = pieces_for_threads(work, threads())
+    workers = 1 if is_band else threads()
+    wanted = pieces_for_threads(work, workers)
     pieces = max(ceil_div(rows, most_rows), min(wanted, rows // fewest_rows))
     if pieces * blocks < wanted:
-        pieces = max(pieces, min(ceil_div(min(wanted, threads()), blocks), rows // 6))
-    if pieces > threads():
-        pieces = min(round_up(pieces, threads()), rows)
+        pieces = max(pieces, min(ceil_div(min(wanted, workers), blocks), rows // 6))
+    if pieces > workers:
+        pieces = min(round_up(pieces, workers), rows)
     block_pieces = min(blocks, ceil_div(wanted, pieces))
-    while pieces * block_pieces % threads() and 1 < block_pieces < blocks:
+    while pieces * block_pieces % workers and 1 < block_pieces < blocks:
         block_pieces += 1
     return {"pieces": pieces, "max_rows": ceil_div(rows, pieces), "block_pieces": block_pieces}
 
 
-def _direct(call: Call, problem: Problem, is_packed: bool) -> dict[str, Any]:
+def direct_fields(call: Call, problem: Problem, is_packed: bool) -> dict[str, Any]:
     filter, (rows, columns) = problem.filter, problem.phases()
     width = block_columns(filter.filters, isa_of(call))
     depth = filter.channels * (filter.w if problem.merges_row else 1)
@@ -120,7 +121,9 @@ def _direct(call: Call, problem: Problem, is_packed: bool) -> dict[str, Any]:
         ),
     )
     if problem.is_streamed and fewest < 192:
-        most = min(most, max(fewest, _STREAMED // (problem.input.c * stride + 2 * problem.output.c)))
+        most = min(
+            most, max(fewest, _STREAMED // (problem.input.c * stride + 2 * problem.output.c))
+        )
     blocks = filter.groups * ceil_div(filter.filters, width)
     return {
         "row_phases": len(rows),
@@ -131,7 +134,7 @@ def _direct(call: Call, problem: Problem, is_packed: bool) -> dict[str, Any]:
         "block_columns": width,
         "chunk_segments": ceil_div(segments, ceil_div(segments, max(1, chunk // depth))),
         "chunk_depth": ceil_div(depth, ceil_div(depth, chunk)),
-        **split_product(pixels, most, fewest, blocks, pixels * weights),
+        **split_product(pixels, most, fewest, blocks, pixels * weights, problem.is_band),
     }
 
 

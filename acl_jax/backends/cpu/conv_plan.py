@@ -115,6 +115,11 @@ class Problem(NamedTuple):
     output: Image
     filter: Filter
     geometry: Geometry
+    is_band: bool = False  # a part of a chain, which one thread runs on data in its cache
+
+    @property
+    def threads(self) -> int:
+        return 1 if self.is_band else threads()
 
     @property
     def pixels(self) -> int:
@@ -157,7 +162,8 @@ class Problem(NamedTuple):
     @property
     def is_streamed(self) -> bool:
         """Whether the tensors are too large to be in the second-level caches."""
-        return self.pixels * self.output.c + math.prod(self.input[1:5]) > _CACHED * threads()
+        size = self.pixels * self.output.c + math.prod(self.input[1:5])
+        return not self.is_band and size > _CACHED * self.threads
 
     def layer_fields(self, activation: Any, lead_rows: int) -> list[Any]:
         """`lead_rows` is how many output rows a piece of work may span beyond its own share."""

@@ -16,7 +16,7 @@ from acl_jax.core.geometry import Geometry
 DIRECT = 1  # in place of Winograd's tile size
 
 # Costs, in vector multiply-adds, measured on Zen 4.
-_FETCH = 16  # of a vector of weights from main memory, which overlaps with the products
+_FETCH = 20  # of a vector of weights from main memory, which overlaps with the products
 _TRANSFORM = 9  # of one position of one vector of a tile, on the way in or out
 _PACK = 24  # of making one vector of Winograd weights and storing it
 

@@ -156,7 +156,11 @@ class Weights:
     def _transformed(self, tile_size: int) -> np.ndarray:
         matrix, (channels, filters) = _TRANSFORMS[tile_size][0], self.operand.shape[2:]
         taps = self._centred().reshape(9, -1).astype(np.float32)  # which holds them exactly
-        values = (np.kron(matrix, matrix).astype(np.float32) @ taps).astype(np.int16).reshape(-1, channels, filters)
+        values = (
+            (np.kron(matrix, matrix).astype(np.float32) @ taps)
+            .astype(np.int16)
+            .reshape(-1, channels, filters)
+        )
         values = np.pad(values, ((0, 0), (0, channels % 2), (0, -filters % self.isa.lanes)))
         steps = np.stack([values[:, ::2], values[:, 1::2]], -1).view(np.int32)[..., 0]
         width = block_columns(self.isa)

@@ -13,6 +13,7 @@ import numpy as np
 
 from acl_jax.backends import native
 from acl_jax.backends.cpu import isa
+from acl_jax.backends.held import Held, is_worth_holding
 from acl_jax.backends.plan import encode
 from acl_jax.core.backend import Backend, Device
 from acl_jax.core.call import Call, Operand
@@ -31,7 +32,11 @@ class _Cpu(Backend):
 
 
 CPU = _Cpu("cpu", platform="cpu")
-native.register_targets("acl_cpu_handler", [f"acl_cpu_{name}" for name in isa.kernel_names()])
+native.register_targets(
+    [f"acl_cpu_{name}" for name in isa.kernel_names()],
+    instantiate="acl_cpu_instantiate",
+    execute="acl_cpu_handler",
+)
 for _name in isa.supported():
     isa.load(_name)  # a program from the persistent cache runs without being planned
 
@@ -59,6 +64,12 @@ def launch(
     null pointer. A result that has an array is written in place. Results default to the call's.
     """
     results = call.results if results is None else results
+    held = {}
+    for index, array in enumerate(inputs):
+        if call.keep is not None and is_worth_holding(array):
+            call.keep(constant := Held(array))
+            held[index] = constant.digest
+    inputs = [None if index in held else array for index, array in enumerate(inputs)]
     arrays = [array for array in inputs if array is not None]
     aliases = {}
     for index, result in enumerate(results):
@@ -77,7 +88,7 @@ def launch(
         f"acl_cpu_{kernel}",
         [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in buffers],
         input_output_aliases=aliases,
-    )(*arrays, kernel=kernel, plan=encode([header, plan]))
+    )(*arrays, kernel=kernel, plan=encode([header, plan]), held=encode(held.items()))
     return outputs[0] if len(outputs) == 1 else outputs
 
 

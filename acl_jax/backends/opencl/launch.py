@@ -90,4 +90,4 @@ def _contents(buffer: Operand | np.ndarray) -> Any:
 
 
 OPENCL = _OpenCL("opencl", platform="cpu")
-native.register_targets("acl_opencl_handler", ["acl_opencl"])
+native.register_targets(["acl_opencl"], execute="acl_opencl_handler")

@@ -1,0 +1,37 @@
+"""Plans the conversion between NHWC and NCHW: one matrix transposition for each image."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from acl_jax.backends.cpu.gather import gather, whole_axis
+from acl_jax.backends.cpu.launch import CPU, launch
+from acl_jax.backends.refusals import FLOATS, unless_dtype
+from acl_jax.core.call import Call
+
+
+@CPU.implements(
+    "relayout", "relayout_adjoint", refuses=unless_dtype(*FLOATS, "int8", "uint8"), views="none"
+)
+def plan_relayout(call: Call) -> Any:
+    source = call.operands[0]
+    *batch, a, b, c = source.shape
+    from_planes = (call.options["to"] == "NHWC") == (call.name == "relayout")
+    images, (rows, columns) = math.prod(batch), (a, b * c) if from_planes else (a * b, c)
+    if min(rows, columns) <= 4:  # too thin for square blocks
+        axes = [whole_axis(rows, 1, columns), whole_axis(columns, rows, 1)]
+        return gather(
+            call,
+            [
+                whole_axis(images, rows * columns, rows * columns),
+                *axes[:: 1 if rows > columns else -1],
+            ],
+        )
+    plan = {
+        "images": images,
+        "rows": rows,
+        "columns": columns,
+        "element_bytes": source.dtype.itemsize,
+    }
+    return launch(call, "transpose_images", plan, [source.array])

@@ -1,0 +1,56 @@
+"""Up to three convolutions in a row as one primitive, so that a kernel can keep them in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from acl_jax.core.axes import Batch
+from acl_jax.core.backend import Choice
+from acl_jax.core.geometry import Geometry
+from acl_jax.core.operator import Operator
+from acl_jax.ops.activation import Activation
+from acl_jax.ops.convolution import convolve
+from acl_jax.tensor.view import as_array
+
+Links = tuple[tuple[Geometry, Activation | None], ...]
+
+
+def convolve_chain(
+    x: Any, residual: Any, weights: Sequence[Any], links: Links, backend: str | Choice | None
+) -> jax.Array:
+    """`convolve` for each link, with a `w` and a `bias` from `weights`. The last adds `residual`.
+
+    Everything is float32, activations are fused ones, and there is no input dilation.
+    """
+    x, residual = (array if array is None else as_array("x", array) for array in (x, residual))
+    result: jax.Array = _chain.bind(x, residual, *weights, backend=backend, links=links)
+    return result
+
+
+def _one_by_one(x: Any, residual: Any, *weights: Any, links: Links, backend: Any = "xla") -> Any:
+    for index, (geometry, activation) in enumerate(links):
+        w, bias = weights[2 * index : 2 * index + 2]
+        addend = residual if index == len(links) - 1 else None
+        x = convolve(x, w, bias, addend, geometry=geometry, activation=activation, backend=backend)
+    return x
+
+
+def _shape(*operands: Any, links: Links) -> Any:
+    return jax.eval_shape(lambda *arrays: _one_by_one(*arrays, links=links), *operands)
+
+
+def _jvp(operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, links: Links) -> Any:
+    free = [index for index, tangent in enumerate(tangents) if tangent is not None]
+
+    def function(*values: Any) -> Any:
+        given = dict(zip(free, values, strict=True))
+        arrays = (given.get(index, operand) for index, operand in enumerate(operands))
+        return _one_by_one(*arrays, links=links, backend=backend.lenient())
+
+    return jax.jvp(function, [operands[i] for i in free], [tangents[i] for i in free])
+
+
+_chain = Operator("conv2d_chain", _shape, _one_by_one, Batch("*,*,,,,,,->*"), jvp=_jvp)

@@ -1,0 +1,33 @@
+"""Converts images between NHWC and NCHW, for kernels that take only the first.
+
+XLA's own transposes are fused into scalar loops on the CPU, and can take longer than the layer.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from acl_jax.core.axes import Batch
+from acl_jax.core.backend import Choice, choose
+from acl_jax.core.invocation import Struct
+from acl_jax.core.operator import Operator
+
+
+def relayout(x: jax.Array, to: str, backend: str | Choice | None) -> jax.Array:
+    converted: jax.Array = _relayout.bind(x, backend=choose(backend).lenient(), to=to)
+    return converted
+
+
+def _shape(x: Any, *, to: str) -> Struct:
+    *batch, a, b, c = x.shape
+    return Struct((*batch, *((b, c, a) if to == "NHWC" else (c, a, b))), x.dtype)
+
+
+def _definition(x: jax.Array, *, to: str) -> jax.Array:
+    return jnp.moveaxis(x, *((-3, -1) if to == "NHWC" else (-1, -3)))
+
+
+_relayout = Operator("relayout", _shape, _definition, Batch("*->*"), linear={0: "relayout_adjoint"})

@@ -1,0 +1,59 @@
+#include "lowering/held.h"
+
+#include <cstring>
+#include <mutex>
+#include <unordered_map>
+
+#include "lowering/pages.h"
+
+namespace acl {
+namespace {
+
+struct Shelf {
+  std::recursive_mutex lock;
+  std::unordered_map<Index, std::weak_ptr<void>> constants;
+};
+
+// Never destroyed, because executables can outlive static objects.
+Shelf& shelf = *new Shelf;
+
+// Mapped, so that it goes back to the system when it is freed, and on huge pages, because at batch
+// 1 a network spends much of its time streaming weights.
+Held copy_of(Index digest, const void* data, std::size_t bytes) {
+  const std::size_t mapped = bytes + kHugePage;
+  void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) return nullptr;
+  void* aligned = static_cast<char*>(base) + -reinterpret_cast<std::uintptr_t>(base) % kHugePage;
+  ask_for_huge_pages(aligned, bytes, kHugePage);
+  std::memcpy(aligned, data, bytes);
+  return Held(aligned, [=](void*) {
+    munmap(base, mapped);
+    const std::lock_guard<std::recursive_mutex> lock(shelf.lock);
+    if (shelf.constants[digest].expired()) shelf.constants.erase(digest);
+  });
+}
+
+}  // namespace
+
+Held find_held(Index digest) {
+  const std::lock_guard<std::recursive_mutex> lock(shelf.lock);
+  const auto found = shelf.constants.find(digest);
+  return found == shelf.constants.end() ? nullptr : found->second.lock();
+}
+
+// Returns a reference for acl_release, or null if there is no memory.
+ACL_EXPORT Held* acl_hold(Index digest, const void* data, Index bytes) {
+  const std::lock_guard<std::recursive_mutex> lock(shelf.lock);
+  Held held = find_held(digest);
+  if (!held && (held = copy_of(digest, data, bytes))) shelf.constants[digest] = held;
+  return held ? new Held(held) : nullptr;
+}
+
+ACL_EXPORT void acl_release(Held* reference) { delete reference; }
+
+ACL_EXPORT Index acl_held_count() {
+  const std::lock_guard<std::recursive_mutex> lock(shelf.lock);
+  return shelf.constants.size();
+}
+
+}  // namespace acl

@@ -1,0 +1,66 @@
+"""Large packed weights stay out of the compiled program, and live as long as it does."""
+
+import gc
+import pickle
+
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+
+import acl_jax as acl
+from acl_jax.backends import native
+from tests.support import assert_close, compiled, random, run_python
+
+X = random((2, 300))
+
+
+def _held():
+    jax.clear_caches()
+    gc.collect()
+    return native.handlers().acl_held_count()
+
+
+def test_weights_live_exactly_as_long_as_the_executable():
+    w, before = random((300, 300), seed=11), _held()
+    program = compiled(lambda x: acl.fully_connected(x, w, backend="cpu"), X)
+    assert len(program.as_text()) < 10_000
+    executable = program.runtime_executable()  # all that jit's fast path keeps
+    assert_close(program(X), X @ w)
+    del program
+    assert _held() == before + 1
+    del executable
+    assert _held() == before
+
+
+def test_the_persistent_cache_serves_a_second_process_and_tells_weights_apart(tmp_path):
+    script = """
+        import sys, jax, numpy as np, acl_jax as acl
+        jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        events = []
+        jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+        w = np.full((300, 300), sys.argv[2], "float32")
+        y = jax.jit(lambda x: acl.fully_connected(x, w))(np.ones(300, "float32"))
+        print(np.asarray(y)[0], sum(name.endswith("cache_hits") for name in events))
+    """
+    runs = [run_python(script, tmp_path, value, JAX_PLATFORMS="cpu").split() for value in (1, 1, 2)]
+    assert runs == [["300.0", "0"], ["300.0", "1"], ["600.0", "0"]]
+
+
+def test_a_serialized_executable_needs_its_weights_embedded(tmp_path, monkeypatch):
+    w = np.ones((300, 300), np.float32)
+    for setting in "01":
+        monkeypatch.setenv("ACL_JAX_EMBED_WEIGHTS", setting)
+        program = compiled(lambda x: acl.fully_connected(x, w, backend="cpu"), X)
+        (tmp_path / setting).write_bytes(pickle.dumps(serialize_executable.serialize(program)))
+    script = """
+        import pathlib, pickle, sys, jax, numpy as np, acl_jax
+        from jax.experimental.serialize_executable import deserialize_and_load
+        for file in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+            try:
+                program = deserialize_and_load(*pickle.loads(file.read_bytes()))
+                print(program(np.ones((2, 300), "f4"))[0, 0])
+            except jax.errors.JaxRuntimeError as error:
+                print("ACL_JAX_EMBED_WEIGHTS=1" in str(error))
+    """
+    assert run_python(script, tmp_path, JAX_PLATFORMS="cpu").split() == ["True", "300.0"]
