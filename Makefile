@@ -10,6 +10,7 @@ CCACHE := $(shell command -v ccache)
 
 demo: build
 	$(RUN) examples/five_operators.py $(if $(IMAGE),"$(IMAGE)")
+	$(RUN) examples/classify.py $(if $(IMAGE),"$(IMAGE)")
 
 test: build
 	$(RUN) -m pytest -n auto
