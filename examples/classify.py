@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+import photos
+import resnet
 
 import acl_jax as acl
-from examples import photos, resnet
 
 
 def median_seconds(

@@ -80,6 +80,20 @@ class TestContainers:
         assert len(check(lambda x: function(x, STACK))[0]) == len(STACK)
         assert acl.explain(lambda x: function(x, STACK), X).packed_bytes == STACK.nbytes
 
+    @cases(
+        "kernel",
+        {
+            "asarray": lambda: jnp.asarray(W),
+            "device_put": lambda: jax.device_put(W),
+            "unstacked": lambda: jnp.unstack(STACK)[1],
+            "indexed": lambda: jnp.asarray(STACK)[2],
+            "standardized": lambda: jax.nn.standardize(W, (0, 1, 2)),
+        },
+    )
+    def test_computed_kernels_are_packed_too(self, kernel):
+        check(lambda x: block(x, kernel()), gradient=False)
+        assert acl.explain(lambda x: block(x, kernel()), X).packed_bytes == W.nbytes
+
     def test_effects_keep_their_order(self):
         seen = []
 
@@ -232,7 +246,8 @@ class TestExplain:
         report = acl.explain(function, jax.ShapeDtypeStruct(X.shape, X.dtype))
         row = str(report).splitlines()[1].split("  ")
         assert row[:3] == ["conv1", "conv 3x3 + scale + bias + relu", "2x6x4x4"]
-        assert row[3].startswith(acl.devices()[0].backend) and row[-1] == "stem"
+        assert row[3].split() in [[acl.devices()[0].backend, k] for k in ("conv", "winograd")]
+        assert row[-1] == "stem"
         assert [row.primitive for row in report.left] == ["sort"]
 
     def test_says_what_closing_over_the_weights_would_save(self):

@@ -63,6 +63,13 @@ def outline(invocation: Invocation, args: Sequence[Any]) -> Call:
     return Call(invocation.operator.name, tuple(operands), tuple(results), invocation.options, "")
 
 
+def planned(selection: Selection, invocation: Invocation, args: Sequence[Any]) -> Any:
+    """The jaxpr that lowering would emit on one device, which names the kernels."""
+    types = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
+    with no_mesh():
+        return jax.make_jaxpr(lambda *arrays: _run(selection, invocation, arrays))(*types)
+
+
 def _run(selection: Selection | None, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
     run = functools.partial(_run, selection)
     if invocation.lanes:

@@ -82,7 +82,7 @@ def accelerate(
             raise ValidationError("accelerate: int8 needs fixed shapes, but these are symbolic")
         return traced.finish(jaxpr_as_fun(traced.jaxpr)(*traced.arrays))
 
-    if jax.tree.structure(fn) != jax.tree.structure(0):
+    if not jax.tree_util.all_leaves([fn]):
         del fast.__wrapped__  # Equinox warns about a wrapped module
     _accelerated[fast] = settings
     return fast

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from acl_jax.core.backend import Choice, backends, refusal, select
 from acl_jax.core.invocation import Invocation
-from acl_jax.core.lowering import outline
+from acl_jax.core.lowering import outline, planned
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
 from acl_jax.graph.ir import Graph, Node, Value
@@ -140,6 +140,8 @@ def _layer_row(node: Node, backend: Choice) -> LayerRow:
         computes = f"{node.kind.removeprefix('acl_')}, called directly"
         calls = [(node.op.params["invocation"], node.inputs)]
     choices = [_kernel(*call) for call in calls]
+    if isinstance(node.op, Concatenation):  # its layers have rows of their own
+        choices = [("in place", "")]
     kernels = ", ".join(dict.fromkeys(kernel for kernel, _ in choices))
     notes = "; ".join(filter(None, dict.fromkeys([node.note, *(note for _, note in choices)])))
     scope, error = str(node.origin.scope), getattr(node.op, "error", None)
@@ -152,15 +154,15 @@ def _calls(node: Node, backend: Choice) -> list[tuple[Invocation, Sequence[Any]]
     types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in traced]
     graph = Graph(tuple(traced), (node,), node.outputs)
     closed = jax.make_jaxpr(lambda *arrays: graph.run(arrays, backend))(*types)
+    ours = [eqn for eqn in _equations(closed) if "invocation" in eqn.params]
+    return [(eqn.params["invocation"], [var.aval for var in eqn.invars]) for eqn in ours]
 
-    def search(jaxpr: Any) -> Iterator[tuple[Invocation, Sequence[Any]]]:
-        for eqn in opened(jaxpr)[0].eqns:
-            if "invocation" in eqn.params:
-                yield eqn.params["invocation"], [var.aval for var in eqn.invars]
-            for inner in jaxprs_in_params(eqn.params):
-                yield from search(inner)
 
-    return list(search(closed))
+def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    for eqn in opened(jaxpr)[0].eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
 
 
 def _kernel(invocation: Invocation, types: Sequence[Any]) -> tuple[str, str]:
@@ -172,7 +174,12 @@ def _kernel(invocation: Invocation, types: Sequence[Any]) -> tuple[str, str]:
     note = f"not on {wanted.name}: {reason}" if wanted and reason else ""
     if selection is None:
         return "xla", note
-    return repr(Choice(selection.backend.name, selection.device)), note
+    words = [repr(Choice(selection.backend.name, selection.device))]
+    if selection.backend.name == "cpu":  # planning for a GPU would build its programs
+        calls = _equations(planned(selection, invocation, types))
+        targets = [eqn.params["target_name"] for eqn in calls if "target_name" in eqn.params]
+        words += [target.removeprefix("acl_cpu_") for target in targets[-1:]]
+    return " ".join(words), note
 
 
 def _xla_rows(nodes: Sequence[Node]) -> tuple[XlaRow, ...]:

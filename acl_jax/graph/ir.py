@@ -34,6 +34,7 @@ class Recipe:
     array: Any = None
     op: Equation | None = None
     inputs: tuple[Recipe, ...] = ()
+    index: int = 0  # among the results of `op`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,7 +14,13 @@ import numpy as np
 
 from acl_jax.core.sharding import no_mesh
 from acl_jax.graph.ir import Equation, Recipe, Shape, Value
-from acl_jax.graph.primitives import FOLDABLE, IDENTITIES, NUMPY_ELEMENTWISE, NUMPY_MOVEMENT
+from acl_jax.graph.primitives import (
+    FOLDABLE,
+    IDENTITIES,
+    NUMPY_ELEMENTWISE,
+    NUMPY_MOVEMENT,
+    PLACEMENTS,
+)
 
 _REPEATING = ("broadcast_in_dim", "reshape", "transpose", "squeeze", *IDENTITIES)
 
@@ -27,10 +33,16 @@ def of_array(array: Any, aval: Any) -> Recipe | None:
     return Recipe(aval.shape, aval.dtype, array)
 
 
-def of_result(op: Any, inputs: Sequence[Value], shape: Shape, dtype: Any) -> Recipe | None:
+def of_result(
+    op: Any, inputs: Sequence[Value], shape: Shape, dtype: Any, index: int = 0
+) -> Recipe | None:
+    if op.kind in PLACEMENTS:
+        return inputs[index].known
     if op.kind not in FOLDABLE or not all(value.known for value in inputs) or not _is_plain(dtype):
         return None
-    return Recipe(shape, dtype, None, op, tuple(value.known for value in inputs if value.known))
+    return Recipe(
+        shape, dtype, None, op, tuple(value.known for value in inputs if value.known), index
+    )
 
 
 def _is_plain(dtype: Any) -> bool:
@@ -69,16 +81,22 @@ def evaluate(recipe: Recipe) -> np.ndarray:
     arrays = [np.asarray(step.array, step.dtype) for step in steps if step.op is None]
     if all(map(_suits_numpy, steps)):
         return np.asarray(_follow(steps, arrays, in_numpy))
+
     # As one program, so that XLA rounds a resize's indices as it does in the user's function.
+    # For that, scalars must stay literals: XLA divides by one with a reciprocal.
+    def program(large: Sequence[Any]) -> Any:
+        given = iter(large)
+        return _follow(steps, [next(given) if a.ndim else a for a in arrays], _in_jax)
+
     with jax.core.eval_context(), no_mesh(), jax.disable_jit(False):
-        return np.asarray(jax.jit(lambda given: _follow(steps, given, _in_jax))(arrays))
+        return np.asarray(jax.jit(program)([array for array in arrays if array.ndim]))
 
 
 def _follow(steps: Sequence[Recipe], arrays: Sequence[Any], apply: Callable[..., Any]) -> Any:
     given, done = iter(arrays), dict[Recipe, Any]()
     for step in steps:
         operands = [done[source] for source in step.inputs]
-        done[step] = apply(step.op, operands, step.dtype) if step.op else next(given)
+        done[step] = apply(step.op, operands, step) if step.op else next(given)
     return done[steps[-1]]
 
 
@@ -89,14 +107,14 @@ def _suits_numpy(step: Recipe) -> bool:
     return step.op.kind in NUMPY_ELEMENTWISE and not jnp.issubdtype(step.dtype, jnp.integer)
 
 
-def in_numpy(op: Equation, operands: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
+def in_numpy(op: Equation, operands: Sequence[np.ndarray], result: Recipe | Value) -> np.ndarray:
     function = NUMPY_ELEMENTWISE.get(op.kind) or NUMPY_MOVEMENT[op.kind]
     with np.errstate(all="ignore"):
-        return np.asarray(function(*operands, **op.params)).astype(dtype, copy=False)
+        return np.asarray(function(*operands, **op.params)).astype(result.dtype, copy=False)
 
 
-def _in_jax(op: Equation, operands: Sequence[Any], dtype: Any) -> Any:
+def _in_jax(op: Equation, operands: Sequence[Any], result: Recipe) -> Any:
     if op.kind in IDENTITIES:
         return operands[0]
     unsharded = {name: None for name in op.params if name.endswith("sharding")}
-    return op.with_params(**unsharded).bind(operands)[0]
+    return op.with_params(**unsharded).bind(operands)[result.index]

@@ -21,7 +21,7 @@ from acl_jax.ops.activation import Activation
 from acl_jax.ops.chain import convolve_chain
 from acl_jax.ops.convolution import convolve, weight_gradient
 from acl_jax.ops.normalize import normalize
-from acl_jax.ops.pad import pad
+from acl_jax.ops.pad import copy_into, pad
 from acl_jax.ops.pool import pool2d
 from acl_jax.ops.resample import Taps, resample
 from acl_jax.tensor.arguments import Pair
@@ -255,7 +255,7 @@ class Copy(Layer):
     kind = "copy"
 
     def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
-        return inputs[0] if out is None else out.write(inputs[0])
+        return inputs[0] if out is None else copy_into(inputs[0], out, backend=backend)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

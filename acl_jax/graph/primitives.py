@@ -74,6 +74,7 @@ NUMPY_MOVEMENT: dict[str, Callable[..., Any]] = {
 ELEMENTWISE = frozenset(NUMPY_ELEMENTWISE) | {
     *("add_any", "rem", "floor", "ceil", "round", "xor", "is_finite"),
     *("sin", "cos", "tan", "sinh", "cosh", "atan", "atan2", "exp2", "cbrt", "reduce_precision"),
+    *("sinpi", "cospi", "log2", "erf_inv", "one_minus_square", "fma", "fmuladd"),
 }
 # These take operands with axes of length one. The others need scalars or the result's shape.
 BROADCASTING = frozenset(
@@ -89,8 +90,10 @@ FOLDABLE = (
     | REDUCTIONS
     | frozenset(NUMPY_MOVEMENT)
     | {"iota", "pad", "gather", "dynamic_slice", "stack", "tile", "dot_general"}
-    | {"reduce_window_sum", "cumsum"}
+    | {"reduce_window_sum", "cumsum", "split", "unstack"}
 )
+# Each result is the operand in the same position, perhaps somewhere else.
+PLACEMENTS = ("device_put", "stage", "sharding_constraint", "optimization_barrier")
 
 
 def rearrangement(node: Node) -> Axes | None:

@@ -72,7 +72,9 @@ class _Reader:
         if op.kind in CALLS and all(operand.known for operand in operands):
             recipes = [output.known for output in bodies[0].outputs]
         else:
-            recipes = [known.of_result(op, operands, r.shape, r.dtype) for r in results]
+            recipes = [
+                known.of_result(op, operands, r.shape, r.dtype, i) for i, r in enumerate(results)
+            ]
         results = [dataclasses.replace(v, known=r) for v, r in zip(results, recipes, strict=True)]
         self.builder.keep(Node(op, tuple(operands), tuple(results), origin))
         return results

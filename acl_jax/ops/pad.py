@@ -109,6 +109,15 @@ def fill_border(
     return source.as_parent(values)
 
 
+def copy_into(x: Any, out: SubTensor, *, backend: str | Choice | None) -> jax.Array:
+    """The parent of `out`, with `x` in the view. XLA's own update is slow along the last axis."""
+    options: dict[str, Any] = {"widths": ((0, 0),), "mode": "constant", "fill": b""}
+    parent: jax.Array = _pad.bind(
+        unpack("x", x), backend=backend, out=unpack("out", out), **options
+    )
+    return parent
+
+
 _PAD_MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
 
 

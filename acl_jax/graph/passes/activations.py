@@ -135,7 +135,7 @@ def _values_at(graph: Graph, arguments: Sequence[np.ndarray]) -> np.ndarray:
         if node.kind in CUSTOM_DERIVATIVES:
             arrays[node.output] = _values_at(node.op.bodies[0], operands)
         else:
-            arrays[node.output] = known.in_numpy(node.op, operands, node.output.dtype)
+            arrays[node.output] = known.in_numpy(node.op, operands, node.output)
     return arrays[graph.outputs[0]]
 
 
