@@ -13,7 +13,7 @@ import json
 import subprocess
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -103,16 +103,25 @@ def _pytorch(module: Any, nhwc: np.ndarray) -> Contender:
     return run
 
 
+def exported(module: Any, nchw: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    torch.onnx.export(module, (torch.from_numpy(nchw),), file, input_names=["x"], dynamo=False)
+    return file.getvalue()
+
+
 def _onnx_peers(module: Any, nchw: np.ndarray) -> dict[str, Contender]:
+    runners = onnx_runners(exported(module, nchw))
+    return {name: functools.partial(run, nchw) for name, run in runners.items()}
+
+
+def onnx_runners(model: bytes) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # it sends telemetry
     import onnxruntime
     import openvino
 
-    file = io.BytesIO()
-    torch.onnx.export(module, (torch.from_numpy(nchw),), file, input_names=["x"], dynamo=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
@@ -120,11 +129,11 @@ def _onnx_peers(module: Any, nchw: np.ndarray) -> dict[str, Contender]:
         "ENABLE_HYPER_THREADING": True,
     }
     core = openvino.Core()
-    request = core.compile_model(core.read_model(file.getvalue()), "CPU", settings)
+    request = core.compile_model(core.read_model(model), "CPU", settings)
     request = request.create_infer_request()
     return {
-        "ONNX Runtime": lambda: session.run(None, {"x": nchw})[0],
-        "OpenVINO": lambda: request.infer([nchw], share_inputs=True)[0],
+        "ONNX Runtime": lambda nchw: session.run(None, {"x": nchw})[0],
+        "OpenVINO": lambda nchw: request.infer([nchw], share_inputs=True)[0],
     }
 
 

@@ -38,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         help=f"a timm ResNet on Hugging Face, or a folder with its model.safetensors "
         f"(default: {resnet.DEFAULT_WEIGHTS})",
     )
+    parser.add_argument("--int8", action="store_true", help="also calibrate, and run in int8")
     options = parser.parse_args(arguments)
     try:
         x = jax.device_put(photos.preprocess(photos.load(options.image)))
@@ -53,6 +54,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     plain = jax.jit(predict)
     fast = jax.jit(acl.accelerate(predict))  # the only change
+    contenders = {"jax.jit": plain, "acl.accelerate": fast}
+    if options.int8:
+        calibration = acl.calibrate(predict, map(photos.preprocess, photos.for_calibration()))
+        fast = contenders["in int8"] = jax.jit(acl.accelerate(predict, calibration=calibration))
 
     print(acl.explain(fast, x), end="\n\n")
     logits, expected = np.asarray(fast(x))[0], np.asarray(plain(x))[0]
@@ -61,11 +66,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for index in np.argsort(-logits)[:5]:
         print(f"  {probabilities[index]:6.1%}  {names[index]}")
 
-    error = np.abs(logits - expected).max() / np.abs(expected).max()
-    before, after = median_seconds([plain, fast], x)
+    before, after, *int8 = median_seconds(list(contenders.values()), x)
     print(f"\njax.jit         {before * 1e3:6.1f} ms")
     print(f"acl.accelerate  {after * 1e3:6.1f} ms: {before / after:.1f}x as fast")
-    print(f"The logits differ by {error:.1e} of the largest.")
+    if int8:
+        speed_ups = f"{before / int8[0]:.1f}x as fast, and {after / int8[0]:.1f}x our float32"
+        print(f"in int8         {int8[0] * 1e3:6.1f} ms: {speed_ups}")
+        error = np.sqrt(np.mean((logits - expected) ** 2)) / expected.std()
+        print(f"The logits differ by {error:.1%} of their spread.")
+        print(f"In float32 the first class is {names[expected.argmax()]}.")
+    else:
+        error = np.abs(logits - expected).max() / np.abs(expected).max()
+        print(f"The logits differ by {error:.1e} of the largest.")
 
 
 if __name__ == "__main__":

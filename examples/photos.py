@@ -38,6 +38,17 @@ def load(source: str | Path | None = None) -> np.ndarray:
         ) from None
 
 
+def for_calibration() -> list[np.ndarray]:
+    """Eight photographs that come with scikit-image and scikit-learn. None is among `SAMPLES`."""
+    import skimage.data
+    from sklearn.datasets import load_sample_images
+
+    names = "camera", "coins", "grass", "hubble_deep_field", "immunohistochemistry"
+    images = [getattr(skimage.data, name)() for name in names]
+    images += [skimage.data.stereo_motorcycle()[0], *load_sample_images().images]
+    return [np.asarray(Image.fromarray(image).convert("RGB")) for image in images]
+
+
 def normalize(image: np.ndarray) -> np.ndarray:
     """uint8 RGB as the float32 values that ImageNet models were trained on."""
     return (image.astype(np.float32) / 255 - IMAGENET_MEAN) / IMAGENET_STD

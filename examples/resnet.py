@@ -98,7 +98,7 @@ def load(source: str = DEFAULT_WEIGHTS) -> tuple[ResNet, dict[str, Any]]:
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    path = _find_weights(source)
+    path = find_weights(source)
     try:
         state = load_file(path)
     except (SafetensorError, OSError, TypeError) as error:
@@ -143,7 +143,7 @@ def _in_flax_form(name: str, value: np.ndarray) -> tuple[tuple[str, ...], np.nda
     return ("params", *path, leaf), np.ascontiguousarray(value)
 
 
-def _find_weights(source: str) -> Path:
+def find_weights(source: str) -> Path:
     path = Path(source).expanduser()
     if path.is_dir():
         path /= "model.safetensors"
