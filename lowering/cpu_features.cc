@@ -3,6 +3,10 @@
 
 #include "kernels/cpu/abi.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 ACL_EXPORT int acl_cpu_has([[maybe_unused]] const char* feature) {
 #if defined(__x86_64__)
   const std::string_view name(feature);
@@ -15,6 +19,11 @@ ACL_EXPORT int acl_cpu_has([[maybe_unused]] const char* feature) {
   if (name == "avx512") return avx512;
   if (name == "avx512_vbmi") return avx512 && __builtin_cpu_supports("avx512vbmi");
   if (name == "avx512_vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
+#if __GNUC__ >= 11 || __clang_major__ >= 12  // as in kernels/cpu/simd/integer.h
+  unsigned eax, unused;
+  if (name == "avx2_vnni" && __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused))
+    return avx2 && (eax >> 4 & 1);
+#endif
 #endif
   return 0;
 }

@@ -9,10 +9,6 @@ namespace acl {
 
 constexpr int kStrip = kVectorRegisters >= 32 ? 8 : 7;
 
-ACL_INLINE Floats load_channels(const float* pixel, Index lanes) {
-  return load_first<Floats>(pixel, lanes);
-}
-
 // A row of the window with kTaps adjacent taps and a stride of kStride. Every other window is taken
 // one tap at a time, as <1, 1> with the stride folded into the step between inputs.
 template <int kTaps, int kStride>
@@ -21,15 +17,14 @@ struct WindowRow {
 
   // Calls meet(output, tap, value) for the strip whose first input is line[first * w_stride].
   // With kEdge, inputs outside [0, width) are skipped.
-  template <bool kEdge, class Line, class Meet>
-  ACL_INLINE static void sweep(Line line, Index first, Index step, Index w_stride, Index width,
-                               Index lanes, const Meet& meet) {
-    using V = decltype(load_channels(line, lanes));
+  template <bool kEdge, class Meet>
+  ACL_INLINE static void sweep(const float* line, Index first, Index step, Index w_stride,
+                               Index width, Index lanes, const Meet& meet) {
     Index offset = first * w_stride;
     ACL_UNROLL
     for (int i = 0; i < inputs; ++i, first += step, offset += step * w_stride) {
       const bool is_padding = kEdge && std::uint64_t(first) >= std::uint64_t(width);
-      const V value = is_padding ? V{} : load_channels(line + offset, lanes);
+      const Floats value = is_padding ? Floats{} : load_first<Floats>(line + offset, lanes);
       ACL_UNROLL
       for (int tap = 0; tap < kTaps; ++tap) {
         const int output = (i - tap) / kStride;

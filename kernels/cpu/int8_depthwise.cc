@@ -1,119 +1,190 @@
-// 8-bit depthwise convolution with any window. Each lane is one channel. The weights come less
-// their zero points, as the first int16 of a pair whose second is zero.
-#include "kernels/cpu/depthwise.h"
+// 8-bit depthwise convolution with any window. Each int32 lane is one channel. The input rows that
+// an output row meets are first interleaved into *bands* of four or two, so that one dot product
+// covers that many taps of a column of the window.
+//
+// Padding holds the zero point like any other input, and the sums start from
+// -zero_point * sum(w) to make up for it.
 #include "kernels/cpu/int8_stage.h"
 
 namespace acl {
 namespace {
 
+constexpr int kStrip = 8, kChunk = 2 * kStrip;  // outputs summed together, and staged together
+
 struct Int8DepthwisePlan {
   Int8Layer layer;
   Index row_phases, column_phases, rows_per_item;
+  Index weight_flip;
 };
 
-// Stored values that load as their distances from the zero point.
-template <bool kSigned>
-struct Line {
-  const Byte* data;
-  Ints zero_point;
+// Where the staged inputs of a chunk are, in vectors.
+struct Staging {
+  Index output_step, tap_step, band_step;
+};
 
-  ACL_INLINE Line operator+(Index offset) const { return {data + offset, zero_point}; }
-  ACL_INLINE friend Ints load_channels(const Line& line, Index lanes) {
-    return load_as_ints<kSigned>(line.data, lanes) - line.zero_point;
+template <Dot kDot>
+void sum_strip(const Ints* inputs, Staging staging, const Ints* weights, Index bands, Index taps,
+               Ints start, Ints* out) {
+  Ints sums[kStrip];
+  ACL_UNROLL
+  for (int i = 0; i < kStrip; ++i) sums[i] = start;
+  for (Index band = 0; band < bands; ++band) {
+    _Pragma("GCC unroll 1") for (Index tap = 0; tap < taps; ++tap, weights += kBlockVectors) {
+      const Ints* input = inputs + band * staging.band_step + tap * staging.tap_step;
+      ACL_UNROLL
+      for (int i = 0; i < kStrip; ++i)
+        sums[i] = dot_add<kDot>(sums[i], input[i * staging.output_step], *weights);
+    }
   }
-};
+  ACL_UNROLL
+  for (int i = 0; i < kStrip; ++i) out[i * kBlockVectors] = sums[i];
+}
 
-// One block of channels of one row of outputs of one phase.
-struct BlockRow {
-  const Int8Layer& layer;
-  const Phase &rows, &columns;
-  const Byte* image;
-  const std::int32_t* weights;
-  const Ints* bias;
-  Index channels, y;
-  Range taps;  // the rows of the window that lie inside the image
-};
+// One block of channels of one phase.
+template <Dot kDot>
+class DepthwiseBlock {
+ public:
+  static constexpr int kBand = takes_quads(kDot) ? 4 : 2;
 
-template <Dot kDot, bool kSigned, class Row, bool kEdge>
-__attribute__((noinline)) void sum_strip(const BlockRow& at, Index x, Index step, Ints* out) {
-  const Image in = at.layer.input;
-  const Phase rows = at.rows, columns = at.columns;
-  const Range taps = at.taps;
-  const Index weight_row = rows.tap_step * at.layer.filter.h_stride;
-  const Index weight_step = columns.tap_step * at.layer.filter.w_stride;
-  const Index first_y = rows.input(at.y, 0), row_taps = Row::taps > 1 ? Row::taps : columns.taps;
-  const Line<kSigned> image{at.image, splat<Ints>(at.layer.encoding.zero_point - 128 * kSigned)};
-  if (Row::taps > 1) step = 1;
+  static Index max_taps(const Filter& filter) { return ceil_div(filter.h, kBand) * filter.w; }
+  static Index scratch_bytes(const Filter& filter) {
+    return max_taps(filter) * (1 + kChunk) * kBlockVectors * kVectorBytes;
+  }
 
-  for_each_vector(at.channels, [&](Index c, Index lanes) ACL_LAMBDA {
-    Ints sums[kStrip];
-    ACL_UNROLL
-    for (int i = 0; i < kStrip; ++i) sums[i] = at.bias[c / kLanes];
-    for (Index ty = taps.begin; ty < taps.end; ++ty) {
-      const Line<kSigned> line = image + ((first_y + ty * rows.dilation) * in.h_stride + c);
-      for (Index tx = 0; tx < row_taps; tx += Row::taps) {
-        Ints row[Row::taps];
-        ACL_UNROLL
-        for (int t = 0; t < Row::taps; ++t)
-          row[t] =
-              load_first<Ints>(at.weights + ty * weight_row + (tx + t) * weight_step + c, lanes);
-        Row::template sweep<kEdge>(line, columns.input(x, tx), step, in.w_stride, in.w, lanes,
-                                   [&](int i, int t, Ints value) ACL_LAMBDA {
-                                     sums[i] = dot_add<kDot>(sums[i], value, row[t]);
-                                   });
+  DepthwiseBlock(const Int8DepthwisePlan& plan, const Context& context, const Phase& rows,
+                 const Phase& columns, Index channel, void* scratch)
+      : layer_(plan.layer),
+        context_(context),
+        rows_(rows),
+        columns_(columns),
+        channel_(channel),
+        channels_(std::min<Index>(kBlockColumns, layer_.input.c - channel)),
+        bands_(ceil_div(rows.taps, kBand)),
+        finish_(layer_.stage, context, channel, channels_),
+        weights_(static_cast<Ints*>(scratch)),
+        staged_(weights_ + max_taps(layer_.filter) * kBlockVectors) {
+    for (Index v = 0; v * kLanes < channels_; ++v) pack_weights(v, plan.weight_flip);
+  }
+
+  void convolve_row(Index image, Index y) {
+    Byte* targets[kChunk];
+    const Byte* addends[kChunk];
+    const Pixels pixels{targets, addends};
+    Ints sums[kChunk * kBlockVectors];
+    for (Index x = 0; x < columns_.outputs; x += kChunk) {
+      const Index count = std::min<Index>(kChunk, columns_.outputs - x);
+      pixels.point(layer_, context_, image, rows_.output(y), columns_.output(x),
+                   columns_.output_step, count);
+      const Staging staging = stage(image, y, x, count);
+      for (Index first = 0; first < count; first += kStrip) {
+        for (Index v = 0; v * kLanes < channels_; ++v) {
+          sum_strip<kDot>(staged_ + first * staging.output_step + v, staging, weights_ + v, bands_,
+                          columns_.taps, start_[v], sums + first * kBlockVectors + v);
+        }
+      }
+      finish_(sums, pixels, count);
+    }
+  }
+
+ private:
+  // As [band][tap column][vector], less the value in kWeightZeroPoints.
+  void pack_weights(Index v, Index flip) {
+    constexpr int kBits = 32 / kBand;
+    const Index first = channel_ + v * kLanes, lanes = channels_ - v * kLanes;
+    const Byte* stored = buffer<const Byte>(context_, kWeights) + first;
+    const Ints origin = load<Ints>(buffer<const std::int32_t>(context_, kWeightZeroPoints) + first);
+    Words total = {};
+    for (Index tx = 0; tx < columns_.taps; ++tx) {
+      for (Index ty = 0; ty < rows_.taps; ++ty) {
+        const Byte* tap = stored + layer_.filter.at(0, rows_.tap(ty), columns_.tap(tx), 0, 0);
+        const Words value = Words((load_as_ints(tap, lanes) ^ int(flip)) - origin);
+        Ints& step = weights_[(ty / kBand * columns_.taps + tx) * kBlockVectors + v];
+        if (ty % kBand == 0) step = Ints{};
+        step |= Ints((value & ((1 << kBits) - 1)) << int(ty % kBand * kBits));
+        total += value;
       }
     }
-    ACL_UNROLL
-    for (int i = 0; i < kStrip; ++i) out[i * kBlockVectors + c / kLanes] = sums[i];
+    start_[v] = Ints(Words(finish_.bias()[v]) - total * std::uint32_t(layer_.encoding.zero_point));
+  }
+
+  // Neighbouring windows share their columns, unless the gaps between those would cost more.
+  Staging stage(Index image, Index y, Index x, Index count) {
+    const auto span = [&](Index outputs) {
+      return (outputs - 1) * columns_.stride + (columns_.taps - 1) * columns_.dilation + 1;
+    };
+    const Index room = kChunk * columns_.taps, band_step = room * kBlockVectors;
+    const bool shares = columns_.stride <= room && span(kChunk) <= room;
+    for (Index band = 0; band < bands_; ++band) {
+      Ints* to = staged_ + band * band_step;
+      if (shares) stage_band(to, image, y, band, columns_.input(x, 0), 1, span(count));
+      for (Index tx = 0; !shares && tx < columns_.taps; ++tx, to += kChunk * kBlockVectors)
+        stage_band(to, image, y, band, columns_.input(x, tx), columns_.stride, count);
+    }
+    if (!shares) return {kBlockVectors, kChunk * kBlockVectors, band_step};
+    return {columns_.stride * kBlockVectors, columns_.dilation * kBlockVectors, band_step};
+  }
+
+  void stage_band(Ints* to, Index image, Index y, Index band, Index x, Index step, Index count) {
+    const Image& in = layer_.input;
+    const Byte* data = buffer<const Byte>(context_, kInput);
+    const Byte* end = data + in.at(in.n - 1, in.h - 1, in.w - 1, in.c);
+    const Bytes flip = splat<Bytes>(layer_.encoding.flip);
+    const Bytes zero = splat<Bytes>(layer_.encoding.zero_point), stored_zero = zero ^ flip;
+    const Byte* lines[kBand];
+    Index strides[kBand], lanes = kBlockColumns;
+    for (int i = 0; i < kBand; ++i) {
+      const Index ty = band * kBand + i, input_y = rows_.input(y, ty);
+      lines[i] = reinterpret_cast<const Byte*>(&stored_zero), strides[i] = 0;
+      if (ty >= rows_.taps || input_y < 0 || input_y >= in.h) continue;
+      lines[i] = data + in.at(image, input_y, 0, channel_), strides[i] = in.w_stride;
+      if (end - (lines[i] + (in.w - 1) * in.w_stride) < kBlockColumns) lanes = channels_;
+    }
+    const Index width = in.w;
+    for (; count > 0; --count, x += step, to += kBlockVectors) {
+      Bytes values[4] = {};
+      const bool is_padding = std::uint64_t(x) >= std::uint64_t(width);
+      ACL_UNROLL
+      for (int i = 0; i < kBand; ++i) {
+        values[i * 4 / kBand] =
+            is_padding ? zero : load_first<Bytes>(lines[i] + x * strides[i], lanes) ^ flip;
+      }
+      interleave(values, to);
+    }
+  }
+
+  const Int8Layer& layer_;
+  const Context& context_;
+  const Phase &rows_, &columns_;
+  Index channel_, channels_, bands_;
+  Finisher finish_;
+  Ints *weights_, *staged_;
+  Ints start_[kBlockVectors];
+};
+
+// An item is some rows, counted through the batch, of one phase.
+template <Dot kDot>
+void run_items(const Int8DepthwisePlan& plan, Context& context) {
+  const Phase* phases = buffer<const Phase>(context, kPhases);
+  const Index phase_count = plan.row_phases * plan.column_phases, images = plan.layer.output.n;
+  const Index items = ceil_div(images * phases[0].outputs, plan.rows_per_item) * phase_count;
+  const Index scratch_bytes = DepthwiseBlock<kDot>::scratch_bytes(plan.layer.filter);
+  parallel_for(context, items, scratch_bytes, [&](Index item, void* scratch) {
+    const Index phase = item % phase_count, begin = item / phase_count * plan.rows_per_item;
+    const Phase& rows = phases[phase / plan.column_phases];
+    const Phase& columns = phases[plan.row_phases + phase % plan.column_phases];
+    const Index end = std::min(begin + plan.rows_per_item, images * rows.outputs);
+    for (Index channel = 0; channel < plan.layer.input.c; channel += kBlockColumns) {
+      DepthwiseBlock<kDot> block(plan, context, rows, columns, channel, scratch);
+      for (Index row = begin; row < end; ++row)
+        block.convolve_row(row / rows.outputs, row % rows.outputs);
+    }
   });
 }
 
-template <Dot kDot, bool kSigned>
-void convolve_row(const Int8Layer& layer, const Context& context, const Phase& rows,
-                  const Phase& columns, Index image, Index y) {
-  const Image& in = layer.input;
-  const Byte* pixel = buffer<const Byte>(context, kInput) + in.at(image, 0, 0);
-  const std::int32_t* weights = buffer<const std::int32_t>(context, kWeights) +
-                                layer.filter.at(0, rows.tap(0), columns.tap(0), 0, 0);
-  Byte* targets[kStrip];
-  const Byte* addends[kStrip];
-  const Pixels pixels{targets, addends};
-  Ints sums[kStrip * kBlockVectors];
-  for (Index c = 0; c < in.c; c += kBlockColumns) {
-    const Index channels = std::min<Index>(kBlockColumns, in.c - c);
-    const Finisher finish(layer.stage, context, c, channels);
-    const BlockRow at{layer,     rows,        columns,
-                      pixel + c, weights + c, finish.bias(),
-                      channels,  y,           rows.taps_inside(y, in.h)};
-    with_window_row(columns, [&](auto window, Index step) {
-      for_each_strip(columns, in.w, [&](Index x, Index count, auto is_edge) {
-        pixels.point(layer, context, image, rows.output(y), columns.output(x), columns.output_step,
-                     count);
-        sum_strip<kDot, kSigned, decltype(window), decltype(is_edge)::value>(at, x, step, sums);
-        finish(sums, pixels, count);
-      });
-    });
-  }
-}
-
 void int8_depthwise(const Int8DepthwisePlan& plan, Context& context) {
-  constexpr Dot kBest = kLastDot > kVnniPairs ? kVnniPairs : kPairs;
-  const Int8Layer& layer = plan.layer;
-  const bool is_signed = layer.encoding.flip;
-  auto* convolve = is_signed ? convolve_row<kPairs, true> : convolve_row<kPairs, false>;
-  if (layer.dot == kBest)
-    convolve = is_signed ? convolve_row<kBest, true> : convolve_row<kBest, false>;
-
-  const Phase* phases = buffer<const Phase>(context, kPhases);
-  const Image& out = layer.output;
-  parallel_ranges(context, out.n * out.h, plan.rows_per_item, [&](Index begin, Index end) {
-    for (Index row = begin; row < end; ++row) {
-      const Index image = row / out.h, y = row % out.h;
-      for (Index phase = 0; phase < plan.column_phases; ++phase) {
-        convolve(layer, context, phases[y % plan.row_phases], phases[plan.row_phases + phase],
-                 image, y / plan.row_phases);
-      }
-    }
+  with_constant<kPairs, kLastDot>(plan.layer.dot, [&](auto dot) {
+    if constexpr (decltype(dot)::value != kQuads)
+      run_items<Dot(decltype(dot)::value)>(plan, context);
   });
 }
 ACL_KERNEL(int8_depthwise);

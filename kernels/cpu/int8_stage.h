@@ -38,7 +38,8 @@ struct Int8Layer {
 };
 
 // The buffers up to kPhases are a float layer's. The factors are a float32 scale for each channel,
-// or a row of multipliers and a row of shifts. Tables have a block of padding after each row.
+// or a row of multipliers and a row of shifts. Only some kernels take the weights' zero points.
+// Tables have a block of padding after each row.
 enum Int8Buffer { kFactors = kPhases + 1, kWeightZeroPoints, kInt8Output };
 
 // Where the results of some pixels go, and where their residuals are.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from acl_jax.backends.cpu import int8_weights
-from acl_jax.backends.cpu.conv import depthwise_fields, split_product
-from acl_jax.backends.cpu.conv_plan import Problem
+from acl_jax.backends.cpu.conv import split_product
+from acl_jax.backends.cpu.conv_plan import Problem, pieces_for_threads
 from acl_jax.backends.cpu.conv_weights import DIRECT
 from acl_jax.backends.cpu.int8_weights import (
     Method,
@@ -18,7 +18,7 @@ from acl_jax.backends.cpu.int8_weights import (
     sign_flip,
 )
 from acl_jax.backends.cpu.isa import Isa
-from acl_jax.backends.cpu.launch import CPU, launch
+from acl_jax.backends.cpu.launch import CPU, launch, threads
 from acl_jax.backends.plan import Image, ceil_div, round_up
 from acl_jax.core.call import Call
 from acl_jax.tensor.output_stage import OutputStage
@@ -45,8 +45,9 @@ def plan_conv(call: Call) -> Any:
     problem = Problem(Image.of(x), Image.of(call.result), filter, weights.geometry).flattened()
     zero_points = None
     if filter.is_depthwise:
-        kernel, fields = "int8_depthwise", depthwise_fields(problem)
-        dot, panels = int8_weights.pairs(isa), weights.depthwise()
+        kernel, fields = "int8_depthwise", _depthwise(problem, weights)
+        dot, panels = weights.depthwise_dot(), weights.operand.array
+        zero_points = weights.origins(dot)
     else:
         method = _method(problem, weights, call.options["packing"])
         is_ready = method == call.options["packing"]
@@ -89,6 +90,19 @@ def _method(problem: Problem, weights: Weights, ready: Method | None) -> Method:
     if weights.operand.value is None and ready in methods:
         return ready
     return next(filter(weights.is_exact, methods))
+
+
+def _depthwise(problem: Problem, weights: Weights) -> dict[str, Any]:
+    (rows, columns), source = problem.phases(), problem.input
+    work = problem.pixels * source.c * (problem.filter.depth + 16)  # staging and stores count
+    share = ceil_div(source.n * rows[0].outputs, pieces_for_threads(2 * work, threads()))
+    cached = ceil_div(_NEAR // 2, source.w * source.c * rows[0].stride)
+    return {
+        "row_phases": len(rows),
+        "column_phases": len(columns),
+        "rows_per_item": min(share, cached),
+        "weight_flip": weights.flip,
+    }
 
 
 def _direct(problem: Problem, weights: Weights, method: Method, dtype: np.dtype) -> dict[str, Any]:

@@ -134,8 +134,7 @@ class Weights:
         filter, layout = self.filter, self.layout(method)
         sets = min(layout[0], filter.h) * min(layout[1], filter.w)
         size = sets * filter.groups * round_up(filter.filters, self.isa.lanes) * (layout[2] + 1)
-        origin = 128 if method.dot.size == 4 else self.zero_points + self.flip
-        origins = channel_table(origin, filter, self.isa).astype(np.int32)
+        origins = self.origins(method.dot)
         plan = {"filter": filter, "panels": layout, "flip": self.flip, "values": method.dot.size}
         if self.operand.value is None:
             result = Operand.fresh((size,), np.int32)
@@ -145,10 +144,14 @@ class Weights:
         run_now(self.call, "int8_pack", plan, arrays)
         return panels
 
-    def depthwise(self) -> Any:
-        """Works on traced weights too."""
-        zero_points = np.broadcast_to(self.zero_points.astype(np.int32), self.operand.shape)
-        return (self.operand.array.astype(np.int32) - zero_points) & 0xFFFF
+    def origins(self, dot: Dot) -> np.ndarray:
+        """What kernels subtract from each filter's weights, once those are unsigned."""
+        origin = 128 if dot.size == 4 else self.zero_points + self.flip
+        return channel_table(origin, self.filter, self.isa).astype(np.int32)
+
+    def depthwise_dot(self) -> Dot:
+        takes_quads = self.isa.has("vnni") and not np.any(self.quad_zero_points)
+        return Dot.VNNI_QUADS if takes_quads else pairs(self.isa)
 
     def _centred(self) -> np.ndarray:
         return np.asarray(self.operand.value, np.int16) - self.zero_points

@@ -22,11 +22,19 @@ constexpr bool takes_quads(Dot dot) { return dot == kQuads || dot == kVnniQuads;
 
 #if defined(ACL_ISA_avx512)
 #define ACL_X86(name) _mm512_##name
+#define ACL_VNNI(name) #name " %2, %1, %0"
 using Native = __m512i;
-constexpr Dot kLastDot = kVnniQuads;
+constexpr Ints kTransposed = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
 #else
 #define ACL_X86(name) _mm256_##name
+#define ACL_VNNI(name) "%{vex%} " #name " %2, %1, %0"
 using Native = __m256i;
+#endif
+
+// Older compilers come with assemblers that do not know AVX-VNNI.
+#if defined(ACL_ISA_avx512) || __GNUC__ >= 11 || __clang_major__ >= 12
+constexpr Dot kLastDot = kVnniQuads;
+#else
 constexpr Dot kLastDot = kQuads;
 #endif
 
@@ -41,9 +49,9 @@ constexpr Dot kLastDot = kQuads;
 template <Dot kDot>
 ACL_INLINE Ints dot_add(Ints sum, Ints x, Ints w) {
   if constexpr (kDot == kVnniQuads) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+    asm(ACL_VNNI(vpdpbusd) : "+v"(sum) : "v"(x), "v"(w));
   } else if constexpr (kDot == kVnniPairs) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+    asm(ACL_VNNI(vpdpwssd) : "+v"(sum) : "v"(x), "v"(w));
   } else {
     if (kDot == kQuads) {
       x = Ints(ACL_X86(maddubs_epi16)(Native(x), Native(w))), w = splat<Ints>(0x10001);
@@ -89,11 +97,29 @@ ACL_INLINE Bytes narrow(const Ints* values, Shorts offset) {
   };
   const Native mixed = ACL_X86(packus_epi16)(half(0), half(2));
 #if defined(ACL_ISA_avx512)
-  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-  return Bytes(_mm512_permutexvar_epi32(Native(order), mixed));
+  return Bytes(_mm512_permutexvar_epi32(Native(kTransposed), mixed));
 #else
   return Bytes(_mm256_permutevar8x32_epi32(mixed, Native(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
 #endif
+}
+
+// Lane i of the four `quads`, taken in order, gets byte i of each of the four `rows`.
+ACL_INLINE void interleave(const Bytes* rows, Ints* quads) {
+  Native mixed[4];
+  ACL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+#if defined(ACL_ISA_avx512)
+    mixed[i] = _mm512_permutexvar_epi32(Native(kTransposed), Native(rows[i]));
+#else
+    mixed[i] = _mm256_permutevar8x32_epi32(Native(rows[i]), Native(Ints{0, 2, 4, 6, 1, 3, 5, 7}));
+#endif
+  }
+  const Native a = ACL_X86(unpacklo_epi8)(mixed[0], mixed[1]),
+               b = ACL_X86(unpacklo_epi8)(mixed[2], mixed[3]);
+  const Native c = ACL_X86(unpackhi_epi8)(mixed[0], mixed[1]),
+               d = ACL_X86(unpackhi_epi8)(mixed[2], mixed[3]);
+  quads[0] = Ints(ACL_X86(unpacklo_epi16)(a, b)), quads[1] = Ints(ACL_X86(unpackhi_epi16)(a, b));
+  quads[2] = Ints(ACL_X86(unpacklo_epi16)(c, d)), quads[3] = Ints(ACL_X86(unpackhi_epi16)(c, d));
 }
 
 // table[x] in each lane, where each of the 16 `rows` of the table is repeated to fill a vector.
@@ -108,6 +134,7 @@ ACL_INLINE Bytes look_up(const Bytes* rows, Bytes x) {
 }
 
 #pragma GCC diagnostic pop
+#undef ACL_VNNI
 #undef ACL_X86
 
 #else
@@ -148,6 +175,13 @@ ACL_INLINE Bytes narrow(const Ints* values, Shorts offset) {
         std::clamp<int>(values[i / kLanes][i % kLanes], -offset[0], 255 - offset[0]) + offset[0];
   }
   return result;
+}
+
+ACL_INLINE void interleave(const Bytes* rows, Ints* quads) {
+  for (int i = 0; i < kVectorBytes; ++i) {
+    quads[i / kLanes][i % kLanes] =
+        rows[0][i] | rows[1][i] << 8 | rows[2][i] << 16 | std::uint32_t(rows[3][i]) << 24;
+  }
 }
 
 ACL_INLINE Bytes look_up(const Bytes* rows, Bytes x) {
