@@ -197,14 +197,18 @@ def _register(name: str) -> Primitive:
 def _run_eagerly(*args: Any, invocation: Invocation) -> Any:
     # Constants become arguments again; otherwise every new set of weights would be compiled.
     arguments, slots = list(args), list(invocation.slots)
+    has_own_parent = invocation.parent is not None and invocation.parent not in slots
+    parent = [arguments.pop()] if has_own_parent else []  # it has to stay last
     for index, slot in enumerate(slots):
         if isinstance(slot, Constant):
             slots[index] = len(arguments)
             arguments.append(materialized(slot))
-    if len(arguments) > len(args):
-        unmapped = (False,) * (len(arguments) - len(args))
-        lanes = tuple(lane + unmapped for lane in invocation.lanes)
+    arguments += parent
+    if added := len(arguments) - len(args):
+        split = len(args) - len(parent)
+        lanes = tuple(lane[:split] + (False,) * added + lane[split:] for lane in invocation.lanes)
         invocation = invocation.replace(slots=tuple(slots), lanes=lanes)
+        invocation = invocation.replace(parent=len(arguments) - 1) if parent else invocation
     with jax.disable_jit(False):
         return _compiled(invocation)(*arguments)
 
