@@ -23,7 +23,7 @@ struct Staging {
 };
 
 template <Dot kDot>
-void sum_strip(const Ints* inputs, Staging staging, const Ints* weights, Index bands, Index taps,
+__attribute__((noinline)) void sum_strip(const Ints* inputs, Staging staging, const Ints* weights, Index bands, Index taps,
                Ints start, Ints* out) {
   Ints sums[kStrip];
   ACL_UNROLL
@@ -75,6 +75,7 @@ class DepthwiseBlock {
       const Index count = std::min<Index>(kChunk, columns_.outputs - x);
       pixels.point(layer_, context_, image, rows_.output(y), columns_.output(x),
                    columns_.output_step, count);
+      finish_.prefetch(pixels, count);
       const Staging staging = stage(image, y, x, count);
       for (Index first = 0; first < count; first += kStrip) {
         for (Index v = 0; v * kLanes < channels_; ++v) {
@@ -124,7 +125,7 @@ class DepthwiseBlock {
     return {columns_.stride * kBlockVectors, columns_.dilation * kBlockVectors, band_step};
   }
 
-  void stage_band(Ints* to, Index image, Index y, Index band, Index x, Index step, Index count) {
+  __attribute__((noinline)) void stage_band(Ints* to, Index image, Index y, Index band, Index x, Index step, Index count) {
     const Image& in = layer_.input;
     const Byte* data = buffer<const Byte>(context_, kInput);
     const Byte* end = data + in.at(in.n - 1, in.h - 1, in.w - 1, in.c);
@@ -139,7 +140,9 @@ class DepthwiseBlock {
       lines[i] = data + in.at(image, input_y, 0, channel_), strides[i] = in.w_stride;
       if (end - (lines[i] + (in.w - 1) * in.w_stride) < kBlockColumns) lanes = channels_;
     }
-    const Index width = in.w;
+    const Index width = in.w, w_stride = in.w_stride;
+    const Index next_y = rows_.input(y + 1, std::min((band + 1) * kBand, rows_.taps) - 1);
+    const Byte* upcoming = data + in.at(image, std::clamp<Index>(next_y, 0, in.h - 1), 0, channel_);
     for (; count > 0; --count, x += step, to += kBlockVectors) {
       Bytes values[4] = {};
       const bool is_padding = std::uint64_t(x) >= std::uint64_t(width);
@@ -148,6 +151,7 @@ class DepthwiseBlock {
         values[i * 4 / kBand] =
             is_padding ? zero : load_first<Bytes>(lines[i] + x * strides[i], lanes) ^ flip;
       }
+      __builtin_prefetch(upcoming + x * w_stride);
       interleave(values, to);
     }
   }
