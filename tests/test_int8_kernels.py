@@ -129,6 +129,22 @@ def test_depthwise(engine, data, seed):
     check_layer(engine, seed, (2, *size, channels), (*window, 1, filters), geometry)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("single_rounding", [False, True])
+def test_depthwise_as_mobile_networks_have_it(engine, stride, single_rounding):
+    rng = np.random.default_rng(stride)
+    x, w = (
+        tensor(rng, (2, 7, 19, 83), 1 / 32, BYTES[stride - 1]),
+        tensor(rng, (3, 3, 1, 83), 1, np.int8),
+    )
+    w = acl.QTensor(w.values, acl.QuantizationInfo(rng.uniform(0.5, 1, 83), 0, np.int8, -1))
+    geometry, result = Geometry((stride, stride), SAME, groups=83), acl.QuantizationInfo(9.0, -5)
+    options = {"out_quantization": result, "single_rounding": single_rounding, "backend": engine}
+    got = jax.jit(lambda x: convolve_quantized(x, w, geometry=geometry, **options))(x)
+    want = int8_reference.layer(x, w, None, None, geometry, result, None, single_rounding)
+    assert_same(got.values, want)
+
+
 @pytest.mark.parametrize(
     ("size", "channels", "filters", "padding"),
     [

@@ -23,8 +23,8 @@ struct Staging {
 };
 
 template <Dot kDot>
-__attribute__((noinline)) void sum_strip(const Ints* inputs, Staging staging, const Ints* weights, Index bands, Index taps,
-               Ints start, Ints* out) {
+__attribute__((noinline)) void sum_strip(const Ints* inputs, Staging staging, const Ints* weights,
+                                         Index bands, Index taps, Ints start, Ints* out) {
   Ints sums[kStrip];
   ACL_UNROLL
   for (int i = 0; i < kStrip; ++i) sums[i] = start;
@@ -39,6 +39,51 @@ __attribute__((noinline)) void sum_strip(const Ints* inputs, Staging staging, co
   ACL_UNROLL
   for (int i = 0; i < kStrip; ++i) out[i * kBlockVectors] = sums[i];
 }
+
+// Reads a block of channels from kRows rows of the window, as quads (kSize 4) or pairs (kSize 2).
+template <int kSize, int kRows>
+class Band {
+ public:
+  // `padding` is a vector of the stored zero point.
+  ACL_INLINE Band(const Int8Layer& layer, const Context& context, const Phase& rows, Index image,
+                  Index y, Index first_tap, Index channel, const Bytes* padding)
+      : flip_(splat<Bytes>(layer.encoding.flip)),
+        zero_(splat<Bytes>(layer.encoding.zero_point)),
+        width_(layer.input.w),
+        w_stride_(layer.input.w_stride) {
+    const Image& in = layer.input;
+    const Byte* data = buffer<const Byte>(context, kInput);
+    const Byte* end = data + in.at(in.n - 1, in.h - 1, in.w - 1, in.c);
+    ACL_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Index input_y = rows.input(y, first_tap + i);
+      lines_[i] = reinterpret_cast<const Byte*>(padding), masks_[i] = 0;
+      if (first_tap + i >= rows.taps || input_y < 0 || input_y >= in.h) continue;
+      lines_[i] = data + in.at(image, input_y, 0, channel), masks_[i] = -1;
+      if (end - (lines_[i] + (in.w - 1) * in.w_stride) < kBlockColumns) lanes_ = in.c - channel;
+    }
+    const Index next_y = rows.input(y + 1, std::min(first_tap + kRows, rows.taps) - 1);
+    upcoming_ = data + in.at(image, std::clamp<Index>(next_y, 0, in.h - 1), 0, channel);
+  }
+
+  ACL_INLINE void read(Index x, Ints* vectors) const {
+    Bytes values[4] = {};
+    const bool is_padding = __builtin_expect(std::uint64_t(x) >= std::uint64_t(width_), 0);
+    const Index offset = x * w_stride_;
+    ACL_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      values[i * 4 / kSize] =
+          is_padding ? zero_ : load_first<Bytes>(lines_[i] + (offset & masks_[i]), lanes_) ^ flip_;
+    }
+    __builtin_prefetch(upcoming_ + offset);
+    interleave(values, vectors);
+  }
+
+ private:
+  Bytes flip_, zero_;
+  const Byte *lines_[kRows], *upcoming_;
+  Index masks_[kRows], width_, w_stride_, lanes_ = kBlockColumns;
+};
 
 // One block of channels of one phase.
 template <Dot kDot>
@@ -62,11 +107,17 @@ class DepthwiseBlock {
         bands_(ceil_div(rows.taps, kBand)),
         finish_(layer_.stage, context, channel, channels_),
         weights_(static_cast<Ints*>(scratch)),
-        staged_(weights_ + max_taps(layer_.filter) * kBlockVectors) {
+        staged_(weights_ + max_taps(layer_.filter) * kBlockVectors),
+        padding_(splat<Bytes>(layer_.encoding.zero_point ^ layer_.encoding.flip)) {
     for (Index v = 0; v * kLanes < channels_; ++v) pack_weights(v, plan.weight_flip);
   }
 
   void convolve_row(Index image, Index y) {
+    if constexpr (kBand == 4) {
+      if (slides() && layer_.stage.kind == OutputStage::kRounded)
+        return slide<OutputStage::kRounded>(image, y);
+      if (slides()) return slide<OutputStage::kFixedPoint>(image, y);
+    }
     Byte* targets[kChunk];
     const Byte* addends[kChunk];
     const Pixels pixels{targets, addends};
@@ -125,34 +176,42 @@ class DepthwiseBlock {
     return {columns_.stride * kBlockVectors, columns_.dilation * kBlockVectors, band_step};
   }
 
-  __attribute__((noinline)) void stage_band(Ints* to, Index image, Index y, Index band, Index x, Index step, Index count) {
-    const Image& in = layer_.input;
-    const Byte* data = buffer<const Byte>(context_, kInput);
-    const Byte* end = data + in.at(in.n - 1, in.h - 1, in.w - 1, in.c);
-    const Bytes flip = splat<Bytes>(layer_.encoding.flip);
-    const Bytes zero = splat<Bytes>(layer_.encoding.zero_point), stored_zero = zero ^ flip;
-    const Byte* lines[kBand];
-    Index strides[kBand], lanes = kBlockColumns;
-    for (int i = 0; i < kBand; ++i) {
-      const Index ty = band * kBand + i, input_y = rows_.input(y, ty);
-      lines[i] = reinterpret_cast<const Byte*>(&stored_zero), strides[i] = 0;
-      if (ty >= rows_.taps || input_y < 0 || input_y >= in.h) continue;
-      lines[i] = data + in.at(image, input_y, 0, channel_), strides[i] = in.w_stride;
-      if (end - (lines[i] + (in.w - 1) * in.w_stride) < kBlockColumns) lanes = channels_;
-    }
-    const Index width = in.w, w_stride = in.w_stride;
-    const Index next_y = rows_.input(y + 1, std::min((band + 1) * kBand, rows_.taps) - 1);
-    const Byte* upcoming = data + in.at(image, std::clamp<Index>(next_y, 0, in.h - 1), 0, channel_);
-    for (; count > 0; --count, x += step, to += kBlockVectors) {
-      Bytes values[4] = {};
-      const bool is_padding = std::uint64_t(x) >= std::uint64_t(width);
+  __attribute__((noinline)) void stage_band(Ints* to, Index image, Index y, Index band, Index x,
+                                            Index step, Index count) {
+    const Band<kBand, kBand> source(layer_, context_, rows_, image, y, band * kBand, channel_,
+                                    &padding_);
+    for (; count > 0; --count, x += step, to += kBlockVectors) source.read(x, to);
+  }
+
+  // A window of three columns of quads fits in registers, so nothing is staged.
+  bool slides() const {
+    return rows_.taps == 3 && columns_.taps == 3 && columns_.dilation == 1 &&
+           columns_.stride <= 2 && layer_.stage.result_bytes() == 1 && !context_.buffers[kResidual];
+  }
+
+  template <OutputStage::Kind kKind>
+  __attribute__((noinline)) void slide(Index image, Index y) {
+    const Band<4, 3> source(layer_, context_, rows_, image, y, 0, channel_, &padding_);
+    const PixelFinisher<kKind, 0, kBlockVectors> finish(finish_);
+    const Index stride = columns_.stride, step = columns_.output_step * layer_.output.w_stride;
+    Byte* target = buffer<Byte>(context_, kInt8Output) +
+                   layer_.output.at(image, rows_.output(y), columns_.output(0), channel_);
+    const Ints* weights = weights_;
+    Ints left[kBlockVectors], middle[kBlockVectors] = {}, right[kBlockVectors], sums[kBlockVectors];
+    Index x = columns_.input(0, 0);
+    source.read(x, left);
+    if (stride == 1) source.read(++x, middle);
+    for (Index count = columns_.outputs; count > 0; --count, target += step) {
+      if (stride == 2) source.read(++x, middle);
+      source.read(++x, right);
       ACL_UNROLL
-      for (int i = 0; i < kBand; ++i) {
-        values[i * 4 / kBand] =
-            is_padding ? zero : load_first<Bytes>(lines[i] + x * strides[i], lanes) ^ flip;
+      for (int v = 0; v < kBlockVectors; ++v) {
+        sums[v] = dot_add<kDot>(start_[v], left[v], weights[v]);
+        sums[v] = dot_add<kDot>(sums[v], middle[v], weights[kBlockVectors + v]);
+        sums[v] = dot_add<kDot>(sums[v], right[v], weights[2 * kBlockVectors + v]);
+        left[v] = stride == 1 ? middle[v] : right[v], middle[v] = right[v];
       }
-      __builtin_prefetch(upcoming + x * w_stride);
-      interleave(values, to);
+      finish(sums, target, nullptr);
     }
   }
 
@@ -162,7 +221,8 @@ class DepthwiseBlock {
   Index channel_, channels_, bands_;
   Finisher finish_;
   Ints *weights_, *staged_;
-  Ints start_[kBlockVectors];
+  Bytes padding_;
+  Ints start_[kBlockVectors] = {};
 };
 
 // An item is some rows, counted through the batch, of one phase.

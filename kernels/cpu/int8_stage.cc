@@ -1,54 +1,13 @@
 #include "kernels/cpu/int8_stage.h"
 
 namespace acl {
-namespace {
 
-ACL_INLINE Ints fixed_point(Ints sums, Ints multipliers, Ints shifts) {
-  const Words left = Words(shifts < 0 ? -shifts : 0), right = Words(shifts < 0 ? 0 : shifts);
-  const Ints scaled = doubled_high_half(Ints(Words(sums) << left), multipliers);
-  const Words half = splat<Words>(1) << right >> 1;
-  const Ints size = Ints((Words(scaled < 0 ? -scaled : scaled) + half) >> right);
-  return scaled < 0 ? -size : size;
-}
-
-}  // namespace
-
-// kResidualSign is -1 for int8, 1 for uint8 and 0 for no residual.
 template <OutputStage::Kind kKind, int kResidualSign, int kVectors>
-void Finisher::run(const Finisher& shared, const Ints* sums, Pixels pixels, Index count) {
-  // Copies, which stay in registers although the stores of bytes might alias anything.
-  Ints factors[kVectors], shifts[kVectors];
-  ACL_UNROLL
-  for (int v = 0; v < kVectors; ++v) factors[v] = shared.factors_[v], shifts[v] = shared.shifts_[v];
-  const Index channel = shared.channel_, columns = shared.columns_, offset = shared.offset_;
-  const Floats low = shared.low_, high = shared.high_, residual_scale = shared.residual_scale_;
-  const Ints residual_zero_point = shared.residual_zero_point_;
-  const Shorts zero_point = shared.zero_point_;
-  const Bytes lowest = shared.lowest_, highest = shared.highest_, flip = shared.flip_;
-
+void Finisher::run(const Finisher& self, const Ints* sums, Pixels pixels, Index count) {
+  const PixelFinisher<kKind, kResidualSign, kVectors> finish(self);
+  const Index channel = self.channel_, offset = self.offset_;
   for (Index i = 0; i < count; ++i, sums += kBlockVectors) {
-    Byte* target = pixels.targets[i] + offset;
-    const Byte* addend = kResidualSign ? pixels.addends[i] + channel : nullptr;
-    Ints steps[kBlockVectors] = {};
-    ACL_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Index lanes = v + 1 < kVectors ? kLanes : columns - v * kLanes;
-      Floats real = __builtin_convertvector(sums[v], Floats) * Floats(factors[v]);
-      if (kResidualSign) {
-        const Ints stored = load_as_ints<(kResidualSign < 0)>(addend + v * kLanes, lanes);
-        real += __builtin_convertvector(stored - residual_zero_point, Floats) * residual_scale;
-      }
-      real = real < high ? real : high;
-      if (kKind == OutputStage::kSums) store_first(target + v * kVectorBytes, sums[v], lanes);
-      if (kKind == OutputStage::kReal)
-        store_first(target + v * kVectorBytes, real < low ? low : real, lanes);
-      if (kKind == OutputStage::kRounded) steps[v] = round_to_ints(real);
-      if (kKind == OutputStage::kFixedPoint) steps[v] = fixed_point(sums[v], factors[v], shifts[v]);
-    }
-    if (kKind == OutputStage::kSums || kKind == OutputStage::kReal) continue;
-    Bytes stored = narrow(steps, zero_point);
-    if (kKind == OutputStage::kFixedPoint) stored = stored < highest ? stored : highest;
-    store_first(target, (stored < lowest ? lowest : stored) ^ flip, columns);
+    finish(sums, pixels.targets[i] + offset, kResidualSign ? pixels.addends[i] + channel : nullptr);
   }
 }
 

@@ -83,6 +83,9 @@ class Finisher {
   const Ints* bias() const { return bias_; }
 
  private:
+  template <OutputStage::Kind, int, int>
+  friend class PixelFinisher;
+
   template <OutputStage::Kind kKind, int kResidualSign, int kVectors>
   static void run(const Finisher& self, const Ints* sums, Pixels pixels, Index count);
 
@@ -94,6 +97,67 @@ class Finisher {
   Index channel_, columns_, offset_;
   bool has_residual_;
   void (*run_)(const Finisher&, const Ints*, Pixels, Index);
+};
+
+ACL_INLINE Ints fixed_point(Ints sums, Ints multipliers, Ints shifts) {
+  const Words left = Words(shifts < 0 ? -shifts : 0), right = Words(shifts < 0 ? 0 : shifts);
+  const Ints scaled = doubled_high_half(Ints(Words(sums) << left), multipliers);
+  const Words half = splat<Words>(1) << right >> 1;
+  const Ints size = Ints((Words(scaled < 0 ? -scaled : scaled) + half) >> right);
+  return scaled < 0 ? -size : size;
+}
+
+// The arithmetic of a Finisher. It holds copies, which stay in registers although stores of bytes
+// might alias anything. kResidualSign is -1 for int8, 1 for uint8 and 0 for no residual.
+template <OutputStage::Kind kKind, int kResidualSign, int kVectors>
+class PixelFinisher {
+ public:
+  ACL_INLINE explicit PixelFinisher(const Finisher& shared)
+      : residual_zero_point_(shared.residual_zero_point_),
+        residual_scale_(shared.residual_scale_),
+        low_(shared.low_),
+        high_(shared.high_),
+        zero_point_(shared.zero_point_),
+        lowest_(shared.lowest_),
+        highest_(shared.highest_),
+        flip_(shared.flip_),
+        columns_(shared.columns_) {
+    ACL_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      factors_[v] = shared.factors_[v], shifts_[v] = shared.shifts_[v];
+  }
+
+  // The pointers are to the block's first channel.
+  ACL_INLINE void operator()(const Ints* sums, Byte* target, const Byte* addend) const {
+    Ints steps[kBlockVectors] = {};
+    ACL_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Index lanes = v + 1 < kVectors ? kLanes : columns_ - v * kLanes;
+      Floats real = __builtin_convertvector(sums[v], Floats) * Floats(factors_[v]);
+      if (kResidualSign) {
+        const Ints stored = load_as_ints<(kResidualSign < 0)>(addend + v * kLanes, lanes);
+        real += __builtin_convertvector(stored - residual_zero_point_, Floats) * residual_scale_;
+      }
+      real = real < high_ ? real : high_;
+      if (kKind == OutputStage::kSums) store_first(target + v * kVectorBytes, sums[v], lanes);
+      if (kKind == OutputStage::kReal)
+        store_first(target + v * kVectorBytes, real < low_ ? low_ : real, lanes);
+      if (kKind == OutputStage::kRounded) steps[v] = round_to_ints(real);
+      if (kKind == OutputStage::kFixedPoint)
+        steps[v] = fixed_point(sums[v], factors_[v], shifts_[v]);
+    }
+    if (kKind == OutputStage::kSums || kKind == OutputStage::kReal) return;
+    Bytes stored = narrow(steps, zero_point_);
+    if (kKind == OutputStage::kFixedPoint) stored = stored < highest_ ? stored : highest_;
+    store_first(target, (stored < lowest_ ? lowest_ : stored) ^ flip_, columns_);
+  }
+
+ private:
+  Ints factors_[kVectors], shifts_[kVectors], residual_zero_point_;
+  Floats residual_scale_, low_, high_;
+  Shorts zero_point_;
+  Bytes lowest_, highest_, flip_;
+  Index columns_;
 };
 
 }  // namespace acl
