@@ -123,7 +123,8 @@ ACL_EXPORT XLA_FFI_Error* acl_cpu_instantiate(XLA_FFI_CallFrame* frame) {
   // XLA first calls this to ask for its metadata. JAX's own registration of types comes too late
   // for a handler that was registered before the CPU client existed.
   static const ffi::TypeInfo info = ffi::MakeTypeInfo<Pins>();
-  static XLA_FFI_Error* const failure = ffi::Ffi::RegisterTypeId(frame->api, "acl_pins", &Pins::id, &info);
+  static XLA_FFI_Error* const failure =
+      ffi::Ffi::RegisterTypeId(frame->api, "acl_pins", &Pins::id, &info);
   if (failure) return failure;
   static auto* handler = ffi::Ffi::BindInstantiate().Attrs().To(pin).release();
   return handler->Call(frame);

@@ -36,7 +36,9 @@ def weights(tmp_path_factory):
     state = {"fc.weight": 0.05 * random((1000, 512)), "fc.bias": np.zeros(1000, "f4")}
 
     def layer(conv, norm, filters, channels, size):
-        state[f"{conv}.weight"] = random((filters, channels, size, size)) / np.float32(size * channels**0.5)
+        state[f"{conv}.weight"] = random((filters, channels, size, size)) / np.float32(
+            size * channels**0.5
+        )
         for name, value in ("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1):
             state[f"{norm}.{name}"] = np.full(filters, value, "f4")
 
