@@ -16,10 +16,11 @@ def run(script, *args, cwd, code=0, **environment):
     (cwd / "site").mkdir(exist_ok=True)
     if not (cwd / "site" / "acl_jax").exists():
         (cwd / "site" / "acl_jax").symlink_to(ROOT / "acl_jax")
+    path = os.pathsep.join([str(cwd / "site"), *(p for p in sys.path if p and p != str(ROOT))])
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / script, *args],
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": str(cwd / "site"), "HF_HUB_OFFLINE": "1", **environment},
+        env={**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1", **environment},
         capture_output=True,
         text=True,
         timeout=600,

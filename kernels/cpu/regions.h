@@ -31,10 +31,10 @@ struct Pixels {
   const T* at(Index y, Index x) const { return first + y * h_stride + x * w_stride; }
 };
 
-// Copies `count` planes into `staging`, so that each pixel's values form one BlockRow<T>.
-template <class T>
+// Copies `count` planes into `staging`, so that each pixel's values form kRows BlockRow<T>s.
+template <int kRows = 1, class T>
 Pixels<T> stage_planes(T* staging, const T* planes, const Image& image, Index count) {
-  constexpr Index kWidth = kLanesOf<BlockRow<T>>;
+  constexpr Index kWidth = kRows * kLanesOf<BlockRow<T>>;
   if (count < kWidth) std::fill_n(staging, image.h * image.w * kWidth, T());
   if (image.h_stride == image.w) {
     transpose_matrix(staging, kWidth, planes, image.c_stride, count, image.h * image.w);

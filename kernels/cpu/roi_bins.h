@@ -16,7 +16,7 @@ struct RoiPoolPlan {
   double scale;
   Index is_torchvision, dtype;
   RoiPoolMethod method;
-  Index regions_per_item;
+  Index staged_vectors, regions_per_item;  // 1 or 4 vectors of channels are staged at once
   Byte fill[16];
 };
 

@@ -52,18 +52,19 @@ class RoiPool {
 
   void run() const {
     const Index groups = ceil_div(out_.n, plan_.regions_per_item);
-    const Index blocks = ceil_div(in_.c, kBlock);
+    const Index width = plan_.staged_vectors * kBlock, blocks = ceil_div(in_.c, width);
     const bool staged = plan_.method == kStaged;
     const Index bins_bytes = Bins::scratch_bytes(plan_);
-    const Index values = staged ? (in_.h * in_.w + out_.h * out_.w) * kBlock : kStrip + kWide;
+    const Index values = staged ? (in_.h * in_.w + out_.h * out_.w) * width : kStrip + kWide;
     const auto pool_group = [&](Index item, void* scratch) {
       Bins bins(plan_, buffer<const float>(context_, 2), scratch);
       T* spare = reinterpret_cast<T*>(static_cast<Byte*>(scratch) + bins_bytes);
       const Index first = item % groups * plan_.regions_per_item;
       const Span regions{first, std::min(out_.n, first + plan_.regions_per_item)};
       if (staged) {
-        return pool_staged(bins, regions, item / groups / blocks, item / groups % blocks * kBlock,
-                           spare);
+        const Index image = item / groups / blocks, channel = item / groups % blocks * width;
+        return plan_.staged_vectors == 4 ? pool_staged<4>(bins, regions, image, channel, spare)
+                                         : pool_staged<1>(bins, regions, image, channel, spare);
       }
       for (Index k = regions.begin; k < regions.end; ++k) {
         bins.place(regions_[k]);
@@ -120,24 +121,26 @@ class RoiPool {
     }
   }
 
+  template <int kCount>
   void pool_staged(Bins& bins, Span regions, Index image, Index channel, T* spare) const {
-    const Index count = std::min(kBlock, in_.c - channel);
-    T* maxima = spare + in_.h * in_.w * kBlock;
+    constexpr Index kWidth = kCount * kBlock;
+    const Index count = std::min(kWidth, in_.c - channel);
+    T* maxima = spare + in_.h * in_.w * kWidth;
     Pixels<T> pixels{};
     for (Index k = regions.begin; k < regions.end; ++k) {
       if (regions_[k].owner(in_.n, plan_.scale) != image) continue;
       if (!pixels.first)
-        pixels = stage_planes(spare, features_ + in_.at(image, 0, 0, channel), in_, count);
+        pixels = stage_planes<kCount>(spare, features_ + in_.at(image, 0, 0, channel), in_, count);
       bins.place(regions_[k]);
       for (Index y = 0; y < out_.h; ++y) {
         for (Index x = 0; x < out_.w; ++x) {
-          pool_bin<BlockRow<T>, 1>(maxima + (y * out_.w + x) * kBlock,
-                                   {pixels.first, pixels.h_stride, kBlock}, bins.rows[y],
-                                   bins.columns[x], kBlock);
+          pool_bin<BlockRow<T>, kCount>(maxima + (y * out_.w + x) * kWidth,
+                                        {pixels.first, pixels.h_stride, kWidth}, bins.rows[y],
+                                        bins.columns[x], kBlock);
         }
       }
-      transpose_matrix(pooled_ + out_.at(k, 0, 0, channel), out_.c_stride, maxima, kBlock,
-                       out_.h * out_.w, count);
+      transpose_in_order(pooled_ + out_.at(k, 0, 0, channel), out_.c_stride, maxima, kWidth,
+                         out_.h * out_.w, count);
     }
   }
 

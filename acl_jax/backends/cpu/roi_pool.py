@@ -28,6 +28,13 @@ def _method(call: Call, features: Image) -> int:
     return _STAGED if fits and features.c >= 4 and 32 * bins >= features.n * pixels else _ROWS
 
 
+def _staged_vectors(call: Call, features: Image) -> int:
+    """Four vectors share a bin's loop overhead, if their planes still fit the cache."""
+    isa = isa_of(call)
+    fits = features.h * features.w * 4 * isa.vector_bytes <= 640 << 10
+    return 4 if fits and features.c >= 4 * isa.lanes else 1
+
+
 def _plan(call: Call, pooled: Image, method: int, regions_per_item: int) -> dict[str, Any]:
     x, rois = call.operands[:2]
     return {
@@ -37,6 +44,7 @@ def _plan(call: Call, pooled: Image, method: int, regions_per_item: int) -> dict
         "is_torchvision": call.options["convention"] == "torchvision",
         "dtype": _DTYPES.index(x.dtype.name),
         "method": method,
+        "staged_vectors": _staged_vectors(call, Image.of(x, call.options["layout"])),
         "regions_per_item": min(regions_per_item, rois.shape[0]),
         "fill": fill_pattern(call.options["fill"]),
     }
@@ -49,7 +57,9 @@ def plan_roi_pool(call: Call) -> Any:
     features, pooled = Image.of(x, layout), Image.of(call.result, layout)
     method = _method(call, features)
     if method == _STAGED:  # each item transposes its channels, so split regions only if need be
-        blocks = features.n * ceil_div(features.c, isa_of(call).lanes)
+        blocks = features.n * ceil_div(
+            features.c, isa_of(call).lanes * _staged_vectors(call, features)
+        )
         per_item = ceil_div(pooled.n, ceil_div(threads(), blocks))
     else:
         per_item = ceil_div(1 << 16, features.c * features.h * features.w // 8 + 1)
