@@ -129,6 +129,12 @@ def test_one_compilation_serves_every_block(family):
         assert_same(run(np.array(block), np.array(margins)), to_batch(x, block, margins))
 
 
+def test_closed_over_jax_arrays_are_static():
+    x, block, margins = random((1, 4, 4, 1)), jnp.array([2, 2]), jnp.array([[1, 1], [0, 2]])
+    got = jax.jit(lambda x: acl.space_to_batch(x, block, margins))(x)
+    assert_same(got, to_batch(x, (2, 2), ((1, 1), (0, 2))))
+
+
 def test_empty_arrays(family):
     assert acl.space_to_batch(np.ones((0, 4, 4, 1)), 2, backend=family).shape == (0, 2, 2, 1)
     assert (
