@@ -203,6 +203,12 @@ def test_the_bias_takes_back_the_mean_error_of_rounded_weights():
     assert abs(np.mean(got - x @ w)) < 0.002  # and 0.2 without the correction
 
 
+def test_a_head_keeps_features_that_are_under_half_a_step():
+    x, w = np.full((4, 512), 0.01, np.float32), np.ones((512, 2), np.float32)
+    x[:, 0] = 10
+    np.testing.assert_allclose(in_int8(lambda x: x @ w, x)(x), x @ w, rtol=0.01)
+
+
 def test_explain_gives_each_layers_error(calibration):
     fast = acl.accelerate(block, calibration=calibration)
     report = acl.explain(fast, jax.ShapeDtypeStruct((5, 10, 12, 4), np.float32))

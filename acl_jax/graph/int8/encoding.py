@@ -13,7 +13,7 @@ import numpy as np
 from acl_jax.errors import ValidationError
 from acl_jax.graph.int8.calibration import Range
 from acl_jax.ops.quantize import dequantize_values, quantize_values
-from acl_jax.tensor.quantization import QuantizationInfo
+from acl_jax.tensor.quantization import QuantizationInfo, parameters
 
 _DEAD = 1e-9  # a narrower range is taken to be a tensor of zeros
 
@@ -52,6 +52,17 @@ class Encoding:
 def quantize(x: jax.Array, *, encoding: Encoding) -> jax.Array:
     steps = without_derivative(x) * _against(x, 1 / encoding.shares)
     return quantize_values(steps, encoding.quantization)
+
+
+def remainder(x: jax.Array, stored: jax.Array, *, encoding: Encoding) -> jax.Array:
+    """A second byte, for what `quantize` rounded away."""
+    left = x - dequantize(stored, encoding=encoding, dtype=x.dtype)
+    return quantize(left, encoding=Encoding(finer(encoding.quantization), encoding.shares))
+
+
+def finer(quantization: QuantizationInfo) -> QuantizationInfo:
+    """That of a `remainder`."""
+    return QuantizationInfo(parameters(quantization)[0] / 254, 128, np.uint8)
 
 
 def dequantize(stored: jax.Array, *, encoding: Encoding, dtype: Any) -> jax.Array:

@@ -13,7 +13,7 @@ import numpy as np
 from acl_jax.core.invocation import Constant
 from acl_jax.graph import known
 from acl_jax.graph.int8.calibration import LayerRecord, Range
-from acl_jax.graph.int8.encoding import Encoding, without_derivative
+from acl_jax.graph.int8.encoding import Encoding, finer, without_derivative
 from acl_jax.graph.int8.model import has_fixed_bias
 from acl_jax.graph.ir import Node, Recipe, Value
 from acl_jax.graph.layers import Convolution, Layer
@@ -26,7 +26,10 @@ from acl_jax.tensor.view import SubTensor
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Int8Convolution(Layer):
-    """Takes stored `x`, `w` and bias, and a residual. What has no quantization is float32."""
+    """Takes stored `x`, `w` and bias, then a residual and the remainder of `x`, if there are any.
+
+    What has no quantization is float32.
+    """
 
     original: Convolution
     x: QuantizationInfo
@@ -44,22 +47,26 @@ class Int8Convolution(Layer):
         return f"int8 {self.original.describe()}"
 
     def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
-        x, w, bias, residual = inputs
-        if self.residual:
+        x, w, bias, residual, remainder = inputs
+        convolve = functools.partial(
+            convolve_quantized, geometry=self.original.geometry, backend=backend
+        )
+        weights = QTensor(w, self.w)
+        if remainder is not None:
+            residual = convolve(QTensor(remainder, finer(self.x)), weights)
+        elif self.residual:
             residual = QTensor(residual, self.residual)
         elif residual is not None:
             residual = without_derivative(residual)
         function = self.original.activation
-        y: Any = convolve_quantized(
+        y: Any = convolve(
             QTensor(x, self.x),
-            QTensor(w, self.w),
+            weights,
             bias,
             residual,
-            geometry=self.original.geometry,
             activation=None if self.before_table else function,
             out_quantization=self.before_table or self.result,
             single_rounding=True,
-            backend=backend,
         )
         if self.before_table and self.result:
             return looked_up(y.values, function, self.before_table, self.result, backend)

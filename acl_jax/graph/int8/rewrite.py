@@ -12,7 +12,7 @@ from jax import lax
 from acl_jax.errors import ValidationError
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.int8.calibration import Calibration, LayerRecord
-from acl_jax.graph.int8.encoding import dequantize, quantize
+from acl_jax.graph.int8.encoding import dequantize, quantize, remainder
 from acl_jax.graph.int8.layer import converted
 from acl_jax.graph.int8.model import Model, has_fixed_bias
 from acl_jax.graph.int8.placement import Placement
@@ -103,7 +103,17 @@ class Int8Builder(Builder):
             residual, added = self.arithmetic(lax.add, residual, bias) if residual else bias, None
         op, *weights = converted(node, self.records[node], placement.encodings[x], added, result)
         inputs = self.as_bytes(x), *weights, self.as_bytes(residual) if added else residual
-        return self._changed(node, op, inputs, np.uint8 if result else np.float32)
+        is_head = (
+            x.shape[-3:-1] == (1, 1) and x not in placement.stored and not (result or residual)
+        )
+        extra = self._remainder(x) if is_head else None
+        return self._changed(node, op, (*inputs, extra), np.uint8 if result else np.float32)
+
+    def _remainder(self, x: Value) -> Value:
+        """Most pooled features are under half a step, and nothing after a head averages them."""
+        op = Equation(remainder, {"encoding": self.placement.encodings[x]})
+        note = "a head reads its floats as two bytes"
+        return self.add(op, [x, self.as_bytes(x)], x.shape, np.uint8, note=note)
 
     def carried(self, node: Node) -> Value:
         op, inputs = node.op, [self.as_bytes(value) for value in node.inputs]

@@ -41,13 +41,13 @@ class Summary(NamedTuple):
         """The range with the least squared error, widened by how little has been seen.
 
         Late layers have few pixels, and respond most to what the batches did not show. The two
-        margins were chosen on trained ResNets that had seen six photographs.
+        margins were chosen on trained ResNets that had seen eight photographs.
         """
         pixels = int(self.counts.sum()) / len(self.lows)
         low, high = np.multiply(self._best_clip(), 1 + 0.5 / (1 + pixels / 500))
         needs = np.maximum(self.lows / (low or -math.inf), self.highs / (high or math.inf))
         typical = np.median(needs[needs > 0]) if np.any(needs > 0) else 1
-        shares = np.clip(np.maximum(needs, typical) * (1.25 + 8000 / pixels), _SMALLEST_SHARE, 1)
+        shares = np.clip(np.maximum(needs, typical) * (1 + 6000 / pixels), _SMALLEST_SHARE, 1)
         low, high = rounded([low, high])
         return Range(low, high, rounded(shares.round(3)) if shares.min() < 1 else ())
 
