@@ -177,7 +177,7 @@ def _stack_gradient(conv: Any, unroll: bool) -> Any:
         y, _ = lax.scan(lambda x, w: (jnp.tanh(conv(x, w)), None), x, weights, unroll=unroll)
         return jnp.sum(y**2)
 
-    return jax.grad(loss, 1)
+    return jax.grad(loss, (0, 1))
 
 
 def _scan() -> None:
@@ -190,7 +190,7 @@ def _scan() -> None:
             "unrolled": jitted(_stack_gradient(layer.ours, True), x, weights),
             "XLA": jitted(_stack_gradient(layer.xla, False), x, weights),
         }
-        require_agreement(name, contenders["ours"](), contenders["XLA"](), 1e-4)
+        require_agreement(name, contenders["ours"]()[1], contenders["XLA"]()[1], 1e-4)
         times = race(contenders)
         durations = milliseconds(times["ours"]), milliseconds(times["unrolled"])
         table.row(name, *durations, f"{times['ours'] / times['unrolled']:.2f}", ratio(times, "XLA"))

@@ -197,7 +197,8 @@ def _photographs() -> None:
             }
             ours = np.asarray(contenders["ours"]())
             theirs = contenders["OpenCV"]().reshape(ours.shape)
-            require_agreement(name, ours, theirs, 0.005 if dtype == "uint8" else 1e-3)
+            one_step = 1.01 / theirs.max()
+            require_agreement(name, ours, theirs, one_step if dtype == "uint8" else 1e-3)
             _report(table, name, contenders, x.nbytes + ours.nbytes)
 
 
