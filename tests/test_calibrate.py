@@ -143,6 +143,23 @@ def test_a_batch_of_one_may_fuse_differently(sizes):
     assert error(jax.jit(acl.accelerate(fn, calibration=calibration))(x), fn(x)) < 0.04
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_batches_may_be_sharded(kind):
+    mesh = jax.make_mesh((2,), ("batch",), (kind,))
+    x = jax.device_put(images(32), jax.NamedSharding(mesh, jax.P("batch")))
+    with jax.set_mesh(mesh):
+        got = in_int8(block, x)(x)
+    assert error(got, block(images(32))) < 0.04
+
+
+def test_a_one_dimensional_convolution():
+    def fn(x):
+        return lax.conv(x, normal(6, 4, 3), (2,), "SAME")
+
+    x = normal(16, 4, 30)
+    assert 0 < error(in_int8(fn, x)(x), fn(x)) < 0.03
+
+
 def test_half_precision_models_keep_their_dtype():
     model = models.mobilenet(dtype=jnp.bfloat16)
     fn, x = functools.partial(model.apply, model.weights), model.batch(2, seed=1)

@@ -54,6 +54,13 @@ def test_it_prints_the_report_the_classes_and_the_speed_up(small, folder):
     assert "conv 7x7 stride 2x2 + scale + bias + relu" in done.stdout and "as fast" in done.stdout
 
 
+def test_int8_prints_the_error_and_the_speed_up(folder):
+    done = classify("--int8", "--weights", folder)
+    assert done.returncode == 0, done.stderr
+    for part in "int8 conv 7x7", "x our float32", "% of their spread":
+        assert part in done.stdout
+
+
 def test_offline_it_says_so_and_succeeds(tmp_path):
     done = classify(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert done.returncode == 0 and done.stdout.startswith("Skipping the classifier")
