@@ -67,7 +67,7 @@ def test_an_editor_may_save_it_again(calibration, path, resave):
         (lambda text: text.replace('"high":', '"high":1', 1), "damaged"),
         (lambda text: text.replace('"batches": 1', '"batches": 2'), "damaged .*checksum"),
         (lambda text: text.replace('"input"', '"in"'), "damaged .*'input' is missing"),
-        (lambda text: text.replace('"weights":[', '"weights":[null,'), "damaged"),
+        (lambda text: text.replace('"weights":[', '"weights":[null,'), "other than numbers"),
         (lambda text: text.replace('"version": 1', '"version": "x"'), "damaged"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, which is newer"),
         (lambda text: "[1]", "is not a calibration"),

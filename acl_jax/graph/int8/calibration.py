@@ -136,9 +136,9 @@ def _json(layer: LayerRecord) -> str:
 
 def _layer(fields: dict[str, Any]) -> LayerRecord:
     return LayerRecord(
-        rounded(fields["weights"]),
+        _numbers(fields, "weights"),
         _range(fields["input"]),
-        rounded(fields["input_means"]),
+        _numbers(fields, "input_means"),
         str(fields["activation"]),
         bool(fields["has_residual"]),
         fields["output"] and _range(fields["output"]),
@@ -148,4 +148,10 @@ def _layer(fields: dict[str, Any]) -> LayerRecord:
 
 
 def _range(fields: dict[str, Any]) -> Range:
-    return Range(float(fields["low"]), float(fields["high"]), rounded(fields["shares"]))
+    return Range(float(fields["low"]), float(fields["high"]), _numbers(fields, "shares"))
+
+
+def _numbers(fields: dict[str, Any], key: str) -> tuple[float, ...]:
+    if not all(isinstance(value, (int, float)) for value in fields[key]):
+        raise ValueError(f"{key!r} holds something other than numbers")
+    return rounded(fields[key])
