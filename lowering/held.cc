@@ -24,7 +24,8 @@ Held copy_of(Index digest, const void* data, std::size_t bytes) {
   void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (base == MAP_FAILED) return nullptr;
   void* aligned = static_cast<char*>(base) + -reinterpret_cast<std::uintptr_t>(base) % kHugePage;
-  ask_for_huge_pages(aligned, bytes, kHugePage);
+  const auto address = reinterpret_cast<std::uintptr_t>(aligned);
+  advise_huge_pages(address, address + bytes);
   std::memcpy(aligned, data, bytes);
   return Held(aligned, [=](void*) {
     munmap(base, mapped);
