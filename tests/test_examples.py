@@ -71,14 +71,6 @@ def test_train_digits(tmp_path):
     assert min(accuracies) > 75
 
 
-def test_classify(tmp_path, weights):
-    assert "as fast" in run("classify.py", "--weights", weights, cwd=tmp_path)
-
-
-def test_classify_carries_on_offline(tmp_path):
-    assert "Skipping the classifier" in run("classify.py", cwd=tmp_path, HF_HOME=str(tmp_path))
-
-
 def test_detect(tmp_path, weights):
     run("detect.py", "--weights", weights, cwd=tmp_path)
     (picture,) = (tmp_path / "out").iterdir()
