@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from acl_jax.core.invocation import Invocation, as_list
+from acl_jax.core.invocation import Invocation, as_list, overlaid
 from acl_jax.core.sharding import typed_like
 
 
@@ -79,8 +79,7 @@ def _with_only(invocation: Invocation, args: Sequence[Any], free: Sequence[int])
     """The invocation, with its windows made copies, as a function of the arguments in `free`."""
 
     def function(*values: Any) -> list[Any]:
-        given = dict(zip(free, values, strict=True))
-        return invocation.without_windows(_apply, [given.get(i, a) for i, a in enumerate(args)])
+        return invocation.without_windows(_apply, overlaid(args, free, values))
 
     return function
 

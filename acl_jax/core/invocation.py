@@ -168,3 +168,9 @@ def into_slots(operands: Sequence[Any]) -> tuple[tuple[int | Constant | None, ..
             slots.append(len(args))
             args.append(operand)
     return tuple(slots), args
+
+
+def overlaid(base: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    """`base`, with `values` in place of the items at `indices`."""
+    given = dict(zip(indices, values, strict=True))
+    return [given.get(index, item) for index, item in enumerate(base)]

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from acl_jax.core.backend import Choice
 from acl_jax.core.geometry import Geometry
-from acl_jax.core.invocation import Constant
+from acl_jax.core.invocation import Constant, overlaid
 from acl_jax.graph.ir import Graph, Node, Op, Shape
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.chain import convolve_chain
@@ -325,10 +325,6 @@ def _differentiated_as(
     plain: Callable[[Sequence[Any]], Any], fused: Callable[[Sequence[Any]], Any], inputs: Any
 ) -> Any:
     """`fused(inputs)`, except under differentiation, where it is `plain(inputs)`."""
-
-    def overlaid(base: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
-        given = dict(zip(indices, values, strict=True))
-        return [given.get(index, item) for index, item in enumerate(base)]
 
     traced = [i for i, x in enumerate(inputs) if x is not None and not isinstance(x, Constant)]
     fixed = [None if i in traced else x for i, x in enumerate(inputs)]

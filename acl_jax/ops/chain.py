@@ -10,6 +10,7 @@ import jax
 from acl_jax.core.axes import Batch
 from acl_jax.core.backend import Choice
 from acl_jax.core.geometry import Geometry
+from acl_jax.core.invocation import overlaid
 from acl_jax.core.operator import Operator
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.convolution import convolve
@@ -46,9 +47,9 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, link
     free = [index for index, tangent in enumerate(tangents) if tangent is not None]
 
     def function(*values: Any) -> Any:
-        given = dict(zip(free, values, strict=True))
-        arrays = (given.get(index, operand) for index, operand in enumerate(operands))
-        return _one_by_one(*arrays, links=links, backend=backend.lenient())
+        return _one_by_one(
+            *overlaid(operands, free, values), links=links, backend=backend.lenient()
+        )
 
     return jax.jvp(function, [operands[i] for i in free], [tangents[i] for i in free])
 
