@@ -3,8 +3,8 @@
 #include <string_view>
 #include <vector>
 
-#include "lowering/held.h"
 #include "lowering/pages.h"
+#include "lowering/pins.h"
 #include "lowering/scheduler.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -35,31 +35,6 @@ ffi::Error mismatch(std::string_view name, const char* cause) {
   return ffi::Error(ffi::ErrorCode::kFailedPrecondition,
                     "acl_jax: kernel " + std::string(name) + " " + cause +
                         "; the program was compiled for another CPU or build of acl_jax");
-}
-
-// The `held` attribute lists pairs: which input, and the digest of the constant that it is.
-using HeldInputs = ffi::Span<const Index>;
-
-ffi::Error not_held() {
-  return ffi::Error(ffi::ErrorCode::kFailedPrecondition,
-                    "acl_jax: this program's packed weights are in the process that lowered it; to "
-                    "serialize an executable, lower it with ACL_JAX_EMBED_WEIGHTS=1");
-}
-
-// XLA keeps one with each call in an executable, so its constants live exactly as long.
-struct Pins {
-  static inline ffi::TypeId id = {};
-  std::vector<Held> constants;
-};
-
-ffi::ErrorOr<std::unique_ptr<Pins>> pin(ffi::Dictionary attributes) {
-  auto pins = std::make_unique<Pins>();
-  const auto held = attributes.get<HeldInputs>("held");
-  for (std::size_t i = 1; held.has_value() && i < held->size(); i += 2) {
-    pins->constants.push_back(find_held((*held)[i]));
-    if (!pins->constants.back()) return ffi::Unexpected(not_held());
-  }
-  return pins;
 }
 
 ffi::Error run_kernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
@@ -120,12 +95,7 @@ ACL_EXPORT XLA_FFI_Error* acl_cpu_handler(XLA_FFI_CallFrame* frame) {
 }
 
 ACL_EXPORT XLA_FFI_Error* acl_cpu_instantiate(XLA_FFI_CallFrame* frame) {
-  // XLA first calls this to ask for its metadata. JAX's own registration of types comes too late
-  // for a handler that was registered before the CPU client existed.
-  static const ffi::TypeInfo info = ffi::MakeTypeInfo<Pins>();
-  static XLA_FFI_Error* const failure =
-      ffi::Ffi::RegisterTypeId(frame->api, "acl_pins", &Pins::id, &info);
-  if (failure) return failure;
+  if (XLA_FFI_Error* failure = register_pins(frame->api)) return failure;
   static auto* handler = ffi::Ffi::BindInstantiate().Attrs().To(pin).release();
   return handler->Call(frame);
 }

@@ -19,7 +19,7 @@ Shelf& shelf = *new Shelf;
 
 // Mapped, so that it goes back to the system when it is freed, and on huge pages, because at batch
 // 1 a network spends much of its time streaming weights.
-Held copy_of(Index digest, const void* data, std::size_t bytes) {
+Held copy_of(const void* data, std::size_t bytes) {
   const std::size_t mapped = bytes + kHugePage;
   void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (base == MAP_FAILED) return nullptr;
@@ -27,11 +27,7 @@ Held copy_of(Index digest, const void* data, std::size_t bytes) {
   const auto address = reinterpret_cast<std::uintptr_t>(aligned);
   advise_huge_pages(address, address + bytes);
   std::memcpy(aligned, data, bytes);
-  return Held(aligned, [=](void*) {
-    munmap(base, mapped);
-    const std::lock_guard<std::recursive_mutex> lock(shelf.lock);
-    if (shelf.constants[digest].expired()) shelf.constants.erase(digest);
-  });
+  return Held(aligned, [=](void*) { munmap(base, mapped); });
 }
 
 }  // namespace
@@ -42,12 +38,22 @@ Held find_held(Index digest) {
   return found == shelf.constants.end() ? nullptr : found->second.lock();
 }
 
-// Returns a reference for acl_release, or null if there is no memory.
-ACL_EXPORT Held* acl_hold(Index digest, const void* data, Index bytes) {
+Held* hold(Index digest, const std::function<Held()>& make) {
   const std::lock_guard<std::recursive_mutex> lock(shelf.lock);
-  Held held = find_held(digest);
-  if (!held && (held = copy_of(digest, data, bytes))) shelf.constants[digest] = held;
-  return held ? new Held(held) : nullptr;
+  if (Held found = find_held(digest)) return new Held(found);
+  Held made = make();
+  if (!made) return nullptr;
+  const Held listed(made.get(), [made, digest](void*) mutable {
+    made.reset();
+    const std::lock_guard<std::recursive_mutex> lock(shelf.lock);
+    if (shelf.constants[digest].expired()) shelf.constants.erase(digest);
+  });
+  shelf.constants[digest] = listed;
+  return new Held(listed);
+}
+
+ACL_EXPORT Held* acl_hold(Index digest, const void* data, Index bytes) {
+  return hold(digest, [=] { return copy_of(data, bytes); });
 }
 
 ACL_EXPORT void acl_release(Held* reference) { delete reference; }

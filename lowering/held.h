@@ -5,6 +5,7 @@
 // every process. It lives while Python or a loaded executable holds a reference.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "kernels/cpu/abi.h"
@@ -15,5 +16,9 @@ using Held = std::shared_ptr<void>;
 
 // Null if this process holds no such constant.
 Held find_held(Index digest);
+
+// The constant with this digest, which `make` is asked for if there is none. Returns a reference
+// for acl_release, or null if `make` did.
+Held* hold(Index digest, const std::function<Held()>& make);
 
 }  // namespace acl

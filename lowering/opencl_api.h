@@ -15,7 +15,8 @@ using Flags = std::uint64_t;
 using Count = std::uint32_t;
 using std::size_t;
 
-constexpr Flags kReadWrite = 1, kReadOnly = 4, kUseHostPointer = 8, kMapRead = 1;
+constexpr Flags kReadWrite = 1, kReadOnly = 4, kUseHostPointer = 8, kAllocateHostPointer = 16;
+constexpr Flags kMapRead = 1, kMapWrite = 2;
 
 // CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_RESOURCES, CL_OUT_OF_HOST_MEMORY,
 // CL_INVALID_BUFFER_SIZE
@@ -36,6 +37,7 @@ struct Api {
   void* (*map)(Handle queue, Handle buffer, Count blocking, Flags, size_t offset, size_t bytes,
                Count, const Handle*, Handle*, Status*);
   Status (*unmap)(Handle queue, Handle buffer, void* mapped, Count, const Handle*, Handle*);
+  Status (*flush)(Handle queue);
   Status (*finish)(Handle queue);
 
   bool load(const char* path) {
@@ -47,7 +49,8 @@ struct Api {
            find(release_buffer, "clReleaseMemObject") && find(set_argument, "clSetKernelArg") &&
            find(launch, "clEnqueueNDRangeKernel") && find(write, "clEnqueueWriteBuffer") &&
            find(read, "clEnqueueReadBuffer") && find(map, "clEnqueueMapBuffer") &&
-           find(unmap, "clEnqueueUnmapMemObject") && find(finish, "clFinish");
+           find(unmap, "clEnqueueUnmapMemObject") && find(flush, "clFlush") &&
+           find(finish, "clFinish");
   }
 };
 

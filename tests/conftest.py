@@ -14,6 +14,7 @@ jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 os.environ.setdefault("ACL_JAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), "acl_jax_tests"))
 
 import acl_jax as acl  # noqa: E402
+from acl_jax.backends.gpu import settings as tuned  # noqa: E402
 
 settings.register_profile(
     "quick",
@@ -25,6 +26,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# With JAX_PLATFORMS=cuda,cpu arrays are on the GPU, so only tests with "cuda" in their name apply.
+ON_CUDA = jax.default_backend() == "gpu"
+GPU = "cuda" if ON_CUDA else "opencl"
 ISAS = [device.backend for device in acl.devices() if device.backend.startswith("cpu:")]
 
 
@@ -44,7 +48,7 @@ def require(backend):
         pytest.skip(str(error))
 
 
-@pytest.fixture(params=[*ISAS, "opencl", "xla"])
+@pytest.fixture(params=[*ISAS, GPU, "xla"])
 def backend(request):
     """Every back end, and every instruction set."""
     return require(request.param)
@@ -62,10 +66,28 @@ def isa(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "opencl", "xla"])
+@pytest.fixture(params=["cpu", GPU, "xla"])
 def family(request):
     """Every back end once, for what does not depend on the instruction set."""
     return require(request.param)
+
+
+@pytest.fixture(params=[GPU])
+def gpu(request):
+    """The back end that runs the kernels in kernels/opencl."""
+    return require(request.param)
+
+
+@pytest.fixture
+def choosing(monkeypatch):
+    """`choosing(tile="...")` makes GPU planners take these candidates, as if they were tuned."""
+
+    def choose(**chosen):
+        monkeypatch.setattr(tuned, "stored", lambda device, call: chosen)
+        jax.clear_caches()
+
+    yield choose
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.conftest import require
+from tests.conftest import GPU, ON_CUDA, require
 from tests.support import assert_close, compiled, custom_calls, random
 
 
@@ -43,12 +43,14 @@ def _three(example, index):
 
 
 def _mesh(kind):
+    if ON_CUDA:
+        pytest.skip("needs four devices")
     return jax.make_mesh((4,), ("batch",), axis_types=(kind,), devices=jax.devices("cpu"))
 
 
 class Contract:
     examples = ()
-    backends = ("cpu", "opencl", "xla")
+    backends = ("cpu", GPU, "xla")
 
     def pytest_generate_tests(self, metafunc):
         metafunc.parametrize("example", self.examples, ids=lambda example: example.name)

@@ -5,6 +5,7 @@ import os
 import pytest
 
 import acl_jax as acl
+from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.opencl import devices, programs
 from tests.support import run_python
 
@@ -84,4 +85,4 @@ def test_no_driver_is_an_error_with_a_remedy():
 
 def test_a_failed_build_carries_the_compilers_log():
     with pytest.raises(acl.BackendError, match=r"(?s)could not build pad\.cl.*AXES"):
-        programs.built_kernel(devices.session("0"), programs.Program("pad", ()), "pad")
+        programs.built_kernel(devices.session("0"), Program("pad", ()), "pad")

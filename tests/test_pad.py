@@ -208,7 +208,7 @@ def test_no_temporary(opencl):
         ((1,), {"constant_values": (1, 2, 3)}, r"got shape \(3,\)"),
         ((1,), {"out": np.zeros((4, 5))}, "out must be a view"),
         ((2**40,), {}, "the limit is"),
-        ((1,), {"backend": "tpu"}, "backend must be one of auto, cpu, opencl"),
+        ((1,), {"backend": "tpu"}, "backend must be one of auto, cpu, .*opencl"),
     ],
 )
 def test_refusals(args, options, message):

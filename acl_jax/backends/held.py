@@ -11,26 +11,35 @@ from typing import Any
 import numpy as np
 
 from acl_jax.backends import native
+from acl_jax.backends.plan import as_bytes
 
 _WORTH_HOLDING = 128 << 10  # bytes
 
 
-class Held:
+class Reference:
+    """Owns a native reference to something held."""
+
+    def __init__(self, address: int) -> None:
+        weakref.finalize(self, native.handlers().acl_release, ctypes.c_void_p(address))
+
+
+class Held(Reference):
     def __init__(self, array: np.ndarray) -> None:
-        contents, library = (
-            np.ascontiguousarray(array).reshape(-1).view(np.uint8),
-            native.handlers(),
-        )
+        contents, library = as_bytes(array), native.handlers()
         self.digest = int.from_bytes(hashlib.sha256(contents.data).digest()[:8], signed=True)
         library.acl_hold.argtypes = ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
         library.acl_hold.restype = ctypes.c_void_p
         reference = library.acl_hold(self.digest, contents.ctypes.data, contents.nbytes)
         if not reference:
             raise MemoryError(f"acl_jax: no memory for {contents.nbytes} bytes of weights")
-        weakref.finalize(self, library.acl_release, ctypes.c_void_p(reference))
+        super().__init__(reference)
+
+
+def embeds_weights() -> bool:
+    """`ACL_JAX_EMBED_WEIGHTS=1` keeps constants in the program, so that it can be serialized."""
+    return os.environ.get("ACL_JAX_EMBED_WEIGHTS", "") not in ("", "0")
 
 
 def is_worth_holding(operand: Any) -> bool:
-    """`ACL_JAX_EMBED_WEIGHTS=1` keeps constants in the program, so that it can be serialized."""
     is_large = isinstance(operand, np.ndarray) and operand.nbytes >= _WORTH_HOLDING
-    return is_large and os.environ.get("ACL_JAX_EMBED_WEIGHTS", "") in ("", "0")
+    return is_large and not embeds_weights()

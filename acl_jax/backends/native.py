@@ -41,8 +41,8 @@ def handlers() -> ctypes.CDLL:
     return library
 
 
-def register_targets(targets: Iterable[str], **stages: str) -> None:
+def register_targets(targets: Iterable[str], platform: str = "cpu", **stages: str) -> None:
     """One handler serves many targets, whose names make compiled programs and profiles readable."""
     bundle = {stage: jax.ffi.pycapsule(getattr(handlers(), name)) for stage, name in stages.items()}
     for target in targets:
-        jax.ffi.register_ffi_target(target, bundle, platform="cpu")
+        jax.ffi.register_ffi_target(target, bundle, platform=platform)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import struct
 from collections.abc import Iterable, Mapping
@@ -33,6 +34,15 @@ def _words(value: Any) -> Iterable[bytes]:
     else:
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _words(item)
+
+
+def digest(*parts: Any) -> int:
+    """A name for native code that is the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], signed=True)
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def fill_pattern(fill: bytes) -> bytes:

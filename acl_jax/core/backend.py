@@ -14,7 +14,7 @@ import jax
 from acl_jax.core.call import Call
 from acl_jax.errors import BackendError, ValidationError
 
-Planner = Callable[[Call], Any]
+Planner = Callable[..., Any]  # takes the call, and whatever else its back end gives it
 Refusal = Callable[[Call], str | None]
 Packer = Callable[[Call], tuple[Hashable, Any] | None]
 _PlannerT = TypeVar("_PlannerT", bound=Planner)
@@ -43,7 +43,7 @@ class Kernel:
     refuses: Refusal
     views: Literal["any", "image", "none"]
     widen: bool
-    pack: Packer
+    pack: Packer = lambda call: None
 
 
 class Backend(abc.ABC):
@@ -77,8 +77,8 @@ class Backend(abc.ABC):
     def resolve(self, request: str) -> str:
         """The lasting name of the device that the text after the colon asks for."""
 
-    def pack(self, call: Call) -> tuple[Hashable, Any] | None:
-        """For `prepare`: a name for a layout of the call's weights, and the weights in it."""
+    def declines(self, call: Call) -> str | None:
+        """Why `auto` should leave to XLA a call that this back end has a kernel for."""
         return None
 
     def run(self, kernel: Kernel, call: Call) -> Any:
@@ -177,6 +177,6 @@ def select(choice: Choice, call: Call, platform: str | None = None) -> Selection
                 'Use backend="auto" or backend="xla"'
             )
     native = _BACKENDS.get(platform or "")
-    if native is None or refusal(native, call, native.platform):
+    if native is None or refusal(native, call, native.platform) or native.declines(call):
         return None
     return Selection(native, native.kernels[call.name], native.resolve(""))

@@ -1,8 +1,8 @@
-// Put before every program. Kernels are OpenCL C 1.2: they take buffers, then one plan whose fields
-// are all eight bytes wide, and they guard against the items that round up the last work-group.
-
-// Bin edges must round as other back ends' do, so a multiply and an add fuse only by asking.
-#pragma OPENCL FP_CONTRACT OFF
+// Put before every program, after its language's prelude. Kernels take buffers, then one plan whose
+// fields are all eight bytes wide, and they guard against the items that round up the last group.
+//
+// They are written in the part of OpenCL C 1.2 that prelude_cuda.cl can give a meaning: vectors are
+// only loaded, stored and taken apart by .x, .y, .z and .w.
 
 // 64-bit division is several times slower on GPUs, so only huge tensors pay for it.
 #if WIDE_INDEX
@@ -37,6 +37,56 @@ static inline unit_t fill_unit(Fill fill) {
 #else
   return (unit_t)fill.low;
 #endif
+}
+
+// A dtype is named by a macro whose value is FLOAT32, INT8 and so on. With one called X, STORED(X)
+// is its type in memory, WIDEN(X) makes that a float or an int, and NARROW(X) rounds it back.
+#define PASTE(a, b) a##b
+#define STORED(dtype) PASTE(stored_, dtype)
+#define WIDEN(dtype) PASTE(widen_, dtype)
+#define NARROW(dtype) PASTE(narrow_, dtype)
+
+#define EXACT_DTYPE(dtype, stored, wide)                           \
+  typedef stored stored_##dtype;                                   \
+  static inline wide widen_##dtype(stored value) { return value; } \
+  static inline stored narrow_##dtype(wide value) { return (stored)value; }
+
+EXACT_DTYPE(FLOAT32, float, float)
+EXACT_DTYPE(INT32, int, int)
+EXACT_DTYPE(INT16, short, int)
+EXACT_DTYPE(UINT16, ushort, int)
+EXACT_DTYPE(INT8, schar, int)
+EXACT_DTYPE(UINT8, uchar, int)
+
+typedef ushort stored_FLOAT16;  // the prelude converts it
+typedef ushort stored_BFLOAT16;
+
+static inline float widen_BFLOAT16(ushort bits) { return as_float((uint)bits << 16); }
+
+static inline ushort narrow_BFLOAT16(float value) {
+  const uint bits = as_uint(value);
+  return isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// Division by a number that is known when the plan is made; `divisor` in Python fills it in.
+typedef struct {
+  long value, magic, shift;
+} Divisor;
+
+// For a number that is not negative.
+static inline index_t divide(index_t number, Divisor by) {
+#if WIDE_INDEX
+  return number / by.value;
+#else
+  return (mul_hi((uint)number, (uint)by.magic) + (uint)number) >> (int)by.shift;
+#endif
+}
+
+// Takes the fastest-varying coordinate off an item's number.
+static inline index_t take(index_t* item, Divisor length) {
+  const index_t rest = divide(*item, length), coordinate = *item - rest * (index_t)length.value;
+  *item = rest;
+  return coordinate;
 }
 
 // A strided batch of images.

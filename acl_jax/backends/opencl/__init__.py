@@ -1,5 +1,5 @@
-"""The `opencl` back end: plans for the kernels in `kernels/opencl`. One module per family."""
+"""The `opencl` back end: devices, programs, and the custom call that runs a job on host arrays."""
 
-from acl_jax.backends.opencl import pad, roi_pool, space_batch
+from acl_jax.backends.opencl.backend import OPENCL
 
-__all__ = ["pad", "roi_pool", "space_batch"]
+__all__ = ["OPENCL"]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import functools
-import hashlib
 import os
 import threading
 from typing import Any
 
 from acl_jax.backends import native
+from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.plan import digest
 from acl_jax.errors import BackendError
 
 _REMEDY = (
@@ -18,11 +19,6 @@ _REMEDY = (
     "`pip install 'pyopencl[pocl]'`"
 )
 lock = threading.RLock()  # two threads may lower at once
-
-
-def digest(*parts: Any) -> int:
-    """A name for native code that is the same in every process."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], signed=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,19 +81,29 @@ class Session:
     """An open device. It lives as long as the process, because compiled programs refer to it."""
 
     def __init__(self, index: int) -> None:
-        self.cl, self.device = driver().cl, driver().devices[index]
-        self.identity = (describe(self.device), self.device.version, self.device.driver_version)
+        cl, device = self.cl, self.device = driver().cl, driver().devices[index]
+        self.name = describe(device)
+        self.identity = f"{self.name}, {device.version.strip()}, {device.driver_version.strip()}"
         self.key = digest(self.identity, index)
+        self.shares_host_memory = bool(device.host_unified_memory)
+        self.target = Target(
+            units=device.max_compute_units,
+            largest_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+            local_bytes=device.local_mem_size,
+            has_fast_local=device.local_mem_type == cl.device_local_mem_type.LOCAL,
+            is_cpu=not device.type & cl.device_type.GPU,
+        )
+        is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self.build_options = "-cl-fp32-correctly-rounded-divide-sqrt" if is_exact else ""
         try:
             self.context = self.cl.Context([self.device])
             self.queue = self.cl.CommandQueue(self.context)
         except self.cl.Error as error:
-            raise BackendError(f"cannot open {describe(self.device)}: {error}") from None
+            raise BackendError(f"cannot open {self.name}: {error}") from None
         native.handlers().acl_opencl_add_device(
             ctypes.c_int64(self.key),
             ctypes.c_void_p(self.context.int_ptr),
             ctypes.c_void_p(self.queue.int_ptr),
-            int(self.device.host_unified_memory),
         )
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from acl_jax.backends.opencl.launch import OPENCL, Launch, program
+from acl_jax.backends.gpu.backend import implements
+from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.program import program
+from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.plan import Image, bin_fractions, fill_pattern
 from acl_jax.backends.refusals import FLOATS, INTEGERS, unless_dtype
 from acl_jax.core.call import Call, Operand
@@ -30,14 +33,12 @@ def _launch(call: Call, kernel: str, items: int, pooled: Operand) -> Launch:
     return Launch(program(call, "roi_pool", **macros), kernel, items, buffers, plan)
 
 
-@OPENCL.implements(
-    "roi_pool", "roi_pool_tangent", refuses=unless_dtype(*FLOATS, "float64", *INTEGERS)
-)
-def plan_roi_pool(call: Call) -> list[Launch]:
+@implements("roi_pool", "roi_pool_tangent", refuses=unless_dtype(*FLOATS, "float64", *INTEGERS))
+def plan_roi_pool(call: Call, target: Target) -> list[Launch]:
     return [_launch(call, "roi_pool", call.result.size, call.result)]
 
 
-@OPENCL.implements("roi_pool_adjoint", refuses=unless_dtype(*FLOATS), views="none", widen=True)
-def plan_roi_pool_adjoint(call: Call) -> list[Launch]:
+@implements("roi_pool_adjoint", refuses=unless_dtype(*FLOATS), views="none", widen=True)
+def plan_roi_pool_adjoint(call: Call, target: Target) -> list[Launch]:
     features = Image.of(call.result, call.options["layout"])
     return [_launch(call, "roi_pool_adjoint", features.n * features.c, call.operands[2])]

@@ -6,7 +6,10 @@ import math
 
 import numpy as np
 
-from acl_jax.backends.opencl.launch import OPENCL, Launch, program, widest_unit
+from acl_jax.backends.gpu.backend import implements
+from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.program import program, widest_unit
+from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.plan import Image, fill_pattern
 from acl_jax.backends.refusals import unless_whole_bytes
 from acl_jax.core.call import Call
@@ -15,11 +18,11 @@ _TO_BATCH = ("space_to_batch", "batch_to_space_adjoint")
 _TO_SPACE = ("batch_to_space", "space_to_batch_adjoint")
 
 
-@OPENCL.implements(
+@implements(
     *[prefix + name for prefix in ("", "traced_") for name in _TO_BATCH + _TO_SPACE],
     refuses=unless_whole_bytes,
 )
-def plan_space_batch(call: Call) -> list[Launch]:
+def plan_space_batch(call: Call, target: Target) -> list[Launch]:
     source, layout = call.operands[0], call.options["layout"]
     images, size = [Image.of(source, layout), Image.of(call.result, layout)], source.dtype.itemsize
     if all(image.c_stride == 1 for image in images):

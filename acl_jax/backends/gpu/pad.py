@@ -6,7 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from acl_jax.backends.opencl.launch import OPENCL, Launch, program, widest_unit
+from acl_jax.backends.gpu.backend import implements
+from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.program import program, widest_unit
+from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.padding import MODES, PadAxis, interior, pad_axes
 from acl_jax.backends.plan import fill_pattern
 from acl_jax.backends.refusals import FLOATS, unless_dtype, unless_whole_bytes
@@ -76,23 +79,23 @@ def _launches(call: Call, inner: Operand, padded: Operand, ring_only: bool) -> l
     ]
 
 
-@OPENCL.implements("pad", refuses=_refuses)
-def plan_pad(call: Call) -> list[Launch]:
+@implements("pad", refuses=_refuses)
+def plan_pad(call: Call, target: Target) -> list[Launch]:
     return _launches(call, call.operands[0], call.result, ring_only=False)
 
 
-@OPENCL.implements("fill_border", refuses=_refuses)
-def plan_fill_border(call: Call) -> list[Launch]:
+@implements("fill_border", refuses=_refuses)
+def plan_fill_border(call: Call, target: Target) -> list[Launch]:
     return _launches(call, interior(call), call.result, ring_only=True)
 
 
-@OPENCL.implements(
+@implements(
     "pad_adjoint",
     refuses=lambda call: _refuses(call) or unless_dtype(*FLOATS)(call),
     views="none",
     widen=True,
 )
-def plan_pad_adjoint(call: Call) -> list[Launch]:
+def plan_pad_adjoint(call: Call, target: Target) -> list[Launch]:
     padded, inner = call.operands[0], call.result
     axes = pad_axes(call, inner, padded)
     fields = _fields(call, axes, [_everywhere(axis) for axis in axes], inner.size, (0, 0))

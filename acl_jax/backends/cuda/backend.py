@@ -1,0 +1,111 @@
+"""Turns a job into the custom call that `lowering/cuda_handler.cc` runs.
+
+The call carries its compiled programs, and XLA provides every buffer: tables are constant
+arguments, and temporaries are extra results.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from acl_jax.backends import native
+from acl_jax.backends.cuda import nvrtc
+from acl_jax.backends.cuda.device import description, jax_devices
+from acl_jax.backends.gpu.backend import GpuBackend, Keep, Trial
+from acl_jax.backends.gpu.job import Job, Launch
+from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.plan import as_bytes, digest, encode
+from acl_jax.core.backend import Device
+from acl_jax.core.call import Call
+from acl_jax.errors import BackendError
+
+_ALWAYS_FITS = 256  # threads in a block, even with the most registers that a thread can have
+
+
+class _Cuda(GpuBackend):
+    def devices(self) -> list[Device]:
+        return [Device("cuda", description().identity, "gpu")]
+
+    def resolve(self, request: str) -> str:
+        if request:
+            raise BackendError(
+                f"cuda runs where its arrays are, so cuda:{request} picks nothing; use "
+                'backend="cuda" and jax.device_put'
+            )
+        description()
+        return ""
+
+    def declines(self, call: Call) -> str | None:
+        try:
+            description()
+        except BackendError as error:
+            return str(error)
+        return None
+
+    def identity(self, device: str) -> str:
+        return description().identity
+
+    def target(self, device: str) -> Target:
+        return description().target
+
+    def largest_group(self, device: str, launch: Launch) -> int:
+        # A kernel that fixes its work-group is compiled to fit it.
+        return description().target.largest_group if launch.group else _ALWAYS_FITS
+
+    def trial(self, device: str, inputs: Sequence[np.ndarray], results: Sequence[Any]) -> Trial:
+        return _CudaTrial(inputs, results)
+
+    def emit(
+        self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep
+    ) -> list[jax.Array]:
+        sizes, slots = job.arena()
+        tables = job.tables
+        given = [*job.inputs, *tables, *job.outputs]
+        numbers = {id(item): index for index, item in enumerate(given)}
+        numbers |= {id(buffer): len(given) + slot for buffer, slot in slots.items()}
+        listed = dict.fromkeys((launch.program, launch.kernel) for launch in job.launches)
+        kernels = {kernel: index for index, kernel in enumerate(listed)}
+        plan: list[Any] = [len(kernels)]
+        for program, name in kernels:
+            binary = nvrtc.cubin(program, description().architecture)
+            parts = encode([binary]), encode([name.encode() + b"\0"])
+            plan += [digest(binary, name), *([len(part), part.tobytes()] for part in parts)]
+        plan += job.encoded(lambda launch: kernels[launch.program, launch.kernel], numbers)
+        types = [*results, *(jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes)]
+        call = jax.ffi.ffi_call("acl_cuda", types, input_output_aliases=job.aliases)
+        return list(call(*arrays, *map(as_bytes, tables), plan=encode(plan)))[: len(results)]
+
+
+class _CudaTrial(Trial):
+    def __init__(self, inputs: Sequence[np.ndarray], results: Sequence[Any]) -> None:
+        self.inputs, self.results = jax.device_put(list(inputs), jax_devices()[0]), results
+
+    def _compiled(self, job: Job) -> Any:
+        return jax.jit(lambda *arrays: CUDA.emit("", job, arrays, self.results, None))
+
+    def outputs(self, job: Job) -> list[np.ndarray]:
+        return list(map(np.asarray, self._compiled(job)(*self.inputs)))
+
+    def seconds(self, job: Job, repeats: int) -> float:
+        """What repeating the launches adds to a call, which leaves out the cost of calling."""
+        longer = Job([*job.launches] * (1 + 2 * repeats), job.inputs, job.outputs)
+        once, often = (self._call_seconds(self._compiled(each)) for each in (job, longer))
+        return max(often - once, 0) / (2 * repeats)
+
+    def _call_seconds(self, function: Any) -> float:
+        times = []
+        for _ in range(6):
+            start = time.perf_counter()
+            jax.block_until_ready(function(*self.inputs))
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[1:])
+
+
+CUDA = _Cuda("cuda", platform="cuda")
+native.register_targets(["acl_cuda"], platform="CUDA", execute="acl_cuda_handler")

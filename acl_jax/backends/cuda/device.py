@@ -1,0 +1,53 @@
+"""Asks the driver about JAX's CUDA devices, which are taken to be alike."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any, NamedTuple
+
+import jax
+
+from acl_jax.backends.cuda import nvrtc
+from acl_jax.backends.gpu.target import Target
+from acl_jax.errors import BackendError
+
+# CUdevice_attribute
+_THREADS_PER_BLOCK, _SHARED_BYTES_PER_BLOCK, _MULTIPROCESSORS, _MAJOR, _MINOR = 1, 8, 16, 75, 76
+
+
+class Description(NamedTuple):
+    identity: str
+    architecture: str
+    target: Target
+
+
+def jax_devices() -> list[Any]:
+    try:
+        return list(jax.local_devices(backend="cuda"))
+    except RuntimeError:
+        raise BackendError(
+            "JAX has no CUDA device; with an NVIDIA GPU, pip install 'jax[cuda13]'"
+        ) from None
+
+
+@functools.cache
+def description() -> Description:
+    first, compiler = jax_devices()[0], nvrtc.version()
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def asked(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        if status := getattr(driver, function)(ctypes.byref(answer), *arguments):
+            raise BackendError(f"CUDA failed in {function} (error {status})")
+        return answer.value
+
+    def attribute(number: int) -> int:
+        return asked("cuDeviceGetAttribute", number, asked("cuDeviceGet", first.local_hardware_id))
+
+    limits = map(attribute, (_MULTIPROCESSORS, _THREADS_PER_BLOCK, _SHARED_BYTES_PER_BLOCK))
+    return Description(
+        f"{first.device_kind}, CUDA {asked('cuDriverGetVersion')}, {compiler}",
+        f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}",
+        Target(next(limits), next(limits), next(limits), has_fast_local=True, is_cpu=False),
+    )

@@ -1,0 +1,113 @@
+"""The part of a GPU back end that does not depend on its API: from an operator to a `Job`."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+import jax
+import numpy as np
+
+from acl_jax.backends.gpu import settings
+from acl_jax.backends.gpu.job import Job, Launch
+from acl_jax.backends.gpu.target import Target
+from acl_jax.core.backend import Backend, Kernel, Refusal
+from acl_jax.core.call import Call
+from acl_jax.errors import BackendError
+
+Keep = Callable[[Any], None] | None
+_Planner = TypeVar("_Planner", bound=Callable[[Call, Target], Sequence[Launch]])
+
+# The first is a multiple of every vendor's SIMD width. A kernel's own limit may lower it.
+_GROUPS = (128, 256, 64, 512, 32, 16)
+_KERNELS: dict[str, Kernel] = {}
+
+
+def implements(
+    *operators: str,
+    refuses: Refusal = lambda call: None,
+    views: Literal["any", "image", "none"] = "image",
+    widen: bool = False,
+) -> Callable[[_Planner], _Planner]:
+    """Registers a planner with both back ends. The keywords are those of `Kernel`."""
+
+    def register(plan: _Planner) -> _Planner:
+        _KERNELS.update(dict.fromkeys(operators, Kernel(plan, refuses, views, widen)))
+        return plan
+
+    return register
+
+
+class GpuBackend(Backend):
+    def __init__(self, name: str, platform: str) -> None:
+        super().__init__(name, platform)
+        self.kernels = _KERNELS
+
+    @abc.abstractmethod
+    def identity(self, device: str) -> str:
+        """The device and its driver, as the tuner's file names them."""
+
+    @abc.abstractmethod
+    def target(self, device: str) -> Target: ...
+
+    @abc.abstractmethod
+    def largest_group(self, device: str, launch: Launch) -> int:
+        """Builds the launch's kernel, and gives the most items that its work-group may have."""
+
+    @abc.abstractmethod
+    def emit(
+        self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep
+    ) -> list[jax.Array]:
+        """The custom call that runs `job` on `arrays`. `results` are its outputs' types."""
+
+    @abc.abstractmethod
+    def trial(self, device: str, inputs: Sequence[np.ndarray], results: Sequence[Any]) -> Trial:
+        """Puts the inputs on the device, for jobs with these types of results to be timed on."""
+
+    def run(self, kernel: Kernel, call: Call) -> Any:
+        settings.note(self, call)
+        stored = settings.stored(self.identity(call.device), call)
+        job, arrays = Job.of(call, self.plan(call, stored)[0])
+        return self.emit(call.device, job, arrays, result_types(call), call.keep)
+
+    def plan(self, call: Call, chosen: Mapping[str, str]) -> tuple[list[Launch], Target]:
+        """The launches, each with a work-group size that its built kernel allows."""
+        target = self.target(call.device).replace(settings=chosen)
+        while target.largest_group:
+            launches = self.kernels[call.name].plan(call, target)
+            over = [
+                launch.group
+                for launch in launches
+                if launch.group and launch.group > self.largest_group(call.device, launch)
+            ]
+            if not over:
+                return self.grouped(call.device, launches, target), target
+            target = target.replace(largest_group=min(*over, target.largest_group) // 2)
+        raise BackendError(f"{self.identity(call.device)} cannot run the kernel of {call.name}")
+
+    def grouped(self, device: str, launches: Sequence[Launch], target: Target) -> list[Launch]:
+        """Gives a work-group size to the launches that can take any."""
+        if all(launch.group for launch in launches):
+            return list(launches)
+        size = target.choose("group", _GROUPS)
+        return [
+            launch.replace(group=launch.group or min(size, self.largest_group(device, launch)))
+            for launch in launches
+        ]
+
+
+class Trial(abc.ABC):
+    """Scratch buffers on a device."""
+
+    @abc.abstractmethod
+    def outputs(self, job: Job) -> list[np.ndarray]: ...
+
+    @abc.abstractmethod
+    def seconds(self, job: Job, repeats: int) -> float:
+        """The time that the device takes over the job, without transfers."""
+
+
+def result_types(call: Call) -> list[jax.ShapeDtypeStruct]:
+    wholes = [result if result.array is None else result.array for result in call.results]
+    return [jax.ShapeDtypeStruct(whole.shape, whole.dtype) for whole in wholes]

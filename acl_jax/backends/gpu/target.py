@@ -1,0 +1,32 @@
+"""What a planner knows about its device, and how it offers choices to the tuner."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Target:
+    units: int  # compute units, or multiprocessors
+    largest_group: int
+    local_bytes: int
+    has_fast_local: bool  # local memory is a memory of its own, not a part of the global one
+    is_cpu: bool
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    offered: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def replace(self, **changes: Any) -> Target:
+        return dataclasses.replace(self, **{"offered": {}, **changes})
+
+    def choose(self, name: str, candidates: Sequence[_T]) -> _T:
+        """The tuned candidate, or else the first. List them best first, each with its own `str`.
+
+        A stored setting only ever picks among the candidates, so a file cannot reach a kernel.
+        """
+        by_text = {str(candidate): candidate for candidate in candidates}
+        self.offered[name] = list(by_text)
+        return by_text.get(self.settings.get(name, ""), candidates[0])

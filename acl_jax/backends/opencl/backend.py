@@ -1,0 +1,118 @@
+"""Turns a job into the custom call that `lowering/opencl_handler.cc` runs."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from acl_jax.backends import native
+from acl_jax.backends.gpu.backend import GpuBackend, Keep, Trial
+from acl_jax.backends.gpu.job import Job, Launch
+from acl_jax.backends.gpu.program import Program
+from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.opencl import devices, memory
+from acl_jax.backends.opencl.programs import built_kernel
+from acl_jax.backends.opencl.trial import OpenCLTrial
+from acl_jax.backends.plan import as_bytes, encode
+from acl_jax.core.backend import Device
+
+_IN_HOST_MEMORY = -1  # in place of a slot of the arena
+
+
+class _OpenCL(GpuBackend):
+    def devices(self) -> list[Device]:
+        driver = devices.driver()
+        return [
+            Device(
+                f"opencl:{index}",
+                devices.describe(device),
+                "gpu" if device.type & driver.cl.device_type.GPU else "cpu",
+            )
+            for index, device in enumerate(driver.devices)
+        ]
+
+    def resolve(self, request: str) -> str:
+        return str(devices.find(request))
+
+    def identity(self, device: str) -> str:
+        return devices.session(device).identity
+
+    def target(self, device: str) -> Target:
+        return devices.session(device).target
+
+    def largest_group(self, device: str, launch: Launch) -> int:
+        return built_kernel(devices.session(device), launch.program, launch.kernel).largest_group
+
+    def trial(self, device: str, inputs: Sequence[np.ndarray], results: Sequence[Any]) -> Trial:
+        return OpenCLTrial(devices.session(device), inputs, results)
+
+    def emit(
+        self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep
+    ) -> list[jax.Array]:
+        session = devices.session(device)
+        memory.require_room(session, job)
+        resident = job.tables if memory.can_stay(keep) else []
+        embedded = [] if resident else job.tables
+        fresh = [buffer for buffer in job.outputs if buffer not in job.inputs]
+        exchanged: list[Any] = [*job.inputs, *embedded, *fresh]
+
+        # Slots are numbered by size, so that all of a device's jobs can share one arena.
+        sizes, slots = job.arena()
+        temporaries = len(sizes)
+        sizes += [] if session.shares_host_memory else [item.nbytes for item in exchanged]
+        rank = np.argsort(np.argsort(np.negative(sizes), kind="stable")).tolist()
+        numbers = {id(item): i for i, item in enumerate([*exchanged, *resident])}
+        first_slot = len(numbers)
+        numbers |= {id(buffer): first_slot + rank[slot] for buffer, slot in slots.items()}
+
+        def key(launch: Launch) -> int:
+            return built_kernel(session, launch.program, launch.kernel).key
+
+        plan = encode(
+            {
+                "device": session.key,
+                "arena": [len(sizes), sorted(sizes, reverse=True)],
+                "exchanged": [
+                    len(exchanged),
+                    rank[temporaries:] or [_IN_HOST_MEMORY] * len(exchanged),
+                ],
+                "results": [len(job.outputs), [numbers[id(buffer)] for buffer in job.outputs]],
+                "launches": job.encoded(key, numbers),
+            }
+        )
+        held = memory.hold(session, resident, plan, keep) if memory.can_stay(keep) else []
+        kernels = dict.fromkeys((launch.program, launch.kernel) for launch in job.launches)
+        call = jax.ffi.ffi_call("acl_opencl", results, input_output_aliases=job.aliases)
+        return list(
+            call(
+                *arrays,
+                *map(as_bytes, embedded),
+                plan=plan,
+                held=encode(enumerate(held)),
+                kernels=json.dumps([device, list(kernels)]),
+            )
+        )
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+def _build_listed(listing: bytes) -> None:
+    """Called for an executable that was loaded from a cache without being planned."""
+    try:
+        device, kernels = json.loads(listing)
+        for (file, macros), name in kernels:
+            built_kernel(devices.session(device), Program(file, tuple(map(tuple, macros))), name)
+    except Exception:  # nothing can be raised through XLA; running the executable is refused
+        logging.getLogger("acl_jax").exception("cannot build a cached executable's OpenCL kernels")
+
+
+OPENCL = _OpenCL("opencl", platform="cpu")
+native.handlers().acl_opencl_set_builder(_build_listed)
+native.register_targets(
+    ["acl_opencl"], instantiate="acl_opencl_instantiate", execute="acl_opencl_handler"
+)

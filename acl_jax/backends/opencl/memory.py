@@ -1,0 +1,56 @@
+"""Device memory that lasts as long as an executable: its tables, and its claim on the arena."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from acl_jax.backends import native
+from acl_jax.backends.gpu.job import Job
+from acl_jax.backends.held import Reference, embeds_weights
+from acl_jax.backends.opencl.devices import Session
+from acl_jax.backends.plan import as_bytes, digest
+from acl_jax.errors import BackendError
+
+
+def can_stay(keep: Any) -> bool:
+    return keep is not None and not embeds_weights()
+
+
+def require_room(session: Session, job: Job) -> None:
+    """Refuses early what the driver would only refuse at the first launch."""
+    sizes = [*job.arena()[0], *(item.nbytes for item in {*job.inputs, *job.outputs})]
+    sizes += [table.nbytes for table in job.tables]
+    device = session.device
+    for needed, limit, what in (
+        (max(sizes), device.max_mem_alloc_size, "in one buffer"),
+        (sum(sizes), device.global_mem_size, "in all"),
+    ):
+        if needed > limit:
+            raise BackendError(
+                f"{session.name} is out of memory: this needs {needed:,} bytes {what}, and the "
+                f"device allows {limit:,}. Use a smaller batch"
+            )
+
+
+def hold(session: Session, tables: Sequence[np.ndarray], plan: np.ndarray, keep: Any) -> list[int]:
+    """Uploads the tables. Returns their digests, and last that of the claim on the arena."""
+    library, device = native.handlers(), ctypes.c_int64(session.key)
+    library.acl_opencl_hold.restype = library.acl_opencl_claim_arena.restype = ctypes.c_void_p
+    digests = []
+    for contents in map(as_bytes, tables):
+        digests.append(digest(session.key, hashlib.sha256(contents.data).digest()))
+        address, size = ctypes.c_void_p(contents.ctypes.data), ctypes.c_int64(contents.nbytes)
+        reference = library.acl_opencl_hold(device, ctypes.c_int64(digests[-1]), address, size)
+        if not reference:
+            raise BackendError(
+                f"{session.name} is out of memory for {contents.nbytes:,} bytes of weights"
+            )
+        keep(Reference(reference))
+    digests.append(digest(plan.tobytes()))
+    keep(Reference(library.acl_opencl_claim_arena(device, ctypes.c_int64(digests[-1]))))
+    return digests

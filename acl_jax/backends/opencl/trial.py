@@ -1,0 +1,93 @@
+"""Runs jobs on scratch buffers, on a queue of its own that times them."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from acl_jax.backends.gpu.backend import Trial
+from acl_jax.backends.gpu.job import Job
+from acl_jax.backends.opencl.devices import Session
+from acl_jax.backends.opencl.programs import built_program
+from acl_jax.backends.plan import as_bytes, encode
+from acl_jax.errors import BackendError
+
+
+class OpenCLTrial(Trial):
+    def __init__(
+        self, session: Session, inputs: Sequence[np.ndarray], results: Sequence[Any]
+    ) -> None:
+        self.session, self.cl, self.results = session, session.cl, results
+        profiling = self.cl.command_queue_properties.PROFILING_ENABLE
+        with self._reporting():
+            self.queue = self.cl.CommandQueue(session.context, properties=profiling)
+            self.inputs = list(map(self._uploaded, inputs))
+
+    def outputs(self, job: Job) -> list[np.ndarray]:
+        arrays = [np.empty(result.shape, result.dtype) for result in self.results]
+        with self._reporting():
+            buffers = self._buffers(job)
+            self._enqueue(self._kernels(job, buffers))
+            for array, output in zip(arrays, job.outputs, strict=True):
+                self.cl.enqueue_copy(self.queue, as_bytes(array), buffers[id(output)])
+        return arrays
+
+    def seconds(self, job: Job, repeats: int) -> float:
+        with self._reporting():
+            buffers = self._buffers(job)
+            kernels = self._kernels(job, buffers)
+            runs = [self._enqueue(kernels) for _ in range(repeats + 1)]
+            self.queue.finish()
+        spans = (events[-1].profile.end - events[0].profile.start for events in runs[1:])
+        return float(statistics.median(spans)) * 1e-9
+
+    def _empty(self, nbytes: int) -> Any:
+        return self.cl.Buffer(self.session.context, self.cl.mem_flags.READ_WRITE, max(nbytes, 1))
+
+    def _uploaded(self, array: np.ndarray) -> Any:
+        self.cl.enqueue_copy(self.queue, buffer := self._empty(array.nbytes), as_bytes(array))
+        return buffer
+
+    def _buffers(self, job: Job) -> dict[int, Any]:
+        sizes, slots = job.arena()
+        arena, given = (
+            list(map(self._empty, sizes)),
+            dict(zip(job.inputs, self.inputs, strict=True)),
+        )
+        buffers = {id(buffer): arena[slot] for buffer, slot in slots.items()}
+        buffers |= {id(table): self._uploaded(table) for table in job.tables}
+        buffers |= {id(buffer): memory for buffer, memory in given.items()}
+        for output in job.outputs:
+            memory = buffers[id(output)] = self._empty(output.nbytes)
+            if output in given:
+                self.cl.enqueue_copy(self.queue, memory, given[output])
+            else:  # recycled memory would hide a candidate that leaves a result unwritten
+                self.cl.enqueue_fill_buffer(self.queue, memory, np.uint8(0xA5), 0, output.nbytes)
+        return buffers
+
+    def _kernels(self, job: Job, buffers: dict[int, Any]) -> list[Any]:
+        kernels = []
+        for launch in job.launches:
+            kernel = self.cl.Kernel(built_program(self.session, launch.program), launch.kernel)
+            arguments = [
+                *(buffers[id(item)] for item in launch.buffers),
+                encode(launch.plan).tobytes(),
+            ]
+            for index, argument in enumerate(arguments):
+                kernel.set_arg(index, argument)
+            kernels.append((kernel, (launch.groups * (launch.group or 1),), (launch.group,)))
+        return kernels
+
+    def _enqueue(self, kernels: Sequence[Any]) -> list[Any]:
+        return [self.cl.enqueue_nd_range_kernel(self.queue, *kernel) for kernel in kernels]
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except self.cl.Error as error:
+            raise BackendError(f"{self.session.name} failed in a trial run: {error}") from None

@@ -1,0 +1,19 @@
+// What kernels must spell differently in OpenCL C and in CUDA; prelude_cuda.cl is the other half.
+
+// Bin edges must round as other back ends' do, so a multiply and an add fuse only by asking.
+#pragma OPENCL FP_CONTRACT OFF
+
+// Follows __kernel where the kernel depends on the size of its work-group.
+#define GROUP_OF(items) __attribute__((reqd_work_group_size(items, 1, 1)))
+// Declares an array in local memory. A pointer to it is __local.
+#define SHARED __local
+
+typedef char schar;
+
+static inline float widen_FLOAT16(ushort bits) { return vload_half(0, (const half*)&bits); }
+
+static inline ushort narrow_FLOAT16(float value) {
+  ushort bits;
+  vstore_half_rte(value, 0, (half*)&bits);
+  return bits;
+}
