@@ -11,6 +11,9 @@ typedef long index_t;
 typedef int index_t;
 #endif
 
+// Follows `struct`, so that one access moves the whole of it.
+#define ALIGNED(bytes) __attribute__((aligned(bytes)))
+
 // What a data-movement kernel moves at once.
 #if UNIT_BYTES == 16
 typedef uint4 unit_t;

@@ -12,6 +12,7 @@
 #define get_group_id(axis) blockIdx.x
 #define get_global_id(axis) ((size_t)blockIdx.x * blockDim.x + threadIdx.x)
 #define barrier(fence) __syncthreads()
+#define atomic_or atomicOr
 
 #define INFINITY __int_as_float(0x7F800000)
 #define NAN __int_as_float(0x7FC00000)
@@ -29,6 +30,8 @@ static inline float as_float(uint bits) { return __uint_as_float(bits); }
 static inline uint as_uint(float value) { return __float_as_uint(value); }
 static inline int as_int(float value) { return __float_as_int(value); }
 static inline uint mul_hi(uint a, uint b) { return __umulhi(a, b); }
+static inline uint popcount(uint bits) { return __popc(bits); }
+static inline ulong clz(ulong bits) { return __clzll(bits); }
 
 template <class T>
 static inline T clamp(T value, T low, T high) {

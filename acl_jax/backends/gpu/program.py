@@ -24,8 +24,7 @@ class Program(NamedTuple):
     @classmethod
     def of(cls, file: str, largest: int, **macros: int | str) -> Program:
         """`largest` is the number of elements in the largest buffer."""
-        # Padded positions and mirror periods reach twice a tensor's size.
-        values = {"WIDE_INDEX": largest >= 2**29, "UNIT_BYTES": 1} | macros
+        values = {"WIDE_INDEX": index_bytes(largest) == 8, "UNIT_BYTES": 1} | macros
         return cls(
             file, tuple(sorted((k, v if isinstance(v, str) else int(v)) for k, v in values.items()))
         )
@@ -36,6 +35,11 @@ class Program(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}.cl " + " ".join(f"{name}={value}" for name, value in self.macros)
+
+
+def index_bytes(largest: int) -> int:
+    """The size of `index_t`. Padded positions and mirror periods reach twice a tensor's size."""
+    return 8 if largest >= 2**29 else 4
 
 
 @functools.cache
