@@ -12,6 +12,7 @@ import acl_jax as acl
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.convolution import convolve
 from tests import vectors
+from tests.conftest import ISAS
 from tests.contract import Contract, Example
 from tests.support import LAYOUTS, assert_close, assert_same, custom_calls, random, seeds, to_layout
 from tests.vectors import acl_activation, is_float
@@ -57,7 +58,7 @@ def check_with_gradients(x, w, geometry, backend, **options):
 
 
 @vectors.cases("convolution", "direct_convolution", "depthwise_convolution", where=is_float)
-def test_acl_vectors(case, cpu_backend):
+def test_acl_vectors(case, backend):
     params = case.params
     op = acl.depthwise_conv2d if "depth_multiplier" in params else acl.conv2d
     got = op(
@@ -67,19 +68,17 @@ def test_acl_vectors(case, cpu_backend):
         dilation=params["dilation"],
         activation=acl_activation(params["activation"]),
         layout=case.layout,
-        backend=cpu_backend,
+        backend=backend,
     )
     case.check(got)
 
 
 @vectors.cases("fully_connected", where=is_float)
-def test_acl_fully_connected(case, cpu_backend):
+def test_acl_fully_connected(case, backend):
     x, w, bias = map(case.tensor, ("input", "weights", "bias"))
     activation = acl_activation(case.params["activation"])
     case.check(
-        acl.fully_connected(
-            x.reshape(len(x), -1), w, bias, activation=activation, backend=cpu_backend
-        )
+        acl.fully_connected(x.reshape(len(x), -1), w, bias, activation=activation, backend=backend)
     )
 
 
@@ -121,13 +120,13 @@ def geometries(draw, window, groups):
     groups=st.sampled_from([1, 1, 3]),
     seed=seeds,
 )
-def test_dense_equals_lax(isa, data, window, channels, filters, groups, seed):
+def test_dense_equals_lax(native, data, window, channels, filters, groups, seed):
     geometry, size = data.draw(geometries(window, groups))
     x, w = (
         random((*size, channels * groups), seed=seed),
         random((*window, channels, filters * groups)),
     )
-    check_with_gradients(x, w, geometry, isa)
+    check_with_gradients(x, w, geometry, native)
 
 
 @given(
@@ -136,10 +135,10 @@ def test_dense_equals_lax(isa, data, window, channels, filters, groups, seed):
     channels=WIDTHS,
     seed=seeds,
 )
-def test_depthwise_equals_lax(isa, data, window, channels, seed):
+def test_depthwise_equals_lax(native, data, window, channels, seed):
     geometry, size = data.draw(geometries(window, channels))
     check_with_gradients(
-        random((*size, channels), seed=seed), random((*window, 1, channels)), geometry, isa
+        random((*size, channels), seed=seed), random((*window, 1, channels)), geometry, native
     )
 
 
@@ -167,12 +166,12 @@ def test_depthwise_equals_lax(isa, data, window, channels, seed):
         ],
     ],
 )
-def test_every_kernel_path(isa, x, w, geometry, kernel):
+def test_every_kernel_path(native, x, w, geometry, kernel):
     x, w = random(x), random(w, seed=1)
-    assert custom_calls(lambda x: convolve(x, w, geometry=geometry, backend=isa), x) == [
-        f"acl_cpu_{kernel}"
+    assert custom_calls(lambda x: convolve(x, w, geometry=geometry, backend=native), x) == [
+        f"acl_cpu_{kernel}" if native in ISAS else f"acl_{native}"
     ]
-    check_with_gradients(x, w, geometry, isa)
+    check_with_gradients(x, w, geometry, native)
 
 
 def test_winograd_error_on_deep_positive_inputs(isa):
@@ -213,7 +212,7 @@ def test_how_far_a_nan_spreads(isa, monkeypatch):
     ],
     ids=str,
 )
-def test_fused_activations(isa, activation):
+def test_fused_activations(native, activation):
     x = (
         np.concatenate([np.linspace(-12, 12, 16 * 16 * 33 - 2), [-200, 200]])
         .astype("f4")
@@ -224,7 +223,7 @@ def test_fused_activations(isa, activation):
 
     @jax.jit
     def run(x):
-        options = {"activation": activation, "backend": isa}
+        options = {"activation": activation, "backend": native}
         direct = functools.partial(acl.conv2d, w=identity[1:2, 1:2], **options)
         exact = direct(x), acl.depthwise_conv2d(x, np.ones((1, 1, 33), "f4"), **options)
         return (
@@ -243,7 +242,7 @@ def test_fused_activations(isa, activation):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("window", "groups"), [((1, 1, 16), 1), ((3, 3, 16), 1), ((2, 3, 1), 16)])
-def test_views_in_and_out(cpu_backend, layout, window, groups):
+def test_views_in_and_out(backend, layout, window, groups):
     def view(array, coords, shape):
         order = [0, 1, 2, 3] if layout == "NHWC" else [0, 3, 1, 2]
         return acl.sub_tensor(
@@ -263,19 +262,19 @@ def test_views_in_and_out(cpu_backend, layout, window, groups):
         residual=to_layout(residual, layout),
         out=view(parent, (0, 1, 0, 7), (2, 18, 18, 16)),
         layout=layout,
-        backend=cpu_backend,
+        backend=backend,
     )
     assert_close(got, to_layout(want, layout))
 
 
-def test_dense_block_grows_inside_one_parent(cpu_backend):
+def test_dense_block_grows_inside_one_parent(backend):
     parent, w = random((1, 24, 24, 48)), random((3, 3, 32, 16))
     source, target = (
         acl.sub_tensor(parent := jnp.asarray(parent), (0, 0, 0, c), (1, 24, 24, n))
         for c, n in ((0, 32), (32, 16))
     )
     want = jnp.concatenate([parent[..., :32], lax_conv(parent[..., :32], w, padding="SAME")], -1)
-    assert_close(acl.conv2d(source, w, padding="SAME", out=target, backend=cpu_backend), want)
+    assert_close(acl.conv2d(source, w, padding="SAME", out=target, backend=backend), want)
 
 
 @pytest.mark.peers
@@ -289,7 +288,7 @@ def test_dense_block_grows_inside_one_parent(cpu_backend):
     seed=seeds,
 )
 def test_transpose_and_conv_equal_pytorch(
-    cpu_backend, window, stride, dilation, padding, groups, filters, seed
+    backend, window, stride, dilation, padding, groups, filters, seed
 ):
     import torch
     from torch.nn import functional
@@ -305,48 +304,48 @@ def test_transpose_and_conv_equal_pytorch(
         w.transpose(2, 3, 0, 1),
         output_padding=extra,
         layout="NCHW",
-        backend=cpu_backend,
+        backend=backend,
         **options,
     )
     assert_close(got, want.numpy())
     back = acl.conv2d(
-        want.numpy(), w.transpose(2, 3, 1, 0), layout="NCHW", backend=cpu_backend, **options
+        want.numpy(), w.transpose(2, 3, 1, 0), layout="NCHW", backend=backend, **options
     )
     assert_close(back, functional.conv2d(want, torch.tensor(w), **options).numpy())
 
 
 @pytest.mark.parametrize("window", [1, 3, 4])
-def test_same_transpose_is_the_gradient_of_same(cpu_backend, window):
+def test_same_transpose_is_the_gradient_of_same(backend, window):
     x, w = random((1, 5, 4, 3)), random((window, window, 3, 2))
     forward = lambda y: lax_conv(y, w.transpose(0, 1, 3, 2), (2, 2), "SAME")  # noqa: E731
     (want,) = jax.linear_transpose(forward, jnp.zeros((1, 10, 8, 2)))(x)
-    assert_close(acl.conv2d_transpose(x, w, stride=2, padding="SAME", backend=cpu_backend), want)
+    assert_close(acl.conv2d_transpose(x, w, stride=2, padding="SAME", backend=backend), want)
 
 
-def test_odd_same_padding_goes_last(cpu_backend):
+def test_odd_same_padding_goes_last(backend):
     x, w = np.float32([1, 2, 3, 4]).reshape(1, 4, 1), np.float32([1, 10, 100]).reshape(1, 3, 1, 1)
-    assert acl.conv2d(x, w, stride=2, padding="same", backend=cpu_backend).ravel().tolist() == [
+    assert acl.conv2d(x, w, stride=2, padding="same", backend=backend).ravel().tolist() == [
         321,
         43,
     ]
 
 
-def test_depth_multiplier_order(cpu_backend):
-    got = acl.depthwise_conv2d([[[1.0, 10]]], [[[2.0, 3, 5, 7]]], backend=cpu_backend)
+def test_depth_multiplier_order(backend):
+    got = acl.depthwise_conv2d([[[1.0, 10]]], [[[2.0, 3, 5, 7]]], backend=backend)
     assert got.ravel().tolist() == [2, 3, 50, 70]
 
 
-def test_new_weights_in_a_reused_buffer_are_seen(cpu_backend):
+def test_new_weights_in_a_reused_buffer_are_seen(backend):
     step = jax.jit(
-        lambda w: (acl.conv2d(np.full((1, 1, 2), 1.5, "f4"), w, backend=cpu_backend), w + 3),
+        lambda w: (acl.conv2d(np.full((1, 1, 2), 1.5, "f4"), w, backend=backend), w + 3),
         donate_argnums=0,
     )
     first, w = step(jnp.full((1, 1, 2, 1), 2.0))
     assert (first.item(), step(w)[0].item()) == (6, 15)
 
 
-def test_empty_arrays(cpu_backend):
-    conv, w = functools.partial(acl.conv2d, backend=cpu_backend), random((3, 3, 3, 4))
+def test_empty_arrays(backend):
+    conv, w = functools.partial(acl.conv2d, backend=backend), random((3, 3, 3, 4))
     empty = np.zeros((0, 5, 5, 3), "f4")
     assert conv(empty, w).shape == (0, 3, 3, 4)
     assert custom_calls(conv, empty, w) == []
@@ -355,10 +354,10 @@ def test_empty_arrays(cpu_backend):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
-def test_half_precision_accumulates_in_float32(cpu_backend, dtype):
+def test_half_precision_accumulates_in_float32(backend, dtype):
     x, w = np.ones((2, 4096), dtype), np.ones((4096, 3), dtype)
     assert_same(
-        jax.jit(lambda x: acl.fully_connected(x, w, backend=cpu_backend))(x),
+        jax.jit(lambda x: acl.fully_connected(x, w, backend=backend))(x),
         np.full((2, 3), 4096, dtype),
     )
 
@@ -380,14 +379,12 @@ def test_float64_runs_in_xla_unless_a_kernel_is_demanded(x64):
         (acl.fully_connected, (32, 9), {}),
     ],
 )
-def test_prepared_weights(cpu_backend, op, w, options):
+def test_prepared_weights(backend, op, w, options):
     """Packed for the best instruction set, they still serve every other back end."""
     x, w = random((2, 16, 16, 32)), random(w, seed=1)
 
     def run(x, w):
-        return jax.value_and_grad(lambda x: jnp.sum(op(x, w, backend=cpu_backend, **options) ** 2))(
-            x
-        )
+        return jax.value_and_grad(lambda x: jnp.sum(op(x, w, backend=backend, **options) ** 2))(x)
 
     prepared = acl.prepare(w, op, **options)
     assert_close(jax.jit(run)(x, prepared), jax.jit(run)(x, w), 1e-4)
@@ -436,7 +433,6 @@ W = 0.2 * random((3, 3, 1, 6), seed=5)
 
 
 class TestContract(Contract):
-    backends = ("cpu", "xla")
     examples = (
         Example(
             "fused",

@@ -12,7 +12,7 @@ from acl_jax.backends.cpu.isa import Isa, load
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.quantized_convolution import convolve_quantized
 from tests import int8_reference
-from tests.conftest import ISAS
+from tests.conftest import GPU, ISAS, require
 from tests.support import assert_same, custom_calls, random, seeds
 
 WITHOUT_VNNI = [f"{name} without vnni" for name in ISAS if load(name[4:]).has("vnni")]
@@ -20,12 +20,12 @@ BYTES = [np.int8, np.uint8]
 SAME = ((1, 1), (1, 1))
 
 
-@pytest.fixture(params=[*ISAS, *WITHOUT_VNNI, "xla"])
+@pytest.fixture(params=[*ISAS, *WITHOUT_VNNI, GPU, "xla"])
 def engine(request, monkeypatch):
     """A back end. Plans ask for extensions while they are lowered, so call it under a new jit."""
     if request.param in WITHOUT_VNNI:
         monkeypatch.setattr(Isa, "has", lambda self, extension: False)
-    return request.param.split()[0]
+    return require(request.param.split()[0])
 
 
 @pytest.fixture(params=[2, 4])

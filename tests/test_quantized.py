@@ -15,17 +15,12 @@ from tests.support import LAYOUTS, assert_close, assert_same, custom_calls, rand
 from tests.vectors import acl_activation, is_float
 
 
-@pytest.fixture(params=["cpu", "xla"])
-def native_or_xla(request):
-    return request.param
-
-
 def is_quantized(case):
     return not is_float(case)
 
 
 @vectors.cases("convolution", "depthwise_convolution", where=is_quantized)
-def test_acl_convolution(case, cpu_backend):
+def test_acl_convolution(case, backend):
     params = case.params
     op = acl.depthwise_conv2d if "depth_multiplier" in params else acl.conv2d
     got = op(
@@ -36,13 +31,13 @@ def test_acl_convolution(case, cpu_backend):
         activation=acl_activation(params["activation"]),
         layout=case.layout,
         out_quantization=case.quantization("output"),
-        backend=cpu_backend,
+        backend=backend,
     )
     case.check(got)
 
 
 @vectors.cases("fully_connected", where=is_quantized)
-def test_acl_fully_connected(case, cpu_backend):
+def test_acl_fully_connected(case, backend):
     x, w, bias = map(case.tensor, ("input", "weights", "bias"))
     got = acl.fully_connected(
         acl.QTensor(x.values.reshape(x.shape[0], -1), x.quantization),
@@ -50,7 +45,7 @@ def test_acl_fully_connected(case, cpu_backend):
         bias,
         activation=acl_activation(case.params["activation"]),
         out_quantization=case.quantization("output"),
-        backend=cpu_backend,
+        backend=backend,
     )
     case.check(got)
 
@@ -69,12 +64,12 @@ def output_stage(case, sums, stage):
 
 
 @vectors.cases("gemmlowp")
-def test_acl_gemmlowp(case, cpu_backend):
+def test_acl_gemmlowp(case, backend):
     zero_points = {f"{name}_zero_point": case.quantization(name).zero_point for name in "ab"}
-    sums = acl.gemmlowp(case.array("a"), case.array("b"), **zero_points, backend=cpu_backend)
+    sums = acl.gemmlowp(case.array("a"), case.array("b"), **zero_points, backend=backend)
     stage = case.params["output_stage"]
     case.check(output_stage(case, sums, stage) if stage else sums)
-    own = acl.gemmlowp(case.tensor("a"), case.tensor("b"), backend=cpu_backend)
+    own = acl.gemmlowp(case.tensor("a"), case.tensor("b"), backend=backend)
     np.testing.assert_array_equal(own, sums)
 
 
@@ -84,8 +79,8 @@ def test_acl_output_stage(case):
 
 
 @vectors.cases("activation", where=is_quantized)
-def test_acl_activation(case, cpu_backend):
-    options = {"out_quantization": case.quantization("output"), "backend": cpu_backend}
+def test_acl_activation(case, backend):
+    options = {"out_quantization": case.quantization("output"), "backend": backend}
     case.check(acl.activation(case.tensor("input"), acl_activation(case.params), **options))
 
 
@@ -119,12 +114,12 @@ def per_channel(*shape):
     return tensor(shape, acl.QuantizationInfo(scales, 0, np.int8, -1), seed=1)
 
 
-def test_padding_holds_the_zero_point(cpu_backend):
+def test_padding_holds_the_zero_point(backend):
     x = acl.QTensor(
         np.uint8([130, 131, 132]).reshape(1, 3, 1), acl.QuantizationInfo(1, 128, "uint8")
     )
     w = acl.QTensor(np.ones((1, 3, 1, 1), np.int8), acl.QuantizationInfo(1))
-    assert acl.conv2d(x, w, padding=(0, 1), backend=cpu_backend).ravel().tolist() == [5, 9, 7]
+    assert acl.conv2d(x, w, padding=(0, 1), backend=backend).ravel().tolist() == [5, 9, 7]
 
 
 @pytest.mark.parametrize(
@@ -162,19 +157,19 @@ def test_requantize_over_the_whole_range(dtype, run):
         ((0, 7), (7, 3), 1, 2),
     ],
 )
-def test_gemmlowp(a_shape, b_shape, a_zero, b_zero, native_or_xla):
+def test_gemmlowp(a_shape, b_shape, a_zero, b_zero, family):
     a, b = random(a_shape, np.uint8), random(b_shape, np.int8, 1)
     want = np.int32((np.int64(a) - a_zero) @ (np.int64(b) - b_zero))
 
     def product(a, b, a_zero, b_zero):
-        return acl.gemmlowp(a, b, a_zero_point=a_zero, b_zero_point=b_zero, backend=native_or_xla)
+        return acl.gemmlowp(a, b, a_zero_point=a_zero, b_zero_point=b_zero, backend=family)
 
     assert_same(product(a, b, a_zero, b_zero), want)
     assert_same(jax.jit(product)(a, b, a_zero, b_zero), want)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_views_a_residual_and_out(layout, native_or_xla):
+def test_views_a_residual_and_out(layout, family):
     def laid_out(q):
         return acl.QTensor(to_layout(q.values, layout), q.quantization)
 
@@ -197,7 +192,7 @@ def test_views_a_residual_and_out(layout, native_or_xla):
                 layout=layout,
                 out_quantization=RESULT,
                 out=box(parent, (0, 1, 0, 9), x.shape),
-                backend=native_or_xla,
+                backend=family,
             )
 
         want, geometry = parent.values.copy(), SAME._replace(groups=groups)
@@ -211,11 +206,11 @@ def test_views_a_residual_and_out(layout, native_or_xla):
 
 
 @pytest.mark.parametrize("groups", [1, 2, 6])
-def test_transposed_convolution_is_the_float_one(groups, native_or_xla):
+def test_transposed_convolution_is_the_float_one(groups, family):
     x, w = tensor((2, 4, 5, 6)), per_channel(3, 4, 6, 6 // groups)
     options = {"stride": (2, 3), "padding": 1, "output_padding": 1, "groups": groups}
     want = acl.conv2d_transpose(acl.dequantize(x), acl.dequantize(w), **options, backend="xla")
-    assert_close(acl.conv2d_transpose(x, w, **options, backend=native_or_xla), want)
+    assert_close(acl.conv2d_transpose(x, w, **options, backend=family), want)
 
 
 @pytest.mark.parametrize(
@@ -257,9 +252,9 @@ def real_values(q):
     return int8_reference.centred(q) * np.asarray(q.quantization.scale)
 
 
-def test_activations_that_are_not_fused(native_or_xla):
+def test_activations_that_are_not_fused(family):
     x, w = tensor((1, 4, 5, 8)), per_channel(3, 3, 8, 8)
-    run = functools.partial(acl.conv2d, x, w, padding=1, activation="silu", backend=native_or_xla)
+    run = functools.partial(acl.conv2d, x, w, padding=1, activation="silu", backend=family)
     real = np.float64(int8_reference.layer(x, w, None, None, SAME))
     assert_close(run(), real / (1 + np.exp(-real)))
 
@@ -273,9 +268,9 @@ def test_activations_that_are_not_fused(native_or_xla):
 
 
 @pytest.mark.parametrize(("source", "result"), [(U8, S8), (S8, U8)])
-def test_activation_of_every_stored_value(source, result, cpu_backend):
+def test_activation_of_every_stored_value(source, result, backend):
     x = acl.QTensor(np.arange(70001).astype(source.dtype), source)
-    run = functools.partial(acl.activation, activation="leaky_relu", backend=cpu_backend)
+    run = functools.partial(acl.activation, activation="leaky_relu", backend=backend)
     real = np.maximum(real_values(x), 0.01 * real_values(x))
     assert_rounds(jax.jit(functools.partial(run, out_quantization=result))(x), real, result)
     assert_close(run(x), real)
@@ -293,8 +288,8 @@ def test_thin_layers_take_any_quantization():
     assert_rounds(acl.softmax(a, 0, log=True, out_quantization=result), logs, result)
 
 
-def test_an_empty_batch_and_no_channels(native_or_xla):
-    options = {"out_quantization": RESULT, "backend": native_or_xla}
+def test_an_empty_batch_and_no_channels(family):
+    options = {"out_quantization": RESULT, "backend": family}
     assert acl.conv2d(tensor((0, 4, 4, 3)), per_channel(3, 3, 3, 2), **options).shape == (
         0,
         2,
@@ -377,7 +372,6 @@ def contract_reference(x, w, bias, residual):
 
 
 class TestContract(Contract):
-    backends = ("cpu", "xla")
     examples = (
         Example(
             "conv2d",

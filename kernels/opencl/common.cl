@@ -7,8 +7,10 @@
 // 64-bit division is several times slower on GPUs, so only huge tensors pay for it.
 #if WIDE_INDEX
 typedef long index_t;
+typedef ulong unsigned_index_t;
 #else
 typedef int index_t;
+typedef uint unsigned_index_t;
 #endif
 
 // Follows `struct`, so that one access moves the whole of it.

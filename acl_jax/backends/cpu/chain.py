@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from acl_jax.backends.convolution import Filter
 from acl_jax.backends.cpu import conv_weights
 from acl_jax.backends.cpu.conv import depthwise_fields, direct_fields
-from acl_jax.backends.cpu.conv_plan import Filter, Problem
+from acl_jax.backends.cpu.conv_plan import Problem
 from acl_jax.backends.cpu.launch import CPU, launch, threads
 from acl_jax.backends.plan import Image, ceil_div, encode, round_up
 from acl_jax.backends.refusals import unless_dtype

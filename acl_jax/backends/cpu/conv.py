@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from acl_jax.backends.convolution import Filter
 from acl_jax.backends.cpu import conv_weights
-from acl_jax.backends.cpu.conv_plan import Filter, Problem, block_columns, pieces_for_threads
+from acl_jax.backends.cpu.conv_plan import Problem, block_columns, pieces_for_threads
 from acl_jax.backends.cpu.conv_weights import DIRECT
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch, threads
 from acl_jax.backends.plan import Image, ceil_div, round_up

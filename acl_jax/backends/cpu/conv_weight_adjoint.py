@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from acl_jax.backends.cpu.conv_plan import Filter, Problem, block_columns, pieces_for_threads
+from acl_jax.backends.convolution import Filter
+from acl_jax.backends.cpu.conv_plan import Problem, block_columns, pieces_for_threads
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch, scratch, threads
 from acl_jax.backends.plan import Image, ceil_div
 from acl_jax.backends.refusals import FLOATS, unless_dtype

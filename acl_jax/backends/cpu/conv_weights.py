@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acl_jax.backends.cpu.conv_plan import Filter, Problem, block_columns
+from acl_jax.backends.convolution import Filter
+from acl_jax.backends.cpu.conv_plan import Problem, block_columns
 from acl_jax.backends.cpu.launch import isa_of, launch, run_now
 from acl_jax.backends.plan import ceil_div, round_up
 from acl_jax.core.call import Call, Operand

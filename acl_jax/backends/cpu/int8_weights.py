@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acl_jax.backends.cpu.conv_plan import Filter, Problem
+from acl_jax.backends.convolution import Filter
+from acl_jax.backends.cpu.conv_plan import Problem
 from acl_jax.backends.cpu.conv_weights import DIRECT, tile_sizes
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import isa_of, launch, run_now

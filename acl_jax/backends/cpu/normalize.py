@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from acl_jax.backends.cpu.conv_plan import activation_fields
+from acl_jax.backends.convolution import activation_fields
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch
 from acl_jax.backends.plan import ceil_div
 from acl_jax.backends.refusals import unless_dtype

@@ -48,11 +48,13 @@ def _text(file: str) -> str:
     return _INCLUDE.sub(lambda match: _text(match[1]), text)
 
 
-def program(call: Call, file: str, **macros: int | str) -> Program:
+def largest_buffer(call: Call) -> int:
     operands = [operand for operand in (*call.operands, *call.results) if operand is not None]
-    return Program.of(
-        file, max((x if x.array is None else x.array).size for x in operands), **macros
-    )
+    return int(max((x if x.array is None else x.array).size for x in operands))
+
+
+def program(call: Call, file: str, **macros: int | str) -> Program:
+    return Program.of(file, largest_buffer(call), **macros)
 
 
 def element(dtype: Any) -> str:

@@ -15,7 +15,7 @@ from acl_jax.backends.gpu.job import Job
 from acl_jax.core.call import Call
 from acl_jax.errors import BackendError
 
-# For each mode: how many of a choice's candidates are tried, and how often each choice is revisited.
+# For each mode: how many of a choice's candidates are tried, and how many passes are made.
 MODES = {"rapid": (3, 1), "normal": (10, 1), "exhaustive": (None, 2)}
 _WORTH_CHANGING = 0.97  # of the best time so far; smaller gains are noise
 _TIMING_SECONDS = 0.005

@@ -1,0 +1,207 @@
+// What the convolution kernels share: the plan, reading operands four values at a time, and the
+// ending that turns sums into results.
+//
+// X, W, BIAS, RESIDUAL and Y name the operands' dtypes. X_QUADS says that four channels of the
+// input can be read at once, and Y_QUADS says the same of everything that is indexed by filter.
+// With QUANTIZED, all bytes are read as unsigned and sums are exact.
+
+#if QUANTIZED
+typedef int value_t;
+typedef int4 value4_t;
+#define multiply_add(a, b, c) ((a) * (b) + (c))
+#else
+typedef float value_t;
+typedef float4 value4_t;
+#define multiply_add fma
+#endif
+
+// A stored byte stands for (byte ^ flip) - zero.
+typedef struct {
+  long flip, zero;
+} Encoding;
+
+enum { SUMS, REAL, ROUNDED, FIXED_POINT };                                       // OutputStage.kind
+enum { NONE, CLAMP, LEAKY_RELU, HARD_SWISH, SWISH, LOGISTIC, GELU, GELU_TANH };  // ACTIVATION
+
+typedef struct {
+  long first, stride, dilation;  // the input that the first output's first tap meets, and steps
+} Walk;
+
+// Weights are a dense matrix: a row for each tap and channel, a column for each group and filter.
+typedef struct {
+  Image x, y, residual;
+  Walk down, across;
+  Divisor y_width, y_height, channels, window_width;
+  long pixels, depth, filters, columns;  // `filters` and `channels` are those of one group
+  Divisor column_tiles, groups, row_tiles;
+  long splits, split_depth;  // with several splits, each sums a part of the depth into `partial`
+  long has_bias, has_residual, stage, zero_point;
+  Encoding x_encoding, w_encoding, residual_encoding;
+  float low, unused0, high, unused1, factor, unused2;
+} ConvPlan;
+
+// For each column of a quantized layer.
+typedef struct {
+  int w_zero, multiplier, shift;
+  float scale;
+} Column;
+
+// Every kernel takes these. One that the plan says is absent is some other buffer.
+#define CONV_PARAMETERS                                                                  \
+  __global const STORED(X) * x, __global const STORED(W)*restrict w,                     \
+      __global const STORED(BIAS) * bias, __global const STORED(RESIDUAL) * residual,    \
+      __global const Column *columns, __global value_t *partial, __global STORED(Y) * y, \
+      const ConvPlan plan
+#define CONV_ARGUMENTS x, w, bias, residual, columns, partial, y, plan
+
+#define QUAD(dtype) PASTE(quad_, dtype)
+typedef float4 quad_FLOAT32;
+typedef ushort4 quad_FLOAT16;
+typedef ushort4 quad_BFLOAT16;
+typedef int4 quad_INT32;
+typedef uchar4 quad_UINT8;
+
+// Defines a function that reads `count` values, or four if there are more, and zeros after them.
+#define DEFINE_READ(name, dtype, is_whole)                                                   \
+  static inline void name(value_t* to, __global const STORED(dtype) * from, index_t count) { \
+    to[0] = to[1] = to[2] = to[3] = 0;                                                       \
+    if (!is_whole) {                                                                         \
+      if (count > 0) to[0] = WIDEN(dtype)(from[0]);                                          \
+      if (count > 1) to[1] = WIDEN(dtype)(from[1]);                                          \
+      if (count > 2) to[2] = WIDEN(dtype)(from[2]);                                          \
+      if (count > 3) to[3] = WIDEN(dtype)(from[3]);                                          \
+    } else if (count > 0) {                                                                  \
+      const QUAD(dtype) quad = *(__global const QUAD(dtype)*)from;                           \
+      to[0] = WIDEN(dtype)(quad.x), to[1] = WIDEN(dtype)(quad.y);                            \
+      to[2] = WIDEN(dtype)(quad.z), to[3] = WIDEN(dtype)(quad.w);                            \
+    }                                                                                        \
+  }
+
+DEFINE_READ(read_stored_x, X, X_QUADS)
+DEFINE_READ(read_stored_w, W, Y_QUADS)
+DEFINE_READ(read_bias, BIAS, Y_QUADS)
+DEFINE_READ(read_residual, RESIDUAL, Y_QUADS)
+
+static inline value_t decoded(value_t stored, Encoding encoding) {
+#if QUANTIZED
+  return (stored ^ (int)encoding.flip) - (int)encoding.zero;
+#else
+  return stored;
+#endif
+}
+
+// Padding is a real zero.
+static inline void read_x(value_t* to, __global const STORED(X) * from, index_t count,
+                          ConvPlan plan) {
+  read_stored_x(to, from, count);
+#if QUANTIZED
+#pragma unroll
+  for (int i = 0; i < 4; ++i) to[i] = count > 0 ? decoded(to[i], plan.x_encoding) : 0;
+#endif
+}
+
+// Four weights of one row. What a quantized layer reads past the end meets only zeros of x.
+static inline void read_w(value_t* to, index_t row, index_t column, index_t count,
+                          CONV_PARAMETERS) {
+  read_stored_w(to, w + row * (index_t)plan.columns + column, count);
+#if QUANTIZED
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    to[i] = decoded(to[i], plan.w_encoding);
+    if (plan.w_encoding.zero == 0 && i < count) to[i] -= columns[column + i].w_zero;
+  }
+#endif
+}
+
+static inline Position pixel_at(index_t pixel, ConvPlan plan) {
+  Position at;
+  at.x = take(&pixel, plan.y_width), at.y = take(&pixel, plan.y_height), at.n = pixel, at.c = 0;
+  return at;
+}
+
+#if QUANTIZED
+// ACL's two roundings of sum * scale.
+static inline int fixed_point(int sum, Column column) {
+  const int shifted = (uint)sum << max(-column.shift, 0), right = max(column.shift, 0);
+  const long scaled = ((long)shifted * column.multiplier + (1 << 30)) >> 31;
+  const long size = ((scaled < 0 ? -scaled : scaled) + (1L << right >> 1)) >> right;
+  return scaled < 0 ? -size : size;
+}
+
+// A float32 result is returned as its bits.
+static inline STORED(Y) ended(int sum, int bias, int residual, Column column, ConvPlan plan) {
+  sum = (uint)sum + (uint)bias;
+  if (plan.stage == SUMS) return sum;
+  float real =
+      plan.stage == FIXED_POINT ? fixed_point(sum, column) : fmin(sum * column.scale, FLT_MAX);
+  if (plan.has_residual)
+    real += fmin(decoded(residual, plan.residual_encoding) * plan.factor, FLT_MAX);
+  real = fmin(fmax(real, plan.low), plan.high);
+  return plan.stage == REAL ? as_int(real) : (int)rint(real) + (int)plan.zero_point;
+}
+#else
+static inline float logistic(float value) { return 1 / (1 + exp(-value)); }
+
+// Comparisons, unlike fmin and fmax, keep a NaN.
+static inline float clipped(float value, float low, float high) {
+  return value <= low ? low : value >= high ? high : value;
+}
+
+static inline float activated(float v, ConvPlan plan) {
+  switch (ACTIVATION) {
+    case LEAKY_RELU:
+      return v >= 0 ? v : plan.factor * v;
+    case HARD_SWISH:
+      return v * clipped((v + 3) * (1 / 6.0f), 0, 1);
+    case SWISH:
+      return v * logistic(plan.factor * v);
+    case LOGISTIC:
+      return logistic(v);
+    case GELU:
+      return 0.5f * v * erfc(v * -0.70710678f);
+    case GELU_TANH:
+      return v * logistic(v * fma(v * v, 0.0713548163f, 1.59576912f));
+    default:
+      return clipped(v, plan.low, plan.high);
+  }
+}
+#endif
+
+// What is added to four sums. Reading it apart from `store_results` lets the loads start early.
+typedef struct {
+  value_t bias[4], residual[4];
+} Addends;
+
+static inline Addends addends_at(Position at, index_t count, CONV_PARAMETERS) {
+  Addends addends;
+  read_bias(addends.bias, bias + at.c, plan.has_bias ? count : 0);
+  read_residual(addends.residual, residual + offset_of(plan.residual, at.n, at.y, at.x, at.c),
+                plan.has_residual ? count : 0);
+  return addends;
+}
+
+static inline void store_results(const value_t* sums, Addends addends, Position at, index_t count,
+                                 CONV_PARAMETERS) {
+  if (count <= 0) return;
+  STORED(Y) results[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+#if QUANTIZED
+    results[i] = ended(sums[i], addends.bias[i], addends.residual[i],
+                       columns[at.c + (i < count ? i : 0)], plan);
+#else
+    results[i] = NARROW(Y)(activated(sums[i] + addends.bias[i] + addends.residual[i], plan));
+#endif
+  }
+  __global STORED(Y)* to = y + offset_of(plan.y, at.n, at.y, at.x, at.c);
+#if Y_QUADS
+  QUAD(Y) quad;
+  quad.x = results[0], quad.y = results[1], quad.z = results[2], quad.w = results[3];
+  *(__global QUAD(Y)*)to = quad;
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i < count) to[i] = results[i];
+  }
+#endif
+}
