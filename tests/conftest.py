@@ -60,6 +60,12 @@ def cpu_backend(request):
     return request.param
 
 
+@pytest.fixture(params=[*ISAS, GPU])
+def native(request):
+    """For comparing all of our kernels with `lax` itself."""
+    return require(request.param)
+
+
 @pytest.fixture(params=ISAS)
 def isa(request):
     """For comparing the CPU kernels with `lax` itself."""

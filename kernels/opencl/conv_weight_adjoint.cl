@@ -20,39 +20,49 @@ static inline index_t met(index_t output, index_t tap, Walk walk, long length) {
   return at < 0 || take(&at, walk.spacing) != 0 || at >= length ? -1 : at;
 }
 
-__kernel void sum_slabs(__global const float* x, __global const float* cotangent, __global float* sums, const WeightAdjointPlan plan) {
+__kernel void sum_slabs(__global const float* x, __global const float* cotangent,
+                        __global float* sums, const WeightAdjointPlan plan) {
   index_t slab = get_global_id(0);
   const index_t filter = 4 * take(&slab, plan.filter_quads), group = take(&slab, plan.groups);
   const index_t channel = 4 * take(&slab, plan.channel_quads);
   const index_t tap_x = take(&slab, plan.taps_x), tap_y = take(&slab, plan.taps_y);
   if (slab >= plan.slabs) return;
-  const index_t channels = plan.channels, filters = plan.filters, first = slab * (index_t)plan.slab_pixels;
+  const index_t channels = plan.channels, filters = plan.filters,
+                first = slab * (index_t)plan.slab_pixels;
   float block[16];
 #pragma unroll
   for (int i = 0; i < 16; ++i) block[i] = 0;
-  for (index_t pixel = first; pixel < min(first + (index_t)plan.slab_pixels, (index_t)plan.pixels); ++pixel) {
+  for (index_t pixel = first; pixel < min(first + (index_t)plan.slab_pixels, (index_t)plan.pixels);
+       ++pixel) {
     index_t n = pixel;
     const index_t column = take(&n, plan.width), row = take(&n, plan.height);
-    const index_t y = met(row, tap_y, plan.down, plan.x.h), at = met(column, tap_x, plan.across, plan.x.w);
+    const index_t y = met(row, tap_y, plan.down, plan.x.h),
+                  at = met(column, tap_x, plan.across, plan.x.w);
     if (y < 0 || at < 0) continue;
     __global const float* a = x + offset_of(plan.x, n, y, at, group * channels + channel);
-    __global const float* b = cotangent + offset_of(plan.cotangent, n, row, column, group * filters + filter);
+    __global const float* b =
+        cotangent + offset_of(plan.cotangent, n, row, column, group * filters + filter);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      if (channel + i / 4 < channels && filter + i % 4 < filters) block[i] = fma(a[i / 4], b[i % 4], block[i]);
+      if (channel + i / 4 < channels && filter + i % 4 < filters)
+        block[i] = fma(a[i / 4], b[i % 4], block[i]);
     }
   }
   const index_t tap = tap_y * (index_t)plan.taps_x.value + tap_x, columns = plan.cotangent.c;
-  sums += slab * (index_t)plan.weights + (tap * channels + channel) * columns + group * filters + filter;
+  sums += slab * (index_t)plan.weights + (tap * channels + channel) * columns + group * filters +
+          filter;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    if (channel + i / 4 < channels && filter + i % 4 < filters) sums[i / 4 * columns + i % 4] = block[i];
+    if (channel + i / 4 < channels && filter + i % 4 < filters)
+      sums[i / 4 * columns + i % 4] = block[i];
   }
 }
 
-__kernel void add_slabs(__global const float* sums, __global float* gradient, const WeightAdjointPlan plan) {
+__kernel void add_slabs(__global const float* sums, __global float* gradient,
+                        const WeightAdjointPlan plan) {
   if (get_global_id(0) >= plan.weights) return;
   float total = 0;
-  for (index_t slab = 0; slab < plan.slabs; ++slab) total += sums[slab * plan.weights + get_global_id(0)];
+  for (index_t slab = 0; slab < plan.slabs; ++slab)
+    total += sums[slab * plan.weights + get_global_id(0)];
   gradient[get_global_id(0)] = total;
 }
