@@ -57,3 +57,4 @@ target_compile_definitions(acl_lowering PRIVATE ACL_JAXLIB_VERSION="${JAXLIB_VER
 target_link_libraries(acl_lowering PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 install(DIRECTORY kernels/opencl DESTINATION ${DESTINATION})
+install(DIRECTORY kernels/gles DESTINATION ${DESTINATION})

@@ -30,6 +30,7 @@ settings.load_profile("quick")
 ON_CUDA = jax.default_backend() == "gpu"
 GPU = "cuda" if ON_CUDA else "opencl"
 ISAS = [device.backend for device in acl.devices() if device.backend.startswith("cpu:")]
+BACKENDS, FAMILIES = [*ISAS, GPU, "xla"], ["cpu", GPU, "xla"]
 
 
 def everywhere(function, *args):
@@ -48,7 +49,17 @@ def require(backend):
         pytest.skip(str(error))
 
 
-@pytest.fixture(params=[*ISAS, GPU, "xla"])
+def with_gles(names):
+    """A module's own `backend` or `family` fixture, for operators that also have a shader."""
+
+    @pytest.fixture(params=[*names, "gles"])
+    def fixture(request):
+        return require(request.param)
+
+    return fixture
+
+
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     """Every back end, and every instruction set."""
     return require(request.param)
@@ -72,7 +83,7 @@ def isa(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", GPU, "xla"])
+@pytest.fixture(params=FAMILIES)
 def family(request):
     """Every back end once, for what does not depend on the instruction set."""
     return require(request.param)

@@ -7,8 +7,11 @@ from hypothesis import strategies as st
 
 import acl_jax as acl
 from tests import vectors
+from tests.conftest import BACKENDS, FAMILIES, require, with_gles
 from tests.contract import Contract, Example
 from tests.support import assert_same, compiled, custom_calls, layouts, random, seeds, to_layout
+
+backend, family = with_gles(BACKENDS), with_gles(FAMILIES)
 
 
 @vectors.cases("fill_border")
@@ -78,8 +81,10 @@ def test_undefined_runs_no_kernel(family):
     )
 
 
-@pytest.mark.parametrize("name", ["cpu", "opencl"])
-def test_in_place_when_donated(name, opencl):
+@pytest.mark.parametrize("name", ["cpu", "opencl", "gles"])
+def test_in_place_when_donated(name):
+    require(name)
+
     def twice(x):
         x = acl.fill_border(x, 2, "replicate", backend=name)
         return acl.fill_border(acl.sub_tensor(x, (0, 4, 4, 0), (2, 8, 8, 3)), 1, backend=name)

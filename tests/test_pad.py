@@ -7,8 +7,11 @@ from hypothesis import strategies as st
 
 import acl_jax as acl
 from tests import vectors
+from tests.conftest import BACKENDS, FAMILIES, with_gles
 from tests.contract import Contract, Example
 from tests.support import assert_close, assert_same, compiled, custom_calls, random, seeds
+
+backend, family = with_gles(BACKENDS), with_gles(FAMILIES)
 
 MODES = ["constant", "reflect", "symmetric", "edge", "wrap"]
 WIDTHS = ((0, 0), (2, 1), (3, 2), (0, 0))

@@ -1,0 +1,87 @@
+"""The `gles` back end itself. A planner returns `Launch`es of one shader: one custom call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from acl_jax.backends import native
+from acl_jax.backends.gles import driver
+from acl_jax.backends.plan import ceil_div, encode
+from acl_jax.core.backend import Backend, Device, Kernel
+from acl_jax.core.call import Call
+from acl_jax.errors import BackendError
+
+GROUP_SIZE = 128  # the most that every ES 3.1 device takes
+_LARGEST_PIECE = 32 << 20  # bounds the device memory of a call, and keeps bit offsets in 32 bits
+
+
+class Bytes(NamedTuple):
+    start: int
+    size: int
+
+
+class Launch(NamedTuple):
+    """Uploads a piece of the first operand, runs an invocation for each 32-bit word of a piece of
+    the result, and downloads that. A piece with gaps, which must not change, is uploaded first."""
+
+    source: Bytes
+    target: Bytes
+    has_gaps: bool
+    fields: Mapping[str, Any]  # the shader sees the low 32 bits of each
+
+
+def largest_piece(call: Call) -> int:
+    """The most bytes that one launch can read, or write."""
+    device = driver.devices()[int(call.device)]
+    return min(_LARGEST_PIECE, device.largest_buffer // 4 * 4, device.most_groups * GROUP_SIZE * 4)
+
+
+@functools.cache
+def _source(shader: str) -> str:
+    return (native.directory() / "gles" / f"{shader}.comp").read_text()
+
+
+def _encoded(launch: Launch) -> list[Any]:
+    fields, groups = encode(launch.fields), ceil_div(launch.target.size, 4 * GROUP_SIZE)
+    return [launch.source, launch.target, launch.has_gaps, groups, len(fields), fields]
+
+
+class _GLES(Backend):
+    def devices(self) -> list[Device]:
+        return [
+            Device(f"gles:{index}", device.name.decode(), "cpu" if device.is_software else "gpu")
+            for index, device in enumerate(driver.devices())
+        ]
+
+    def resolve(self, request: str) -> str:
+        devices = self.devices()
+        for index, device in enumerate(devices):
+            is_named = not request.isdigit() and request.lower() in device.name.lower()
+            if is_named or request == str(index):
+                return str(index)
+        known = "; ".join(f"{device.backend} is {device.name}" for device in devices)
+        raise BackendError(f"no OpenGL ES device matches {request!r} ({known}); pick one of those")
+
+    def run(self, kernel: Kernel, call: Call) -> Any:
+        shader, launches = kernel.plan(call)
+        device, source, parent = int(call.device), call.operands[0].array, call.result.array
+        driver.build(device, _source(shader))
+        inputs = [source] if parent is None or parent is source else [source, parent]
+        whole = call.result if parent is None else parent
+        return jax.ffi.ffi_call(
+            "acl_gles",
+            jax.ShapeDtypeStruct(whole.shape, whole.dtype),
+            input_output_aliases={} if parent is None else {len(inputs) - 1: 0},
+        )(
+            *inputs,
+            shader=_source(shader),
+            plan=encode([device, len(launches), map(_encoded, launches)]),
+        )
+
+
+GLES = _GLES("gles", platform="cpu")
+native.register_targets(["acl_gles"], execute="acl_gles_handler")
