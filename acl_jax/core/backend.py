@@ -7,13 +7,17 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import jax
 
 from acl_jax.core.call import Call
 from acl_jax.errors import BackendError, ValidationError
 
+if TYPE_CHECKING:
+    from acl_jax.core.steps import Program, Step
+
+NO_KERNEL = "it has no kernel for this operator"
 Planner = Callable[..., Any]  # takes the call, and whatever else its back end gives it
 Refusal = Callable[[Call], str | None]
 Packer = Callable[[Call], tuple[Hashable, Any] | None]
@@ -47,6 +51,10 @@ class Kernel:
 
 
 class Backend(abc.ABC):
+    # Who runs the operators that are plain `lax`, when this back end is asked for them by keyword:
+    # XLA, on the same device; the back end, which then has `merged`; or nobody.
+    plain_lax: Literal["xla", "region", "none"] = "none"
+
     def __init__(self, name: str, platform: str) -> None:
         self.name = name
         self.platform = platform  # the JAX platform that the arrays live on
@@ -84,6 +92,17 @@ class Backend(abc.ABC):
     def run(self, kernel: Kernel, call: Call) -> Any:
         """Emits the custom call. Runs under a JAX trace, and returns the results."""
         return kernel.plan(call)
+
+    def objection(self, step: Step) -> str | None:
+        """Why a step that is not an operator cannot be part of a region."""
+        raise NotImplementedError
+
+    def merged(self, program: Program, device: str) -> list[Any]:
+        """The steps that are left to XLA and the regions between them, in running order.
+
+        A region has `inputs` and `outputs` as a step does, and `run(keep, *arrays)`.
+        """
+        raise NotImplementedError
 
 
 _BACKENDS: dict[str, Backend] = {}
@@ -152,14 +171,29 @@ class Selection(NamedTuple):
     kernel: Kernel
     device: str
     keep: Callable[[Any], None] | None = None
+    run: Callable[[Kernel, Call], Any] | None = None  # in place of the back end's own
+
+
+def wrong_platform(backend: Backend, platform: str) -> str | None:
+    if platform == backend.platform:
+        return None
+    return f"it needs arrays on a {backend.platform} device, and these are on {platform}"
 
 
 def refusal(backend: Backend, call: Call, platform: str) -> str | None:
-    if platform != backend.platform:
-        return f"it needs arrays on a {backend.platform} device, and these are on {platform}"
-    if call.name not in backend.kernels:
-        return "it has no kernel for this operator"
-    return backend.kernels[call.name].refuses(call)
+    kernel = backend.kernels.get(call.name)
+    return wrong_platform(backend, platform) or (kernel.refuses(call) if kernel else NO_KERNEL)
+
+
+def cannot_run(backend: Backend, operator: str, reason: str) -> BackendError:
+    return BackendError(
+        f"the {backend.name} back end cannot run {operator}: {reason}. "
+        'Use backend="auto" or backend="xla"'
+    )
+
+
+def has_regions(choice: Choice) -> bool:
+    return choice.name in _BACKENDS and _BACKENDS[choice.name].plain_lax == "region"
 
 
 def select(choice: Choice, call: Call, platform: str | None = None) -> Selection | None:
@@ -172,10 +206,7 @@ def select(choice: Choice, call: Call, platform: str | None = None) -> Selection
         if reason is None:
             return Selection(backend, backend.kernels[call.name], choice.device)
         if choice.strict:
-            raise BackendError(
-                f"the {choice.name} back end cannot run {call.name}: {reason}. "
-                'Use backend="auto" or backend="xla"'
-            )
+            raise cannot_run(backend, call.name, reason)
     native = _BACKENDS.get(platform or "")
     if native is None or refusal(native, call, native.platform) or native.declines(call):
         return None

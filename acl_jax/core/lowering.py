@@ -22,30 +22,36 @@ _HALVES = (jnp.float16, jnp.bfloat16)
 
 
 def lowering_rule(ctx: Any, *values: Any, invocation: Invocation) -> Any:
-    module = ctx.module_context
-    platforms = ctx.platforms or module.platforms
-    portable = module.lowering_parameters.for_export or len(platforms) != 1
-    selection = None
-    if not portable:
-        selection = select(invocation.backend, outline(invocation, ctx.avals_in), platforms[0])
-    run = functools.partial(_run, selection)
+    platform, selection = only_platform(ctx), None
+    if platform:
+        selection = select(invocation.backend, outline(invocation, ctx.avals_in), platform)
+    run = functools.partial(expand, selection)
 
     # XLA splits a definition's plain batch axes well enough without help.
     needs_partitioning = selection is not None or not invocation.operator.batch.is_plain
-    if not portable and needs_partitioning and _is_partitioned(module.axis_context):
+    if platform and needs_partitioning and is_partitioned(ctx):
         run = functools.partial(partitioned, run)
     elif selection is not None:  # shards are planned while compiling, which a cache hit skips
-        run = functools.partial(_run, selection._replace(keep=module.add_keepalive))
+        run = functools.partial(expand, selection._replace(keep=ctx.module_context.add_keepalive))
+    return lower_bare(lambda *args: run(invocation, args), ctx, ctx.avals_in, values)
 
-    # The shape rule has settled sharding, so the body is traced with bare shapes.
-    bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+
+def lower_bare(function: Any, ctx: Any, types: Sequence[Any], values: Sequence[Any]) -> Any:
+    """Shape rules have settled sharding, so the function is traced with bare shapes."""
+    bare = [jax.core.ShapedArray(each.shape, each.dtype) for each in types]
     with no_mesh():
-        return mlir.lower_fun(lambda *args: run(invocation, args))(
-            ctx.replace(avals_in=bare), *values
-        )
+        return mlir.lower_fun(function)(ctx.replace(avals_in=bare), *values)
 
 
-def _is_partitioned(context: Any) -> bool:
+def only_platform(ctx: Any) -> str | None:
+    """None if the program has to be portable."""
+    module = ctx.module_context
+    platforms = ctx.platforms or module.platforms
+    return None if module.lowering_parameters.for_export or len(platforms) != 1 else platforms[0]
+
+
+def is_partitioned(ctx: Any) -> bool:
+    context = ctx.module_context.axis_context
     return (
         isinstance(context, mlir.ShardingContext)
         and context.num_devices > 1
@@ -65,13 +71,17 @@ def outline(invocation: Invocation, args: Sequence[Any]) -> Call:
 
 def planned(selection: Selection, invocation: Invocation, args: Sequence[Any]) -> Any:
     """The jaxpr that lowering would emit on one device, which names the kernels."""
-    types = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
+    return bare_jaxpr(lambda *arrays: expand(selection, invocation, arrays), args)
+
+
+def bare_jaxpr(function: Any, args: Sequence[Any]) -> Any:
     with no_mesh():
-        return jax.make_jaxpr(lambda *arrays: _run(selection, invocation, arrays))(*types)
+        return jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args])
 
 
-def _run(selection: Selection | None, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
-    run = functools.partial(_run, selection)
+def expand(selection: Selection | None, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
+    """The operator, as the selected kernel's calls and whatever `lax` they need around them."""
+    run = functools.partial(expand, selection)
     if invocation.lanes:
         return _run_lanes(selection, invocation, args)
     results = invocation.dense_result_types(args)
@@ -90,14 +100,14 @@ def _run(selection: Selection | None, invocation: Invocation, args: Sequence[Any
         computed = run(invocation.replace(slots=slots), wide)
         return [value.astype(r.dtype) for value, r in zip(computed, results, strict=True)]
     call = _describe(invocation, args, results, selection)
-    return as_list(selection.backend.run(selection.kernel, call))
+    return as_list((selection.run or selection.backend.run)(selection.kernel, call))
 
 
 def _run_lanes(
     selection: Selection | None, invocation: Invocation, args: Sequence[Any]
 ) -> list[Any]:
     def one(*inner: Any) -> list[Any]:
-        return _run(selection, invocation.inner(), inner)
+        return expand(selection, invocation.inner(), inner)
 
     if selection is None:
         return list(jax.vmap(one, invocation.lane_axes())(*args))

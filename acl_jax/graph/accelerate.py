@@ -12,16 +12,18 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from acl_jax.core.backend import Choice, choose, use_backend
+from acl_jax.core.backend import Choice, choose, has_regions, use_backend
+from acl_jax.core.steps import Request
 from acl_jax.errors import ValidationError
 from acl_jax.graph.int8.calibration import Calibration
 from acl_jax.graph.int8.rewrite import in_int8, parse_keep_float
 from acl_jax.graph.ir import Graph
 from acl_jax.graph.layers import has_layers
-from acl_jax.graph.pipeline import optimized
+from acl_jax.graph.pipeline import fused_layers, placed
 from acl_jax.graph.tracing import Traced, trace
-from acl_jax.tensor.arguments import entry_point
+from acl_jax.tensor.arguments import entry_point, one_of
 
+_STORAGES = ("float32", "float16")
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -34,18 +36,29 @@ class Settings:
     backend: str | None = None
     calibration: Calibration | None = None
     keep_float: frozenset[str] = frozenset()
+    storage: str = "float32"
 
     def choice(self) -> Choice:
         return choose(self.backend).lenient()
+
+    def request(self) -> Request:
+        choice = self.choice()
+        if self.storage != "float32" and not has_regions(choice):
+            raise ValidationError(
+                f'storage="{self.storage}" is for backend="opencl", but the back end is '
+                f"{choice.name}. Elsewhere, give the model itself that dtype"
+            )
+        return Request(choice, self.storage)
 
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
         with use_backend(self.backend) if self.backend else contextlib.nullcontext():
             return trace(self.fn, args, kwargs)
 
     def graph(self, traced: Traced) -> Graph:
+        request = self.request()
         if self.calibration:
-            return in_int8(traced.graph(), self.calibration, self.keep_float)
-        return optimized(traced.graph())
+            return placed(in_int8(traced.graph(), self.calibration, self.keep_float), request)
+        return placed(fused_layers(traced.graph()), request)
 
 
 _accelerated: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()
@@ -58,6 +71,7 @@ def accelerate(
     backend: str | None = None,
     calibration: Calibration | None = None,
     keep_float: str | Iterable[str] = (),
+    storage: str = "float32",
 ) -> Callable[_P, _R]:
     """`fn`, with its convolutions, dense layers, pooling, resizing and padding on our kernels.
 
@@ -68,10 +82,16 @@ def accelerate(
 
     With a `calibration` from `calibrate`, layers run in int8 and have no derivatives. Those that
     `keep_float` names, as `explain` does, stay in float32.
+
+    On `opencl`, under `jax.jit`, the layers and what lies between them run as one call to the
+    device. There, `storage="float16"` halves the weights and the tensors between layers; arithmetic
+    stays float32, and arguments and results keep their dtypes.
     """
     require_callable(fn)
-    settings = Settings(fn, backend, calibration, parse_keep_float(calibration, keep_float))
-    settings.choice()  # a bad name is refused now
+    kept = parse_keep_float(calibration, keep_float)
+    settings = Settings(fn, backend, calibration, kept, one_of("storage", storage, _STORAGES))
+    # A bad name is refused now. The ambient back end may yet change.
+    settings.request() if backend else settings.choice()
 
     @functools.wraps(fn, updated=())
     def fast(*args: _P.args, **kwargs: _P.kwargs) -> Any:

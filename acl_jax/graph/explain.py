@@ -13,12 +13,13 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from acl_jax.core.backend import Choice, backends, refusal, select
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.lowering import outline, planned
+from acl_jax.core.steps import opened
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
+from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Chain, Concatenation, Layer, has_layers
 from acl_jax.graph.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
-from acl_jax.graph.regions import CUSTOM_DERIVATIVES, opened
 from acl_jax.tensor.arguments import entry_point
 
 _FREE = ("reshape", "squeeze", "broadcast_in_dim", *IDENTITIES)

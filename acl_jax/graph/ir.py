@@ -1,8 +1,8 @@
 """The graph that passes rewrite: nodes in running order, joined by values.
 
-A node's operation is a JAX equation that stays in XLA, a region that holds further graphs
-(`regions.py`), or a layer that runs on our kernels (`layers.py`). Passes make new graphs and never
-change one.
+A node's operation is a JAX equation, one that holds further graphs (`control.py`), a layer that
+runs on our kernels (`layers.py`), or a stretch of nodes for a device to run whole (`regions.py`).
+Passes make new graphs and never change one.
 """
 
 from __future__ import annotations
@@ -65,6 +65,8 @@ class Value:
 
 
 class Op(abc.ABC):
+    is_ours = False  # a graph with such a node no longer is the jaxpr that it was read from
+
     @property
     @abc.abstractmethod
     def kind(self) -> str:
@@ -156,7 +158,7 @@ class Graph:
     outputs: tuple[Value, ...]
 
     def walk(self) -> Iterator[Node]:
-        """Every node, with those inside regions."""
+        """Every node, with those in the bodies of others."""
         for node in self.nodes:
             yield node
             for body in node.op.bodies:
@@ -193,7 +195,7 @@ class Graph:
         def read(value: Value | None) -> Any:
             if value is None:
                 return None
-            return arrays[value] if value.held is None else value.held
+            return arrays.get(value, value.held)
 
         for node in self.nodes:
             with node.origin.context():

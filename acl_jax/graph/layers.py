@@ -31,6 +31,7 @@ from acl_jax.tensor.view import SubTensor, sub_tensor
 class Layer(Op):
     """Has one result. `out` is a view to write it into, and is allowed if `writes_views`."""
 
+    is_ours = True
     # The fields with one entry for each axis, and the entry that leaves an axis alone.
     per_axis: ClassVar[dict[str, Any]] = {}
 
@@ -59,7 +60,7 @@ def acted_on(fields: Any, neutral: dict[str, Any]) -> list[int]:
 
 
 def has_layers(graph: Graph) -> bool:
-    return any(isinstance(node.op, Layer) for node in graph.walk())
+    return any(node.op.is_ours for node in graph.walk())
 
 
 def _by(sizes: Sequence[int]) -> str:
@@ -271,21 +272,18 @@ class Concatenation(Layer):
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
         def joined(operands: Sequence[Any]) -> jax.Array:
-            parts = [node.op.run(own, backend)[0] for node, own in self._shares(operands)]
+            shares = _shares(self.branches, operands)
+            parts = [node.op.run(own, backend)[0] for node, own in shares]
             return jnp.concatenate(parts, self.axis)
 
         return [_differentiated_as(joined, lambda given: self.apply(given, backend), inputs)]
-
-    def _shares(self, inputs: Sequence[Any]) -> list[tuple[Node, list[Any]]]:
-        remaining = iter(inputs)
-        return [(node, [next(remaining) for _ in node.inputs]) for node in self.branches]
 
     def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
         first = self.branches[0].output
         shape, corner = list(first.shape), [0] * first.ndim
         shape[self.axis] = sum(node.output.shape[self.axis] for node in self.branches)
-        whole = jnp.zeros(shape, first.dtype)
-        for node, own in self._shares(inputs):
+        whole = jax.lax.empty(tuple(shape), first.dtype)
+        for node, own in _shares(self.branches, inputs):
             whole = node.op.apply(own, backend, sub_tensor(whole, corner, node.output.shape))
             corner[self.axis] += node.output.shape[self.axis]
         return whole
@@ -304,21 +302,25 @@ class Chain(Layer):
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
         def one_by_one(operands: Sequence[Any]) -> jax.Array:
             x = operands[0]
-            for link, own in zip(self.links, self._shares(operands), strict=True):
+            for link, own in _shares(self.links, operands, skip=1):
                 (x,) = link.op.run([x, *own], backend)
             return x
 
         return [_differentiated_as(one_by_one, lambda given: self.apply(given, backend), inputs)]
 
-    def _shares(self, inputs: Sequence[Any]) -> list[list[Any]]:
-        remaining = iter(inputs[1:])
-        return [[next(remaining) for _ in link.inputs[1:]] for link in self.links]
-
     def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
-        shares = self._shares(inputs)
+        shares = [own for _, own in _shares(self.links, inputs, skip=1)]
         weights = [operand for own in shares for operand in own[:2]]
         links = tuple((link.op.geometry, link.op.activation) for link in self.links)
         return convolve_chain(inputs[0], shares[-1][2], weights, links, backend)
+
+
+def _shares(
+    nodes: Sequence[Node], inputs: Sequence[Any], skip: int = 0
+) -> list[tuple[Node, list[Any]]]:
+    """Deals `inputs` out to the nodes. The first `skip` of all, and of each, are not dealt."""
+    remaining = iter(inputs[skip:])
+    return [(node, [next(remaining) for _ in node.inputs[skip:]]) for node in nodes]
 
 
 def _differentiated_as(

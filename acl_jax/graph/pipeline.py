@@ -7,6 +7,9 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
+from acl_jax.core.backend import has_regions
+from acl_jax.core.steps import Request
+from acl_jax.graph.control import Control
 from acl_jax.graph.ir import Graph, Node
 from acl_jax.graph.layers import Layer
 from acl_jax.graph.passes.chains import chain_depthwise
@@ -18,7 +21,7 @@ from acl_jax.graph.passes.normalization import fuse_normalization
 from acl_jax.graph.passes.packing import pack_weights
 from acl_jax.graph.passes.resampling import find_resampling
 from acl_jax.graph.passes.windows import find_windows
-from acl_jax.graph.regions import Region
+from acl_jax.graph.regions import in_regions
 
 Pass = Callable[[Graph], Graph]
 
@@ -30,7 +33,7 @@ FINDING: tuple[Pass, ...] = (
     fuse,
     fuse_normalization,
 )
-PLACING: tuple[Pass, ...] = (pack_weights, concatenate_in_place, chain_depthwise)
+PLACING: tuple[Pass, ...] = (pack_weights, concatenate_in_place)
 
 
 def fused_layers(graph: Graph) -> Graph:
@@ -38,12 +41,15 @@ def fused_layers(graph: Graph) -> Graph:
     return _named(rewritten(graph, FINDING))
 
 
-def optimized(graph: Graph) -> Graph:
-    return rewritten(fused_layers(graph), PLACING)
+def placed(graph: Graph, request: Request) -> Graph:
+    """The graph that is run, from one whose layers are fused."""
+    if has_regions(request.backend):
+        return in_regions(rewritten(graph, PLACING), request)
+    return rewritten(graph, (*PLACING, chain_depthwise))
 
 
 def rewritten(graph: Graph, passes: Sequence[Pass]) -> Graph:
-    """Applies the passes to the graph and to the body of every region in it."""
+    """Applies the passes to the graph and to every body in it."""
     for rewrite in passes:
         graph = rewrite(graph)
     return _mapped(graph, functools.partial(rewritten, passes=passes), lambda node: node)
@@ -51,7 +57,7 @@ def rewritten(graph: Graph, passes: Sequence[Pass]) -> Graph:
 
 def _mapped(graph: Graph, on_body: Pass, on_node: Callable[[Node], Node]) -> Graph:
     def visit(node: Node) -> Node:
-        if not isinstance(node.op, Region):
+        if not isinstance(node.op, Control):
             return on_node(node)
         bodies = tuple(map(on_body, node.op.bodies))
         return node.replace(op=dataclasses.replace(node.op, graphs=bodies))

@@ -13,10 +13,11 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from acl_jax.core import compat
+from acl_jax.core.steps import opened
 from acl_jax.graph import known
 from acl_jax.graph.builder import Builder
+from acl_jax.graph.control import CALLS, Control, slots
 from acl_jax.graph.ir import Equation, Graph, Node, Origin, Recipe, Value
-from acl_jax.graph.regions import CALLS, Region, opened, slots
 
 # A scan over stacked weights is unrolled, so that each step's can be packed once. Beyond this
 # length, compiling would take longer than the user meant it to by writing a scan.
@@ -67,7 +68,7 @@ class _Reader:
             _Reader(self.positions).graph(s.jaxpr, [operands[i].known for i in s.operands], inner)
             for s in slots(eqn)
         )
-        op = Region(eqn, bodies) if bodies else Equation(eqn, eqn.params)
+        op = Control(eqn, bodies) if bodies else Equation(eqn, eqn.params)
         results = [Value.of(var.aval) for var in eqn.outvars]
         if op.kind in CALLS and all(operand.known for operand in operands):
             recipes = [output.known for output in bodies[0].outputs]

@@ -1,106 +1,69 @@
-"""Equations that hold jaxprs and mean more than calling them: loops, branches, custom derivatives.
-
-The equation is kept, and a body is swapped for its rewritten graph only if that has a layer.
-"""
+"""Encloses stretches of a graph, for a back end that runs whole regions on its device."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend import source_info_util
 
-from acl_jax.core import compat
 from acl_jax.core.backend import Choice
-from acl_jax.graph.ir import Equation, Graph, Op
-from acl_jax.graph.layers import has_layers
-
-CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
-CALLS = (*CUSTOM_DERIVATIVES, "jit", "remat2")  # the results are the body's
-
-
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """Where an equation keeps a jaxpr. Its first inputs are `operands`, whenever it runs."""
-
-    param: str
-    jaxpr: Any
-    operands: Sequence[int]
-
-
-def slots(eqn: JaxprEqn) -> list[Slot]:
-    kind, params, every = eqn.primitive.name, eqn.params, range(len(eqn.invars))
-    if kind == "cond":
-        return [Slot("branches", branch, every[1:]) for branch in params["branches"]]
-    if kind == "while":
-        test, body = params["cond_nconsts"], params["body_nconsts"]
-        operands = {"cond_jaxpr": every[:test], "body_jaxpr": every[test : test + body]}
-    elif kind == "scan":
-        operands = {"jaxpr": every[: compat.scan_counts(params)[0]]}
-    elif kind in CUSTOM_DERIVATIVES:
-        operands = {"call_jaxpr": every}
-    elif kind in ("jit", "remat2", "shard_map"):
-        operands = {"jaxpr": every}
-    else:
-        return []
-    return [Slot(param, params[param], indices) for param, indices in operands.items()]
+from acl_jax.core.region import enclosed
+from acl_jax.core.steps import Request
+from acl_jax.graph.control import Control
+from acl_jax.graph.ir import Graph, Node, Op, Origin, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Region(Op):
-    eqn: JaxprEqn
-    graphs: tuple[Graph, ...]  # one for each of the equation's slots
+class Stretch(Op):
+    """Nodes without effects. The back end divides them into regions and what is left to XLA."""
 
-    @property
-    def kind(self) -> str:
-        return self.eqn.primitive.name
-
-    @property
-    def has_effects(self) -> bool:
-        return bool(self.eqn.effects)
+    graph: Graph
+    request: Request
+    kind = "stretch"
+    is_ours = True
 
     @property
     def bodies(self) -> tuple[Graph, ...]:
-        return self.graphs
+        return (self.graph,)
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
-        params = dict(self.eqn.params)
-        if not any(map(has_layers, self.graphs)):
-            return Equation(self.eqn, params).run(inputs, backend)
-        with self.eqn.ctx.manager:
-            if self.kind == "shard_map":
-                return self._run_on_shards(inputs, backend)
-            places = slots(self.eqn)
-            jaxprs = list(map(functools.partial(_retraced, backend), places, self.graphs))
-        if self.kind == "cond":
-            params["branches"] = tuple(jaxprs)
-        else:
-            params.update(zip((slot.param for slot in places), jaxprs, strict=True))
-        return Equation(self.eqn, params).run(inputs, backend)
-
-    def _run_on_shards(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
-        params = self.eqn.params
-        mapped = jax.shard_map(
-            lambda *shards: tuple(self.graphs[0].run(shards, backend)),
-            axis_names=params["newly_manual_axes"],
-            **{name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")},
-        )
-        return list(mapped(*inputs))
+        if not any(isinstance(array, jax.core.Tracer) for array in inputs):
+            return self.graph.run(inputs, backend)
+        return list(enclosed(self.request, lambda *args: self.graph.run(args, backend), *inputs))
 
 
-def _retraced(backend: Choice, slot: Slot, graph: Graph) -> Any:
-    if not has_layers(graph):
-        return slot.jaxpr
-    # A body may have no constants of its own, so an inner jit holds them.
-    body = jax.jit(lambda *args: graph.run(args, backend))
-    with jax.disable_jit(False):
-        closed = jax.make_jaxpr(body)(*[var.aval for var in opened(slot.jaxpr)[0].invars])
-    return closed if hasattr(slot.jaxpr, "consts") else closed.jaxpr
+def is_operator(node: Node) -> bool:
+    """Whether it is a layer, or one of our operators that the function calls itself."""
+    return bool(node.op.is_ours or node.kind.startswith("acl_"))
 
 
-def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    """A closed or open jaxpr, as an open one and its constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+def in_regions(graph: Graph, request: Request) -> Graph:
+    users, nodes = graph.users(), list[Node]()
+    for has_effects, group in itertools.groupby(graph.nodes, lambda node: node.op.has_effects):
+        members = dict.fromkeys(group)
+        body = tuple(_with_bodies_enclosed(node, request) for node in members)
+        if has_effects or not any(map(is_operator, Graph((), body, ()).walk())):
+            nodes += body
+            continue
+        made = dict.fromkeys(value for node in body for value in node.outputs)
+        read = dict.fromkeys(value for node in body for value in node.inputs)
+        inputs = tuple(value for value in read if value not in made and _is_operand(value))
+        outputs = tuple(v for v in made if any(user not in members for user in users[v]))
+        origin = Origin(body[0].origin.position, source_info_util.new_name_stack(), None)
+        nodes.append(Node(Stretch(Graph(inputs, body, outputs), request), inputs, outputs, origin))
+    return dataclasses.replace(graph, nodes=tuple(nodes))
+
+
+def _is_operand(value: Value | None) -> bool:
+    return value is not None and (value.held is None or isinstance(value.held, jax.core.Tracer))
+
+
+def _with_bodies_enclosed(node: Node, request: Request) -> Node:
+    if not isinstance(node.op, Control):
+        return node
+    bodies = tuple(in_regions(body, request) for body in node.op.bodies)
+    return node.replace(op=dataclasses.replace(node.op, graphs=bodies))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.backend import choose
+from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.quantize import dequantize_values, quantize
 from acl_jax.tensor.arguments import entry_point, is_sequence, is_traced, pair, real
@@ -18,6 +18,7 @@ from acl_jax.tensor.view import Parts, Tensor, unpack
 
 
 @entry_point
+@plain_lax
 def box_transform(
     boxes: Any,
     deltas: Any,
@@ -38,7 +39,6 @@ def box_transform(
     `weights`, and `dw` and `dh` are capped at `clip`. Corners are whole pixels, so a width is
     `x2 - x1 + 1`, and zero deltas move the far corner by one unless `correct_coords` is set.
     """
-    choose(backend)
     source, changes = unpack("boxes", boxes), unpack("deltas", deltas)
     corners, moves = parse_boxes("boxes", source), real_values("deltas", changes)
     if moves.shape[:-1] != corners.shape[:-1] or moves.shape[-1] % 4:
@@ -65,6 +65,7 @@ def box_transform(
 
 
 @entry_point
+@plain_lax
 def all_anchors(
     anchors: Any,
     feature_size: Any,
@@ -77,7 +78,6 @@ def all_anchors(
 
     Row `(y * width + x) * A + a` is anchor `a` plus `(x, y, x, y) / spatial_scale`.
     """
-    choose(backend)
     source = unpack("anchors", anchors)
     corners, size = parse_boxes("anchors", source), pair("feature_size", feature_size, 0)
     stride = 1 / real("spatial_scale", spatial_scale, positive=True)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.backend import choose
+from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation, activated, parse_activation
 from acl_jax.ops.operands import accumulator, floats
@@ -22,6 +23,7 @@ from acl_jax.tensor.view import Parts, Tensor, unpack
 
 
 @entry_point
+@plain_lax
 def activation(
     x: Any,
     activation: str | Activation,
@@ -43,6 +45,7 @@ def activation(
 
 
 @entry_point
+@plain_lax
 def add(
     a: Any,
     b: Any,
@@ -56,7 +59,6 @@ def add(
     Two `QTensor`s, each with its own quantization, are added in float32. The sum is rounded once
     to `out_quantization`, if that is given.
     """
-    choose(backend)
     first, second = unpack("a", a), unpack("b", b)
     if (first.quantization is None) != (second.quantization is None):
         raise ValidationError("a and b must both be QTensors or both be floats; quantize the other")
@@ -71,6 +73,7 @@ def add(
 
 
 @entry_point
+@plain_lax
 def softmax(
     x: Any,
     axis: int = -1,
@@ -85,7 +88,6 @@ def softmax(
     A `QTensor` gives a `QTensor` in `out_quantization`, or float32 without it. ACL's choice is a
     scale of 1 / 256 with the dtype's lowest value as zero point, and (1 / 16, 127) for int8 logs.
     """
-    choose(backend)
     source = unpack("x", x)
     values = _real("x", source)
     if not -values.ndim <= integer("axis", axis) < values.ndim:
@@ -96,6 +98,7 @@ def softmax(
 
 
 @entry_point
+@plain_lax
 def batch_norm(
     x: Any,
     mean: Any,
@@ -109,7 +112,6 @@ def batch_norm(
     backend: str | None = None,
 ) -> jax.Array:
     """`activation(gamma * (x - mean) / sqrt(var + epsilon) + beta)` along the channels."""
-    choose(backend)
     values, axis = floats("x", x).dense(), channel_axis(parse_layout(layout))
     if values.ndim < -axis:
         raise ValidationError(f"x of shape {values.shape} has no channel axis in {layout}")

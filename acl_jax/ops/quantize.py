@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.backend import choose
+from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import data_type, entry_point
 from acl_jax.tensor.quantization import (
@@ -22,12 +22,12 @@ from acl_jax.tensor.view import Parts, unpack
 
 
 @entry_point
+@plain_lax
 def quantize(x: Any, quantization: QuantizationInfo, *, backend: str | None = None) -> QTensor:
     """`clamp(round_half_even(x * float32(1 / scale)) + zero_point)`; NaN gives the zero point.
 
     A `QTensor` is converted from its own quantization to the new one.
     """
-    choose(backend)
     parts = unpack("x", x)
     if jnp.issubdtype(parts.dtype, jnp.complexfloating):
         raise ValidationError(f"x must be real, got {parts.dtype}")
@@ -36,9 +36,9 @@ def quantize(x: Any, quantization: QuantizationInfo, *, backend: str | None = No
 
 
 @entry_point
+@plain_lax
 def dequantize(q: Any, dtype: Any = jnp.float32, *, backend: str | None = None) -> jax.Array:
     """The real values of a `QTensor`: `(stored - zero_point) * scale`."""
-    choose(backend)
     parts, wanted = unpack("q", q), data_type("dtype", dtype)
     if parts.quantization is None:
         raise ValidationError(f"q must be a QTensor, got a plain {parts.dtype} array")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.backend import choose
+from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import int32s
 from acl_jax.tensor.arguments import data_type, entry_point, integer, integers, is_traced, one_of
@@ -21,6 +21,7 @@ _RESULTS = ("int8", "uint8", "int16", "uint16")
 
 
 @entry_point
+@plain_lax
 def requantize(
     acc: Any,
     multiplier: Any,
@@ -44,7 +45,6 @@ def requantize(
     `multiplier` and `shift` are single integers, or like `bias` have one entry for each channel
     of the last axis. Known shifts lie in [-31, 62], or [0, 31] for the integer stage.
     """
-    choose(backend)
     sums, result = jnp.asarray(int32s("acc", acc)), data_type("dtype", dtype)
     is_fixed_point = one_of("stage", stage, _STAGES, _ALIASES) == "fixed_point"
     if result.name not in _RESULTS:

@@ -58,10 +58,12 @@ static inline unit_t fill_unit(Fill fill) {
 
 EXACT_DTYPE(FLOAT32, float, float)
 EXACT_DTYPE(INT32, int, int)
+EXACT_DTYPE(UINT32, uint, uint)
 EXACT_DTYPE(INT16, short, int)
 EXACT_DTYPE(UINT16, ushort, int)
 EXACT_DTYPE(INT8, schar, int)
 EXACT_DTYPE(UINT8, uchar, int)
+EXACT_DTYPE(BOOL, uchar, int)
 
 typedef ushort stored_FLOAT16;  // the prelude converts it
 typedef ushort stored_BFLOAT16;

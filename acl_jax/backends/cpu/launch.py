@@ -21,6 +21,8 @@ from acl_jax.errors import BackendError
 
 
 class _Cpu(Backend):
+    plain_lax = "xla"
+
     def devices(self) -> list[Device]:
         return [
             Device(f"cpu:{name}", f"{platform.machine()}, {threads()} threads, {name}", "cpu")

@@ -29,6 +29,8 @@ _ALWAYS_FITS = 256  # threads in a block, even with the most registers that a th
 
 
 class _Cuda(GpuBackend):
+    plain_lax = "xla"
+
     def devices(self) -> list[Device]:
         return [Device("cuda", description().identity, "gpu")]
 

@@ -66,10 +66,13 @@ class GpuBackend(Backend):
         """Puts the inputs on the device, for jobs with these types of results to be timed on."""
 
     def run(self, kernel: Kernel, call: Call) -> Any:
+        return self.emit(call.device, *self.job(call), result_types(call), call.keep)
+
+    def job(self, call: Call) -> tuple[Job, list[Any]]:
+        """The operator's job with its tuned settings, and the arrays for its inputs."""
         settings.note(self, call)
         stored = settings.stored(self.identity(call.device), call)
-        job, arrays = Job.of(call, self.plan(call, stored)[0])
-        return self.emit(call.device, job, arrays, result_types(call), call.keep)
+        return Job.of(call, self.plan(call, stored)[0])
 
     def plan(self, call: Call, chosen: Mapping[str, str]) -> tuple[list[Launch], Target]:
         """The launches, each with a work-group size that its built kernel allows."""

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from acl_jax.backends import native
+from acl_jax.backends.gpu import regions
 from acl_jax.backends.gpu.backend import GpuBackend, Keep, Trial
 from acl_jax.backends.gpu.job import Job, Launch
 from acl_jax.backends.gpu.program import Program
@@ -20,12 +21,21 @@ from acl_jax.backends.opencl import devices, memory
 from acl_jax.backends.opencl.programs import built_kernel
 from acl_jax.backends.opencl.trial import OpenCLTrial
 from acl_jax.backends.plan import as_bytes, encode
+from acl_jax.core import steps
 from acl_jax.core.backend import Device
 
 _IN_HOST_MEMORY = -1  # in place of a slot of the arena
 
 
 class _OpenCL(GpuBackend):
+    plain_lax = "region"
+
+    def objection(self, step: steps.Step) -> str | None:
+        return regions.objection(step)
+
+    def merged(self, program: steps.Program, device: str) -> list[Any]:
+        return regions.merged(self, device, program)
+
     def devices(self) -> list[Device]:
         driver = devices.driver()
         return [

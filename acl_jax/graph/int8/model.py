@@ -9,11 +9,11 @@ import numpy as np
 from acl_jax.errors import ValidationError
 from acl_jax.graph import known
 from acl_jax.graph.builder import Builder
+from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.int8.calibration import Calibration, LayerRecord, digest, rounded
 from acl_jax.graph.ir import Graph, Node
 from acl_jax.graph.layers import Convolution, Pool
 from acl_jax.graph.pipeline import fused_layers
-from acl_jax.graph.regions import CUSTOM_DERIVATIVES
 
 _SIGNED_WEIGHTS = 4096
 _SIGNATURE_TOLERANCE = 1e-3  # folding a batch norm does not round alike on every machine

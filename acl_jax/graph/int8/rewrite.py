@@ -18,7 +18,7 @@ from acl_jax.graph.int8.model import Model, has_fixed_bias
 from acl_jax.graph.int8.placement import Placement
 from acl_jax.graph.ir import Equation, Graph, Node, Value
 from acl_jax.graph.layers import Convolution, Pad, Pool
-from acl_jax.graph.pipeline import PLACING, optimized, rewritten
+from acl_jax.graph.pipeline import fused_layers
 from acl_jax.tensor.output_stage import only_zero_point
 
 
@@ -43,9 +43,9 @@ def parse_keep_float(calibration: Any, keep_float: Any) -> frozenset[str]:
 
 
 def in_int8(read: Graph, calibration: Calibration, keep_float: Collection[str]) -> Graph:
-    """Takes the place of `optimized`."""
+    """Takes the place of `fused_layers`."""
     if read.inputs and not any(value.size for value in read.inputs):
-        return optimized(read)  # an empty batch has no layers to recognize the model by
+        return fused_layers(read)  # an empty batch has no layers to recognize the model by
     model = Model.of(read)
     model.require_match(calibration)
     chosen = {name: node for name, node in model.layers.items() if name not in keep_float}
@@ -61,7 +61,7 @@ def in_int8(read: Graph, calibration: Calibration, keep_float: Collection[str]) 
             builder.keep(node.replace(note=f"float, since {reason}"))
         else:
             builder.keep(node)
-    return rewritten(builder.finish(model.graph.inputs, model.graph.outputs), PLACING)
+    return builder.finish(model.graph.inputs, model.graph.outputs)
 
 
 class Int8Builder(Builder):

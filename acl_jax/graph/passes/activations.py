@@ -17,11 +17,11 @@ import numpy as np
 
 from acl_jax.core.backend import Choice
 from acl_jax.graph import known
+from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.passes.layout import Reframed
 from acl_jax.graph.primitives import NUMPY_ELEMENTWISE
 from acl_jax.graph.reading import read
-from acl_jax.graph.regions import CUSTOM_DERIVATIVES
 from acl_jax.ops.activation import Activation
 
 Users = Mapping[Value, Sequence[Node | None]]

@@ -17,6 +17,7 @@ import jax
 
 from acl_jax.core.backend import Choice
 from acl_jax.graph.builder import Builder, arranged_type, inverse
+from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.ir import Graph, Node, Op, Shape, Value
 from acl_jax.graph.layers import Convolution, Layer, Resample, acted_on
 from acl_jax.graph.primitives import (
@@ -27,7 +28,6 @@ from acl_jax.graph.primitives import (
     composed,
     rearrangement,
 )
-from acl_jax.graph.regions import CUSTOM_DERIVATIVES
 
 _WINDOW = {"window_dimensions": 1, "window_strides": 1, "padding": (0, 0)}
 _DILATED_WINDOW = {**_WINDOW, "base_dilation": 1, "window_dilation": 1}

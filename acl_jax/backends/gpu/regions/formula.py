@@ -1,0 +1,188 @@
+"""A tensor that has not been computed yet: arithmetic on numbers and on strided reads.
+
+Moving data only changes the reads' strides, and elementwise work only adds a term.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from acl_jax.backends.gpu.job import Buffer
+from acl_jax.core.call import dense_strides
+
+Shape = tuple[int, ...]
+INDEX = np.dtype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """The element of `buffer` at `offset + strides @ position`; with no buffer, that number."""
+
+    dtype: np.dtype
+    buffer: Buffer | None
+    offset: int
+    strides: Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Number:
+    dtype: np.dtype
+    bits: bytes | None  # of a float32 or an int32; None where any number will do
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    dtype: np.dtype
+    name: str
+    operands: tuple[int, ...]  # earlier terms
+
+
+Term = Access | Number | Operation
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    shape: Shape
+    terms: tuple[Term, ...]  # the last is the value
+
+    @classmethod
+    def dense(cls, buffer: Buffer, shape: Shape, dtype: Any) -> Formula:
+        return cls(shape, (_access(np.dtype(dtype), buffer, 0, dense_strides(shape), shape),))
+
+    @classmethod
+    def fresh(cls, shape: Shape, dtype: Any) -> Formula:
+        return cls.dense(Buffer(math.prod(shape) * np.dtype(dtype).itemsize), shape, dtype)
+
+    @classmethod
+    def number(cls, value: Any, dtype: Any, shape: Shape = ()) -> Formula:
+        wide = np.int32 if np.dtype(dtype).kind in "biu" else np.float32
+        bits = None if value is None else np.asarray(value, dtype).astype(wide).tobytes()
+        return cls(shape, (Number(np.dtype(dtype), bits),))
+
+    @classmethod
+    def counting(cls, shape: Shape, axis: int) -> Formula:
+        strides = [int(each == axis) for each in range(len(shape))]
+        return cls(shape, (_access(INDEX, None, 0, strides, shape),))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.terms[-1].dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [term for term in self.terms if isinstance(term, Access)]
+
+    @property
+    def buffer(self) -> Buffer | None:
+        """The buffer that holds exactly this tensor, if there is one."""
+        first = self.terms[0]
+        buffer = first.buffer if isinstance(first, Access) else None
+        if buffer is None or buffer.nbytes != self.size * self.dtype.itemsize:
+            return None
+        return buffer if self == Formula.dense(buffer, self.shape, self.dtype) else None
+
+    @property
+    def is_undefined(self) -> bool:
+        return self == Formula.number(None, self.dtype, self.shape)
+
+    def converted(self, dtype: Any) -> Formula:
+        last = self.terms[-1]
+        if self.dtype == dtype:
+            return self
+        if self.is_undefined:
+            return Formula.number(None, dtype, self.shape)
+        is_widened = self.dtype == np.float32 and getattr(last, "name", "") == "convert"
+        if is_widened and self.terms[-2].dtype == dtype and np.dtype(dtype).kind not in "biu":
+            return Formula(self.shape, self.terms[:-1])
+        return applied("convert", dtype, self)
+
+    def _moved(self, shape: Sequence[int], move: Callable[[Shape], tuple[int, Any]]) -> Formula:
+        """`move` takes an access's strides, and gives what to add to its offset, and new ones."""
+
+        def moved(term: Term) -> Term:
+            if not isinstance(term, Access):
+                return term
+            shift, strides = move(term.strides)
+            return _access(term.dtype, term.buffer, term.offset + int(shift), strides, shape)
+
+        return Formula(tuple(map(int, shape)), tuple(map(moved, self.terms)))
+
+    def arranged(self, axes: Sequence[int | None], shape: Sequence[int] | None = None) -> Formula:
+        """With these axes in this order. New axes, which are None, and unit axes fill `shape`."""
+        if shape is None:
+            shape = [1 if axis is None else self.shape[axis] for axis in axes]
+        return self._moved(shape, lambda old: (0, [0 if a is None else old[a] for a in axes]))
+
+    def broadcast(self, shape: Shape) -> Formula:
+        """For a scalar, or a formula of the same rank."""
+        return self.arranged(range(len(shape)) if self.shape else [None] * len(shape), shape)
+
+    def sliced(
+        self, start: Sequence[int], shape: Sequence[int], steps: Sequence[int] | None = None
+    ) -> Formula:
+        def move(old: Shape) -> tuple[int, Any]:
+            shift = sum(int(at) * stride for at, stride in zip(start, old, strict=True))
+            return shift, [a * int(b) for a, b in zip(old, steps or [1] * len(old), strict=True)]
+
+        return self._moved(shape, move)
+
+    def reshaped(self, shape: Shape) -> Formula | None:
+        """None if strides cannot express it."""
+        found = {a.strides: _restrided(self.shape, a.strides, shape) for a in self.accesses}
+        return None if None in found.values() else self._moved(shape, lambda old: (0, found[old]))
+
+
+def _access(
+    dtype: np.dtype, buffer: Buffer | None, offset: int, strides: Any, shape: Sequence[int]
+) -> Access:
+    settled = (0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
+    return Access(dtype, buffer, offset, tuple(settled))
+
+
+def applied(name: str, dtype: Any, *operands: Formula) -> Formula:
+    """An operation on scalars, and on formulas of one rank whose unit axes are broadcast."""
+    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    places: dict[Term, int] = {}
+    roots = []
+    for operand in operands:
+        own: list[int] = []
+        for term in (operand if operand.shape == shape else operand.broadcast(shape)).terms:
+            if isinstance(term, Operation):
+                term = Operation(term.dtype, term.name, tuple(own[i] for i in term.operands))
+            own.append(places.setdefault(term, len(places)))
+        roots.append(own[-1])
+    return Formula(shape, (*places, Operation(np.dtype(dtype), name, tuple(roots))))
+
+
+def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
+    """The fewest axes that walk the same way: the length of each, and each walker's stride."""
+    axes: list[tuple[int, Shape]] = []
+    for axis, length in enumerate(shape):
+        steps = tuple(each[axis] for each in strides)
+        if length > 1 and axes and axes[-1][1] == tuple(step * length for step in steps):
+            axes[-1] = axes[-1][0] * length, steps
+        elif length > 1:
+            axes.append((length, steps))
+    return axes
+
+
+def _restrided(old: Shape, strides: Shape, new: Shape) -> Shape | None:
+    runs, found = merged_axes(old, [strides]), []
+    left, stride = 1, 0
+    for length in reversed(new):
+        if left == 1 and length > 1:
+            left, (stride,) = runs.pop()
+        if left % length:
+            return None
+        found.append(stride)
+        left, stride = left // length, stride * length
+    return tuple(found[::-1])

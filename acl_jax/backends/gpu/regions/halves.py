@@ -1,0 +1,72 @@
+"""`storage="float16"`: runs an operator on float16 images and weights.
+
+The conversions on either side are glue. Between two operators they cancel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from acl_jax.core.axes import argument_labels
+from acl_jax.core.backend import Kernel
+from acl_jax.core.invocation import Constant, Invocation, Options, Struct
+from acl_jax.core.lowering import outline
+from acl_jax.core.sharding import Runner
+
+# Those whose first operand holds features. Boxes and scores need their precision.
+_ON_FEATURES = (
+    *("conv2d", "max_pool", "avg_pool", "resample", "pick_pixels", "local_response_norm"),
+    *("pad", "fill_border", "relayout", "space_to_batch", "batch_to_space"),
+    *("space_to_depth", "depth_to_space", "channel_shuffle", "roi_pool", "roi_align"),
+)
+
+
+def in_float16(
+    kernel: Kernel, run: Runner, invocation: Invocation, args: Sequence[Any]
+) -> list[Any]:
+    """`run(invocation, args)`, through float16 where the kernel has that."""
+    narrow = _narrowed(invocation) if _applies(kernel, invocation, args) else None
+    if narrow is None:
+        return run(invocation, args)
+    labels = argument_labels(invocation, len(args))
+    is_image = [i in (0, invocation.parent) or label == "*" for i, label in enumerate(labels)]
+    dtypes = [np.float16 if image else arg.dtype for arg, image in zip(args, is_image, strict=True)]
+    types = [Struct(arg.shape, dtype) for arg, dtype in zip(args, dtypes, strict=True)]
+    if kernel.refuses(outline(narrow, types)):
+        return run(invocation, args)
+    (result,) = run(narrow, [arg.astype(dtype) for arg, dtype in zip(args, dtypes, strict=True)])
+    return [result.astype(np.float32)]
+
+
+def _applies(kernel: Kernel, invocation: Invocation, args: Sequence[Any]) -> bool:
+    return (
+        invocation.operator.name in _ON_FEATURES
+        and not kernel.widen
+        and invocation.slots[0] == 0
+        and args[0].dtype == np.float32
+        and invocation.options.get("packing") is None  # `prepare` has settled the weights' dtype
+    )
+
+
+def _narrowed(invocation: Invocation) -> Invocation | None:
+    """None if a weight or a fill is too large for float16."""
+    slots, options = list(invocation.slots), dict(invocation.options)
+    for index, slot in enumerate(slots):
+        if isinstance(slot, Constant) and slot.ndim == 4:
+            if (weights := _halved(np.asarray(slot.load()))) is None:
+                return None
+            slots[index] = Constant.of(weights)
+    if options.get("fill"):
+        if (fill := _halved(np.frombuffer(options["fill"], np.float32))) is None:
+            return None
+        options["fill"] = fill.tobytes()
+    return invocation.replace(slots=tuple(slots), options=Options(options))
+
+
+def _halved(values: np.ndarray) -> np.ndarray | None:
+    with np.errstate(over="ignore"):
+        halves = values.astype(np.float16)
+    return None if np.any(np.isinf(halves) & np.isfinite(values)) else halves

@@ -1,0 +1,217 @@
+"""The primitive that holds a stretch of equations, for a back end to run in as few calls as it can.
+
+It means exactly what its jaxpr means. Each transformation is applied to the jaxpr, which keeps
+custom derivatives, and the outcome is enclosed again. Only lowering looks at the equations.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Literal, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from acl_jax.core.backend import backends, cannot_run, wrong_platform
+from acl_jax.core.invocation import overlaid
+from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
+from acl_jax.core.steps import REGION, Program, Request, Step, Variable, opened
+
+
+def enclosed(request: Request, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` as one equation. The function may close over anything but tracers."""
+    leaves, structure = jax.tree.flatten(args)
+    is_operand = (lambda x: True) if request.operator else lambda x: isinstance(x, jax.core.Tracer)
+    places = [index for index, leaf in enumerate(leaves) if is_operand(leaf)]
+    operands = [leaves[index] for index in places]
+
+    def of_operands(*arrays: Any) -> Any:
+        return function(*jax.tree.unflatten(structure, overlaid(leaves, places, arrays)))
+
+    jaxpr, result = traced(of_operands, *operands)
+    results = _region.bind(*operands, jaxpr=jaxpr, request=request)
+    # A residual is often just an operand or a weight, and had better be known for one.
+    inner, consts = opened(jaxpr)
+    given = dict(zip([*inner.invars, *inner.constvars], [*operands, *consts], strict=True))
+    return result.unflatten(
+        value if isinstance(atom, Literal) else given.get(atom, value)
+        for atom, value in zip(inner.outvars, results, strict=True)
+    )
+
+
+def traced(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    """The function's jaxpr, and the structure of its result."""
+    structures = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(function(*arrays))
+        structures.append(structure)
+        return leaves
+
+    return jax.make_jaxpr(flat)(*args), structures[0]
+
+
+def _varying(jaxpr: Any, free: Sequence[int]) -> list[int]:
+    """The results that depend on the operands in `free`."""
+    inner = opened(jaxpr)[0]
+    reached = {id(inner.invars[index]) for index in free}
+    for eqn in inner.eqns:
+        if not reached.isdisjoint(map(id, eqn.invars)):
+            reached.update(map(id, eqn.outvars))
+    return [index for index, atom in enumerate(inner.outvars) if id(atom) in reached]
+
+
+def _for_derivatives(request: Request) -> Request:
+    """Gradients underflow in float16."""
+    return Request(request.backend.lenient(), operator=request.operator)
+
+
+def _of_only(jaxpr: Any, args: Sequence[Any], free: Sequence[int]) -> Callable[..., Any]:
+    return lambda *values: jaxpr_as_fun(jaxpr)(*overlaid(args, free, values))
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, request: Request
+) -> tuple[list[Any], list[Any]]:
+    """Two regions, the second of them linear, so that JAX can transpose it."""
+    free = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    given, request = [tangents[index] for index in free], _for_derivatives(request)
+
+    def linearized(*args: Any) -> Any:
+        return jax.linearize(_of_only(jaxpr, args, free), *[args[index] for index in free])
+
+    def changes(linear: Any, values: Sequence[Any]) -> dict[int, Any]:
+        closed = jax.make_jaxpr(linear)(*values)
+        every = jaxpr_as_fun(closed)(*values)
+        return {index: every[index] for index in _varying(closed, range(len(values)))}
+
+    results, linear = enclosed(request, linearized, *primals)
+    found = enclosed(request, changes, linear, given)
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return results, overlaid(zeros, list(found), list(found.values()))
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, request: Request) -> list[Any]:
+    free = [index for index, arg in enumerate(args) if ad.is_undefined_primal(arg)]
+    given = {i: value for i, value in enumerate(cotangents) if not isinstance(value, ad.Zero)}
+    types, known = [args[index].aval for index in free], overlaid(args, free, [None] * len(free))
+
+    def transposed(known: Sequence[Any], given: dict[int, Any]) -> Any:
+        def chosen(*values: Any) -> dict[int, Any]:
+            results = _of_only(jaxpr, known, free)(*values)
+            return {index: results[index] for index in given}
+
+        return jax.linear_transpose(chosen, *types)(given)
+
+    found = list(map(ad.Zero, types))
+    if given:
+        found = enclosed(_for_derivatives(request), transposed, known, given)
+    return overlaid([None] * len(args), free, found)
+
+
+def _batch(
+    args: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, request: Request
+) -> tuple[list[Any], list[int | None]]:
+    mapped = _varying(jaxpr, [index for index, axis in enumerate(axes) if axis is not None])
+    found = [0 if index in mapped else None for index in range(len(jaxpr.out_avals))]
+    function = jax.vmap(lambda *arrays: tuple(jaxpr_as_fun(jaxpr)(*arrays)), axes, tuple(found))
+    return list(enclosed(request, function, *args)), found
+
+
+def _without_dead_code(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    jaxpr, consts = opened(eqn.params["jaxpr"])
+    smaller, read = partial_eval.dce_jaxpr(jaxpr, used)
+    return read, eqn.replace(
+        invars=list(itertools.compress(eqn.invars, read)),
+        outvars=list(itertools.compress(eqn.outvars, used)),
+        params=eqn.params | {"jaxpr": ClosedJaxpr(smaller, consts)},
+    )
+
+
+def _lower(ctx: Any, *values: Any, jaxpr: Any, request: Request) -> Any:
+    backend, platform = backends()[request.backend.name], only_platform(ctx)
+    if platform and request.backend.strict and (reason := wrong_platform(backend, platform)):
+        raise cannot_run(backend, request.operator, reason)
+    if platform != backend.platform or is_partitioned(ctx):
+        return mlir.lower_fun(jaxpr_as_fun(jaxpr))(ctx, *values)
+
+    program = Program.of(jaxpr, request)
+    lowered = dict(zip(program.inputs, values, strict=True))
+    for part in backend.merged(program, request.backend.device):
+        if isinstance(part, Step):
+            results = _lower_step(ctx, part, lowered)
+        else:
+            run = functools.partial(part.run, ctx.module_context.add_keepalive)
+            results = lower_bare(run, ctx, part.inputs, [lowered[x] for x in part.inputs])
+        lowered.update(zip(part.outputs, results, strict=True))
+    return [
+        lowered[x] if x.value is None else lower_bare(lambda x=x: [x.value], ctx, [], [])[0]
+        for x in program.outputs
+    ]
+
+
+def _lower_step(ctx: Any, step: Step, lowered: dict[Variable, Any]) -> Any:
+    """With the types that it was traced with: in a `shard_map`, they say how it varies."""
+    places = [index for index, x in enumerate(step.inputs) if x.value is None]
+    constants = [x.value for x in step.inputs]
+    own = ctx.replace(
+        avals_in=[step.eqn.invars[index].aval for index in places],
+        avals_out=[var.aval for var in step.eqn.outvars],
+    )
+    with step.eqn.ctx.manager:
+        rule = mlir.lower_fun(lambda *arrays: step.run(overlaid(constants, places, arrays)))
+        return rule(own, *[lowered[step.inputs[index]] for index in places])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recognized:
+    """A jaxpr that equals every other one that computes the same in the same way."""
+
+    signature: Hashable
+    request: Request
+    jaxpr: Any = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, jaxpr: Any, request: Request) -> _Recognized:
+        inputs, steps, outputs = Program.of(jaxpr, request)
+        made = [*inputs, *(x for step in steps for x in step.outputs)]
+        numbers = {x: number for number, x in enumerate(made)}
+
+        def named(x: Variable) -> Hashable:
+            if x in numbers:
+                return numbers[x]
+            return x.shape, x.dtype, np.asarray(x.value, x.dtype).tobytes()
+
+        work = [(s.name, *s.params.items(), *map(named, s.inputs)) for s in steps]
+        signature = tuple(jaxpr.in_avals), tuple(work), tuple(map(named, outputs))
+        return cls((signature, tuple(jaxpr.out_avals)), request, jaxpr)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(known: _Recognized) -> Callable[..., Any]:
+    return jax.jit(functools.partial(_region.bind, jaxpr=known.jaxpr, request=known.request))
+
+
+def _run_eagerly(*args: Any, jaxpr: Any, request: Request) -> Any:
+    if not request.operator:  # a model would be compiled again for each call
+        return jaxpr_as_fun(jaxpr)(*args)
+    with jax.disable_jit(False):
+        return _compiled(_Recognized.of(jaxpr, request))(*args)
+
+
+_region = Primitive(REGION)
+_region.multiple_results = True
+_region.def_impl(_run_eagerly)
+_region.def_abstract_eval(lambda *avals, jaxpr, request: jaxpr.out_avals)
+mlir.register_lowering(_region, _lower)
+batching.primitive_batchers[_region] = _batch
+ad.primitive_jvps[_region] = _jvp
+ad.primitive_transposes[_region] = _transpose
+partial_eval.dce_rules[_region] = _without_dead_code

@@ -1,0 +1,102 @@
+"""Equations that hold jaxprs and mean more than calling them: loops, branches, custom derivatives.
+
+The equation is kept, and a body is swapped for its rewritten graph only if that has a layer.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from acl_jax.core import compat
+from acl_jax.core.backend import Choice
+from acl_jax.core.steps import opened
+from acl_jax.graph.ir import Equation, Graph, Op
+from acl_jax.graph.layers import has_layers
+
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+CALLS = (*CUSTOM_DERIVATIVES, "jit", "remat2")  # the results are the body's
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Where an equation keeps a jaxpr. Its first inputs are `operands`, whenever it runs."""
+
+    param: str
+    jaxpr: Any
+    operands: Sequence[int]
+
+
+def slots(eqn: JaxprEqn) -> list[Slot]:
+    kind, params, every = eqn.primitive.name, eqn.params, range(len(eqn.invars))
+    if kind == "cond":
+        return [Slot("branches", branch, every[1:]) for branch in params["branches"]]
+    if kind == "while":
+        test, body = params["cond_nconsts"], params["body_nconsts"]
+        operands = {"cond_jaxpr": every[:test], "body_jaxpr": every[test : test + body]}
+    elif kind == "scan":
+        operands = {"jaxpr": every[: compat.scan_counts(params)[0]]}
+    elif kind in CUSTOM_DERIVATIVES:
+        operands = {"call_jaxpr": every}
+    elif kind in ("jit", "remat2", "shard_map"):
+        operands = {"jaxpr": every}
+    else:
+        return []
+    return [Slot(param, params[param], indices) for param, indices in operands.items()]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Control(Op):
+    eqn: JaxprEqn
+    graphs: tuple[Graph, ...]  # one for each of the equation's slots
+
+    @property
+    def kind(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.eqn.effects)
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return self.graphs
+
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+        params = dict(self.eqn.params)
+        if not any(map(has_layers, self.graphs)):
+            return Equation(self.eqn, params).run(inputs, backend)
+        with self.eqn.ctx.manager:
+            if self.kind == "shard_map":
+                return self._run_on_shards(inputs, backend)
+            places = slots(self.eqn)
+            jaxprs = list(map(functools.partial(_retraced, backend), places, self.graphs))
+        if self.kind == "cond":
+            params["branches"] = tuple(jaxprs)
+        else:
+            params.update(zip((slot.param for slot in places), jaxprs, strict=True))
+        return Equation(self.eqn, params).run(inputs, backend)
+
+    def _run_on_shards(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+        params = self.eqn.params
+        mapped = jax.shard_map(
+            lambda *shards: tuple(self.graphs[0].run(shards, backend)),
+            axis_names=params["newly_manual_axes"],
+            **{name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")},
+        )
+        return list(mapped(*inputs))
+
+
+def _retraced(backend: Choice, slot: Slot, graph: Graph) -> Any:
+    if not has_layers(graph):
+        return slot.jaxpr
+    # A body may have no constants of its own, so an inner jit holds them.
+    body = jax.jit(lambda *args: graph.run(args, backend))
+    with jax.disable_jit(False):
+        closed = jax.make_jaxpr(body)(*[var.aval for var in opened(slot.jaxpr)[0].invars])
+    return closed if hasattr(slot.jaxpr, "consts") else closed.jaxpr
