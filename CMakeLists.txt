@@ -31,8 +31,16 @@ function(add_kernel_library isa)
   target_compile_options(acl_cpu_${isa} PRIVATE ${ARGN})
 endfunction()
 
+# The compiler knows its target even where CMAKE_SYSTEM_PROCESSOR names the host.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ cstddef TARGETS_X86)
+check_cxx_symbol_exists(__AARCH64EL__ cstddef TARGETS_ARM)
+
 add_kernel_library(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(TARGETS_ARM)
+  # GCC's first scheduling pass hoists loads until register tiles spill.
+  add_kernel_library(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+elseif(TARGETS_X86)
   set(AVX2 -mavx2 -mfma -mbmi2 -mtune=skylake)
   add_kernel_library(avx2 ${AVX2})
   add_kernel_library(avx512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)

@@ -6,7 +6,7 @@ RUN := PYTHONPATH=$(CURDIR) $(BIN)/python
 NATIVE_SOURCES = $(shell find kernels lowering tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cl')
 CCACHE := $(shell command -v ccache)
 
-.PHONY: demo test test-peers test-install benchmarks build lint format clean
+.PHONY: demo test test-peers test-install test-arm benchmarks build lint format clean
 
 demo: build
 	$(RUN) examples/five_operators.py $(if $(IMAGE),"$(IMAGE)")
@@ -20,6 +20,11 @@ test-peers: build $(VENV)/peers.installed
 
 test-install: $(VENV)/test.installed
 	bash tests/check_install.sh $(BIN)/python
+
+# Cross-compiles the NEON kernels and runs them under qemu. Any file that tests values can be added.
+ARM_TESTS ?= tests/arm/check_kernels.py tests/test_int8_kernels.py
+test-arm: build
+	$(RUN) -m pytest -p tests.arm.plugin -rs -k 'not (portable or opencl or xla)' $(ARM_TESTS)
 
 benchmarks: build $(VENV)/benchmarks.installed
 	$(RUN) -m benchmarks $(ONLY)

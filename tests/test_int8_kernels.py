@@ -15,15 +15,17 @@ from tests import int8_reference
 from tests.conftest import GPU, ISAS, require
 from tests.support import assert_same, custom_calls, random, seeds
 
-WITHOUT_VNNI = [f"{name} without vnni" for name in ISAS if load(name[4:]).has("vnni")]
+WITHOUT_EXTENSIONS = [
+    f"{name} without extensions" for name in ISAS if int8_weights.exact_quads(load(name[4:]))
+]
 BYTES = [np.int8, np.uint8]
 SAME = ((1, 1), (1, 1))
 
 
-@pytest.fixture(params=[*ISAS, *WITHOUT_VNNI, GPU, "xla"])
+@pytest.fixture(params=[*ISAS, *WITHOUT_EXTENSIONS, GPU, "xla"])
 def engine(request, monkeypatch):
     """A back end. Plans ask for extensions while they are lowered, so call it under a new jit."""
-    if request.param in WITHOUT_VNNI:
+    if request.param in WITHOUT_EXTENSIONS:
         monkeypatch.setattr(Isa, "has", lambda self, extension: False)
     return require(request.param.split()[0])
 

@@ -56,6 +56,15 @@ def test_isa_cap(monkeypatch):
         _reflect(X, backend="cpu")
 
 
+def test_an_instruction_set_of_another_architecture_is_refused(monkeypatch):
+    foreign = "avx2" if "cpu:neon" in [device.backend for device in acl.devices()] else "neon"
+    with pytest.raises(acl.BackendError, match=f"no instruction set '{foreign}' here"):
+        _reflect(X, backend=f"cpu:{foreign}")
+    monkeypatch.setenv("ACL_JAX_ISA", foreign)
+    with pytest.raises(acl.ValidationError, match=f"one of portable, .* on .*; got '{foreign}'"):
+        _reflect(X, backend="cpu")
+
+
 def test_validate_gives_the_message_that_a_call_raises():
     info = acl.TensorInfo(
         (1, 3, 5, 4), "int8", layout="NCHW", quantization=acl.QuantizationInfo(0.5)

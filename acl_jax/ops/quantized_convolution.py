@@ -46,7 +46,7 @@ def convolve_quantized(
     """`activation(conv(x, w) + bias + residual)` on 8-bit NHWC tensors, summed exactly in int32.
 
     x: a `QTensor` or a view of one, int8 or uint8, with one scale and any zero point. uint8 is
-        the faster, since x86 multiplies unsigned by signed bytes.
+        the faster on x86, which multiplies unsigned by signed bytes, and int8 on Arm.
     w: an HWIO `QTensor`, int8 or uint8, with one scale or one per filter (`axis=-1`). Its values
         are packed once if they are a NumPy array, a concrete JAX array or a `Constant`, as in
         `QTensor(Constant.of(array), QuantizationInfo(scales, 0, jnp.int8, axis=-1))`. Zero

@@ -10,7 +10,7 @@ namespace {
 
 struct ConvPlan {
   Layer layer;
-  Index row_phases, column_phases;
+  PhaseGrid phases;
   Index is_packed, fetches_weights, merges_row, block_columns;
   Index chunk_segments, chunk_depth;  // the part of a panel that stays in cache while rows pass
   Index pixel_pieces, max_pixels, block_pieces;
@@ -124,23 +124,14 @@ class ConvItem {
 };
 
 void conv(const ConvPlan& plan, Context& context) {
-  const Phase* phases = buffer<const Phase>(context, kPhases);
-  const Index phase_count = plan.row_phases * plan.column_phases;
   const Index blocks = Block::count(plan.layer.filter, plan.block_columns);
   Arena sizing(nullptr);
   const ConvItem measured(plan, context, sizing);
-  const Index items = plan.pixel_pieces * plan.block_pieces * phase_count;
-  parallel_for(context, items, sizing.used(), [&](Index item, void* scratch) {
-    const Index phase = item % phase_count, piece = item / phase_count;
-    const Phase& rows = phases[phase / plan.column_phases];
-    const Phase& columns = phases[plan.row_phases + phase % plan.column_phases];
-    const Index total = plan.layer.output.n * rows.outputs * columns.outputs;
-    const Range pixels = piece_of(total, plan.pixel_pieces, piece / plan.block_pieces);
-    if (pixels.size() == 0) return;
+  for_each_share(plan, context, blocks, sizing.used(), [&](const Share& share, void* scratch) {
     Arena arena(scratch);
     ConvItem(plan, context, arena)
-        .run(rows, columns, pixels, piece_of(blocks, plan.block_pieces, piece % plan.block_pieces),
-             look_past(plan.layer.streams, context, item, items));
+        .run(share.rows, share.columns, share.pixels, share.blocks,
+             look_past(plan.layer.streams, context, share.item, share.items));
   });
 }
 ACL_KERNEL(conv);

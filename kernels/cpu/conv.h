@@ -80,6 +80,44 @@ inline Lookahead look_past(const Streams& streams, const Context& context, Index
           after(kResidual, streams.residual)};
 }
 
+// Neighbouring items take turns among the pairs of a row phase and a column phase.
+struct PhaseGrid {
+  Index rows, columns;
+
+  Index size() const { return rows * columns; }
+
+  const Phase& row_phase(const Context& context, Index item) const {
+    return buffer<const Phase>(context, kPhases)[item % size() / columns];
+  }
+
+  const Phase& column_phase(const Context& context, Index item) const {
+    return buffer<const Phase>(context, kPhases)[rows + item % size() % columns];
+  }
+};
+
+// An item of a direct convolution: some output pixels of one phase, and some blocks of filters.
+struct Share {
+  const Phase &rows, &columns;
+  Range pixels, blocks;
+  Index item, items;
+};
+
+// Runs body(share, scratch) for each share that has pixels.
+template <class Plan, class Body>
+void for_each_share(const Plan& plan, Context& context, Index blocks, Index scratch_bytes,
+                    const Body& body) {
+  const Index items = plan.pixel_pieces * plan.block_pieces * plan.phases.size();
+  parallel_for(context, items, scratch_bytes, [&](Index item, void* scratch) {
+    const Phase& rows = plan.phases.row_phase(context, item);
+    const Phase& columns = plan.phases.column_phase(context, item);
+    const Index piece = item / plan.phases.size();
+    const Index total = plan.layer.output.n * rows.outputs * columns.outputs;
+    const Range pixels = piece_of(total, plan.pixel_pieces, piece / plan.block_pieces);
+    const Range mine = piece_of(blocks, plan.block_pieces, piece % plan.block_pieces);
+    if (pixels.size() > 0) body(Share{rows, columns, pixels, mine, item, items}, scratch);
+  });
+}
+
 // Calls body(first, lanes) for each vector of `count` floats. For whole vectors `lanes` is a
 // constant, so their loop is compiled without masks.
 template <class Body>

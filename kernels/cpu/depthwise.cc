@@ -6,7 +6,8 @@ namespace {
 
 struct DepthwisePlan {
   Layer layer;
-  Index row_phases, column_phases, rows_per_item;
+  PhaseGrid phases;
+  Index rows_per_item;
 };
 
 // One row of outputs of one phase.
@@ -82,11 +83,11 @@ void depthwise(const DepthwisePlan& plan, Context& context) {
   const Image &in = plan.layer.input, &out = plan.layer.output;
   parallel_ranges(context, out.n * out.h, plan.rows_per_item, [&](Index begin, Index end) {
     for (Index row = begin; row < end; ++row) {
-      const Phase& rows = phases[row % out.h % plan.row_phases];
-      const Index y = row % out.h / plan.row_phases;
+      const Phase& rows = phases[row % out.h % plan.phases.rows];
+      const Index y = row % out.h / plan.phases.rows;
       Lookahead lookahead = look_past(plan.layer.streams, context, row, out.n * out.h);
-      for (Index phase = 0; phase < plan.column_phases; ++phase) {
-        const Phase& columns = phases[plan.row_phases + phase];
+      for (Index phase = 0; phase < plan.phases.columns; ++phase) {
+        const Phase& columns = phases[plan.phases.rows + phase];
         const OutputRow at{
             plan.layer, context, rows, columns, row / out.h, y, rows.taps_inside(y, in.h),
             lookahead};

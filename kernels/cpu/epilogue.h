@@ -41,11 +41,7 @@ struct Clamp {
     high = splat<Floats>(clamps ? activation.a : kInfinity);
   }
 
-  // In this order, a NaN passes through.
-  ACL_INLINE Floats operator()(Floats x) const {
-    const Floats raised = low > x ? low : x;
-    return high < raised ? high : raised;
-  }
+  ACL_INLINE Floats operator()(Floats x) const { return clamp_keeping_nan(x, low, high); }
 };
 
 }  // namespace acl

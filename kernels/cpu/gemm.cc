@@ -3,10 +3,15 @@
 namespace acl {
 namespace {
 
-// As many rows as leave registers for the panel's row and a broadcast, and for a pointer each.
-constexpr int max_rows(int vectors) { return std::min(8, (kVectorRegisters - 1) / vectors - 1); }
+// As many rows as leave registers for the panel's row and a broadcast, and for a pointer each. By
+// lane, each row holds its next inputs in a register, and the panel passes through two.
+constexpr int max_rows(int vectors) {
+  return std::min(8, kMultipliesByLane ? (kVectorRegisters - 2) / (vectors + 1)
+                                       : (kVectorRegisters - 1) / vectors - 1);
+}
 
 constexpr int kUnroll = 4;
+static_assert(!kMultipliesByLane || kUnroll == kLanes);
 
 constexpr int fetches_per_unroll(int vectors) { return ceil_div(vectors * kVectorBytes, 64); }
 
@@ -35,6 +40,22 @@ struct Tile {
       ACL_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(value, weights[v], sums[r][v]);
     }
+  }
+
+  // The kLanes steps that start at inputs[r][k].
+  ACL_INLINE void steps_by_lane(const float*& panel, const float* const* inputs, Index k) {
+    Floats values[kRows];
+    ACL_UNROLL
+    for (int r = 0; r < kRows; ++r) values[r] = load<Floats>(inputs[r] + k);
+    for_each_lane([&](auto lane) ACL_LAMBDA {
+      ACL_UNROLL
+      for (int v = 0; v < kVectors; ++v, panel += kLanes) {
+        const Floats weights = load<Floats>(panel);
+        ACL_UNROLL
+        for (int r = 0; r < kRows; ++r)
+          sums[r][v] = multiply_add(values[r], lane, weights, sums[r][v]);
+      }
+    });
   }
 
   template <class Visit>
@@ -88,8 +109,10 @@ __attribute__((noinline)) void direct_tile(const Product& product, Index row, St
           __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
           line += line_step;
         }
-        tile.step(panel, [&](int r) ACL_LAMBDA { return inputs[r][k + u]; });
+        if constexpr (!kMultipliesByLane)
+          tile.step(panel, [&](int r) ACL_LAMBDA { return inputs[r][k + u]; });
       }
+      if constexpr (kMultipliesByLane) tile.steps_by_lane(panel, inputs, k);
     }
     _Pragma("GCC unroll 1") for (; k < end; ++k)
         tile.step(panel, [&](int r) ACL_LAMBDA { return inputs[r][k]; });

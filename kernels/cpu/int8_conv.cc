@@ -25,7 +25,7 @@ struct PanelLayout {
 
 struct Int8ConvPlan {
   Int8Layer layer;
-  Index row_phases, column_phases;
+  PhaseGrid phases;
   PanelLayout panels;
   Index patch_stride;  // in bytes; zero if the input's pixels are the rows as they stand
   Index pixel_pieces, max_pixels, block_pieces;
@@ -81,7 +81,7 @@ class Int8ConvItem {
       Ints sums = {};
       for (Index k = 0; k < depth; k += kVectorBytes) {
         const Bytes values = load_first<Bytes>(inputs_[i] + offset + k, depth - k);
-        sums = dot_add<kQuads>(sums, Ints(values), Ints(splat<Bytes>(1)));
+        sums = dot_add<kPlainestQuads>(sums, Ints(values), Ints(splat<Bytes>(1)));
       }
       std::uint32_t total = -depth * layer_.encoding.zero_point;
       for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
@@ -126,22 +126,12 @@ class Int8ConvItem {
 };
 
 void int8_conv(const Int8ConvPlan& plan, Context& context) {
-  const Phase* phases = buffer<const Phase>(context, kPhases);
-  const Index phase_count = plan.row_phases * plan.column_phases;
   const Index blocks = Block::count(plan.layer.filter, kBlockColumns);
   Arena sizing(nullptr);
   const Int8ConvItem measured(plan, context, sizing);
-  const Index items = plan.pixel_pieces * plan.block_pieces * phase_count;
-  parallel_for(context, items, sizing.used(), [&](Index item, void* scratch) {
-    const Index phase = item % phase_count, piece = item / phase_count;
-    const Phase& rows = phases[phase / plan.column_phases];
-    const Phase& columns = phases[plan.row_phases + phase % plan.column_phases];
-    const Index total = plan.layer.output.n * rows.outputs * columns.outputs;
-    const Range pixels = piece_of(total, plan.pixel_pieces, piece / plan.block_pieces);
-    if (pixels.size() == 0) return;
+  for_each_share(plan, context, blocks, sizing.used(), [&](const Share& share, void* scratch) {
     Arena arena(scratch);
-    Int8ConvItem(plan, context, arena)
-        .run(rows, columns, pixels, piece_of(blocks, plan.block_pieces, piece % plan.block_pieces));
+    Int8ConvItem(plan, context, arena).run(share.rows, share.columns, share.pixels, share.blocks);
   });
 }
 ACL_KERNEL(int8_conv);

@@ -13,7 +13,8 @@ constexpr int kStrip = 8, kChunk = 2 * kStrip;  // outputs summed together, and 
 
 struct Int8DepthwisePlan {
   Int8Layer layer;
-  Index row_phases, column_phases, rows_per_item;
+  PhaseGrid phases;
+  Index rows_per_item;
   Index weight_flip;
 };
 
@@ -229,13 +230,13 @@ class DepthwiseBlock {
 template <Dot kDot>
 void run_items(const Int8DepthwisePlan& plan, Context& context) {
   const Phase* phases = buffer<const Phase>(context, kPhases);
-  const Index phase_count = plan.row_phases * plan.column_phases, images = plan.layer.output.n;
+  const Index phase_count = plan.phases.size(), images = plan.layer.output.n;
   const Index items = ceil_div(images * phases[0].outputs, plan.rows_per_item) * phase_count;
   const Index scratch_bytes = DepthwiseBlock<kDot>::scratch_bytes(plan.layer.filter);
   parallel_for(context, items, scratch_bytes, [&](Index item, void* scratch) {
-    const Index phase = item % phase_count, begin = item / phase_count * plan.rows_per_item;
-    const Phase& rows = phases[phase / plan.column_phases];
-    const Phase& columns = phases[plan.row_phases + phase % plan.column_phases];
+    const Phase& rows = plan.phases.row_phase(context, item);
+    const Phase& columns = plan.phases.column_phase(context, item);
+    const Index begin = item / phase_count * plan.rows_per_item;
     const Index end = std::min(begin + plan.rows_per_item, images * rows.outputs);
     for (Index channel = 0; channel < plan.layer.input.c; channel += kBlockColumns) {
       DepthwiseBlock<kDot> block(plan, context, rows, columns, channel, scratch);
@@ -246,9 +247,8 @@ void run_items(const Int8DepthwisePlan& plan, Context& context) {
 }
 
 void int8_depthwise(const Int8DepthwisePlan& plan, Context& context) {
-  with_constant<kPairs, kLastDot>(plan.layer.dot, [&](auto dot) {
-    if constexpr (decltype(dot)::value != kQuads)
-      run_items<Dot(decltype(dot)::value)>(plan, context);
+  with_dot(plan.layer.dot, [&](auto dot) {
+    if constexpr (decltype(dot)::value != kQuads) run_items<decltype(dot)::value>(plan, context);
   });
 }
 ACL_KERNEL(int8_depthwise);

@@ -22,7 +22,26 @@ __attribute__((noinline)) void tile(Int8Product& product, Index row, Index vecto
   const Index upcoming_step = product.upcoming_step;
   const char* upcoming = product.upcoming;
   const Ints* panel = product.panel + vector;
-  _Pragma("GCC unroll 1") for (Index k = product.input_offset; k < end; k += 4, panel += width) {
+  Index k = product.input_offset;
+  if constexpr (kMultipliesByLane) {
+    _Pragma("GCC unroll 1") for (; k + kVectorBytes <= end; k += kVectorBytes) {
+      Ints x[kRows];
+      ACL_UNROLL
+      for (int r = 0; r < kRows; ++r) x[r] = load<Ints>(inputs[r] + k);
+      for_each_lane([&](auto lane) ACL_LAMBDA {
+        __builtin_prefetch(upcoming, 0, 2);
+        ACL_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Ints weights = load<Ints>(panel + v);
+          ACL_UNROLL
+          for (int r = 0; r < kRows; ++r)
+            sums[r][v] = dot_add<kDot>(sums[r][v], x[r], lane, weights);
+        }
+        upcoming += upcoming_step, panel += width;
+      });
+    }
+  }
+  _Pragma("GCC unroll 1") for (; k < end; k += 4, panel += width) {
     __builtin_prefetch(upcoming, 0, 2);
     upcoming += upcoming_step;
     Ints weights[kVectors];
@@ -48,10 +67,10 @@ __attribute__((noinline)) void tile(Int8Product& product, Index row, Index vecto
 void multiply_tile(Dot dot, Int8Product& product, Range rows, Ints* sums) {
   for (Index first = 0; first < product.vectors; first += kTileVectors) {
     const Index width = std::min<Index>(kTileVectors, product.vectors - first);
-    with_constant<kPairs, kLastDot>(dot, [&](auto kind) ACL_LAMBDA {
+    with_dot(dot, [&](auto kind) ACL_LAMBDA {
       with_constant<1, kTileVectors>(width, [&](auto vectors) ACL_LAMBDA {
         with_constant<1, kTileRows>(rows.size(), [&](auto height) ACL_LAMBDA {
-          tile<Dot(decltype(kind)::value), decltype(height)::value, decltype(vectors)::value>(
+          tile<decltype(kind)::value, decltype(height)::value, decltype(vectors)::value>(
               product, rows.begin, first, sums);
         });
       });

@@ -1,8 +1,8 @@
 // Copies the window of each output pixel into a row of its own, for the integer matrix product.
 //
 // The float kernels read their input in place. Bytes are cheap to copy, and the copy is where
-// signed values turn unsigned, bytes widen to int16, padding appears, and three channels stop
-// being a special case.
+// values take the sign that the dot product wants, bytes widen to int16, padding appears, and three
+// channels stop being a special case.
 #pragma once
 
 #include "kernels/cpu/indirection.h"
@@ -11,7 +11,7 @@
 namespace acl {
 
 // Writes kChunk values at a time, and so up to a vector past the end of each row. Quads hold
-// unsigned values; pairs hold values less the zero point.
+// encoded values; pairs hold values less the zero point.
 template <bool kAsQuads, int kChunk>
 class PatchWriter {
  public:

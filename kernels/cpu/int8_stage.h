@@ -11,6 +11,7 @@ namespace acl {
 constexpr int kBlockVectors = 4, kBlockColumns = kBlockVectors * kLanes;
 
 // Kernels see every 8-bit tensor as unsigned: `stored ^ flip`, with the zero point moved to match.
+// The input of kSignedQuads is made signed in the same way.
 struct Encoding {
   Index flip, zero_point;
 

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "kernels/cpu/roi_taps.h"
+#include "kernels/cpu/simd/bytes.h"
 
 namespace acl {
 namespace {
@@ -91,7 +92,7 @@ struct Group {
       for (const auto y : rows) {
         const T* at = source.first + y.pixel * source.h_stride + x.pixel * source.w_stride;
         ACL_UNROLL
-        for (int i = 0; i < kCount; ++i) column[i] += widened(pixel(at, i)) * y.weight;
+        for (int i = 0; i < kCount; ++i) column[i] += widen_bytes(pixel(at, i)) * y.weight;
       }
       ACL_UNROLL
       for (int i = 0; i < kCount; ++i) sums[i] += (column[i] >> kShift) * x.weight;
@@ -105,15 +106,8 @@ struct Group {
       steps = steps > low ? steps : low;
       steps = steps < high ? steps : high;
       // Adding 1.5 * 2^23 rounds to the nearest even integer, and leaves it in the low bits.
-      means[i] = __builtin_convertvector(Sums(steps + 0x1.8p23f) + std::int32_t(zero_point), V<T>);
+      means[i] = low_bytes<T>(Sums(steps + 0x1.8p23f) + std::int32_t(zero_point));
     }
-  }
-
-  ACL_INLINE static V<std::int32_t> widened(V<T> bytes) {
-    V<std::int32_t> wide;
-    ACL_UNROLL
-    for (int i = 0; i < kWidth; ++i) wide[i] = bytes[i];
-    return wide;
   }
 };
 

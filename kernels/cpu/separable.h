@@ -62,8 +62,6 @@ ACL_INLINE const T* held_if_few(Count, const T* table, T* copy) {
   }
 }
 
-#define ACL_INLINE_LAMBDA __attribute__((always_inline))
-
 // Buffers: source; spans and weights of the rows; of the columns; each tile's span; result.
 // For kShuffled the columns' tables have an entry for each vector of outputs: the span of elements
 // that it reads, and for each tap a vector of places in that span (-1 for none) and one of weights.
@@ -213,7 +211,7 @@ class Separable {
   ACL_INLINE void reduce_rows(Taps<In> taps, Index length, Sum* line) const {
     const Index whole = taps.count == 0 ? 0 : may_overread(taps, length) ? length : length & -kWide;
     for (Index k = 0; k < taps.count; k += 4) {
-      with_constant<1, 4>(std::min<Index>(4, taps.count - k), [&](auto count) ACL_INLINE_LAMBDA {
+      with_constant<1, 4>(std::min<Index>(4, taps.count - k), [&](auto count) ACL_LAMBDA {
         const In* from = taps.first + k * taps.step;
         if (k == 0) {
           rows_pass<count, false>(from, taps.step, taps.weights, whole, line);
@@ -244,9 +242,8 @@ class Separable {
     const Weight* weights = column_weights_ + tile.column * pitch;
     for (Index x = 0; x < columns; ++x, weights += pitch) {
       const Span span = spans[x];
-      with_taps(span.count, [&](auto count) ACL_INLINE_LAMBDA {
-        body(x, span.first - origin, count, weights);
-      });
+      with_taps(span.count,
+                [&](auto count) ACL_LAMBDA { body(x, span.first - origin, count, weights); });
     }
   }
 
@@ -254,12 +251,12 @@ class Separable {
   template <class V, class Length, class Write>
   ACL_INLINE void reduce_columns(const Tile& tile, const Sum* line, Index step, Length length,
                                  const Write& write) const {
-    each_column(tile, [=](Index x, Index first, auto count, const Weight* given) ACL_INLINE_LAMBDA {
+    each_column(tile, [=](Index x, Index first, auto count, const Weight* given) ACL_LAMBDA {
       const Sum* from = line + first * step;
       Weight held[4];
       const Weight* weights = held_if_few<1>(count, given, held);
       for (Index i = 0; i < length; i += kLanesOf<V>) {
-        write(x, i, reduced<V>(count, weights, [=](Index k) ACL_INLINE_LAMBDA {
+        write(x, i, reduced<V>(count, weights, [=](Index k) ACL_LAMBDA {
                 return load<V>(from + k * step + i);
               }));
       }
@@ -298,12 +295,12 @@ class Separable {
     const bool is_whole = channels % kWide == 0;
     if (is_whole) {
       return reduce_columns<Wide>(tile, line, channels, channels,
-                                  [=](Index x, Index i, Wide sums) ACL_INLINE_LAMBDA {
+                                  [=](Index x, Index i, Wide sums) ACL_LAMBDA {
                                     Reduction::write(to + x * step + i, sums, kWide);
                                   });
     }
     reduce_columns<Wide>(tile, line, channels, channels,
-                         [=](Index x, Index i, Wide sums) ACL_INLINE_LAMBDA {
+                         [=](Index x, Index i, Wide sums) ACL_LAMBDA {
                            Reduction::write(to + x * step + i, sums, channels - i);
                          });
   }
@@ -313,11 +310,11 @@ class Separable {
     const Index channels = tile.channels, from_step = plan_.source.w_stride,
                 to_step = plan_.result.w_stride;
     const Weight upper = taps.weights[0], lower = taps.weights[1];
-    each_column(tile, [=](Index x, Index first, auto count, const Weight* given) ACL_INLINE_LAMBDA {
+    each_column(tile, [=](Index x, Index first, auto count, const Weight* given) ACL_LAMBDA {
       Weight held[4];
       const Weight* weights = held_if_few<1>(count, given, held);
       for (Index i = 0; i < channels; i += kWide) {
-        const auto column = [&](Index k) ACL_INLINE_LAMBDA {
+        const auto column = [&](Index k) ACL_LAMBDA {
           const In* from = taps.first + (first + k) * from_step + i;
           const Wide sum = Reduction::first(Reduction::template read<Wide>(from), upper);
           return Reduction::next(sum, Reduction::template read<Wide>(from + taps.step), lower);
@@ -332,27 +329,25 @@ class Separable {
     const Index channels = tile.channels;
     reduce_columns<Pixel>(tile, line, channels, std::integral_constant<int, 1>(),
                           [=](Index x, Index, Pixel sums)
-                              ACL_INLINE_LAMBDA { store(staged + x * channels, sums); });
+                              ACL_LAMBDA { store(staged + x * channels, sums); });
   }
 
   // For one or two rows. The next output row is `ahead` elements on, too far for the CPU to guess.
   __attribute__((noinline)) void both_at_once(Taps<In> taps, Index ahead, const Tile& tile,
                                               Sum* staged) const {
     const Index channels = tile.channels;
-    with_constant<1, 2>(taps.count, [&](auto rows) ACL_INLINE_LAMBDA {
+    with_constant<1, 2>(taps.count, [&](auto rows) ACL_LAMBDA {
       const Weight held[2] = {taps.weights[0], taps.weights[rows - 1]};
-      each_column(tile,
-                  [=](Index x, Index first, auto count, const Weight* weights) ACL_INLINE_LAMBDA {
-                    const In* from = taps.first + first * channels;
-                    for (int y = 0; y < rows; ++y)
-                      __builtin_prefetch(from + ahead + y * taps.step, 0, 2);
-                    const auto column = [&](Index k) ACL_INLINE_LAMBDA {
-                      return reduced<Pixel>(rows, held, [&](Index y) ACL_INLINE_LAMBDA {
-                        return Reduction::template read<Pixel>(from + y * taps.step + k * channels);
-                      });
-                    };
-                    store(staged + x * channels, reduced<Pixel>(count, weights, column));
-                  });
+      each_column(tile, [=](Index x, Index first, auto count, const Weight* weights) ACL_LAMBDA {
+        const In* from = taps.first + first * channels;
+        for (int y = 0; y < rows; ++y) __builtin_prefetch(from + ahead + y * taps.step, 0, 2);
+        const auto column = [&](Index k) ACL_LAMBDA {
+          return reduced<Pixel>(rows, held, [&](Index y) ACL_LAMBDA {
+            return Reduction::template read<Pixel>(from + y * taps.step + k * channels);
+          });
+        };
+        store(staged + x * channels, reduced<Pixel>(count, weights, column));
+      });
     });
   }
 
@@ -371,13 +366,14 @@ class Separable {
     }
     if (plan_.method == kTransposed) {
       transposed(tile, lines, targets, rows);
-    } else if constexpr (sizeof(Sum) == 4 && kVectorBytes >= 32) {
+    } else if constexpr (sizeof(Sum) == 4 && kMostTableVectors > 0) {
       const Index vectors = plan_.shuffled_vectors;  // 1 to 4, 6 or 9
-      with_constant<1, 6>(vectors <= 4 ? vectors : vectors / 3 + 3, [&](auto size) {
-        with_taps(plan_.column_taps, [&](auto taps) {
-          shuffled<size <= 4 ? size : 3 * (size - 3)>(taps, tile, lines, targets, rows);
-        });
-      });
+      with_constant<1, std::min(6, kMostTableVectors)>(
+          vectors <= 4 ? vectors : vectors / 3 + 3, [&](auto size) {
+            with_taps(plan_.column_taps, [&](auto taps) {
+              shuffled<size <= 4 ? size : 3 * (size - 3)>(taps, tile, lines, targets, rows);
+            });
+          });
     }
     return row;
   }
@@ -398,7 +394,7 @@ class Separable {
         Lanes window[kVectors];
         ACL_UNROLL
         for (int v = 0; v < kVectors; ++v) window[v] = load<Lanes>(from + v * kWide);
-        const auto tap = [&](Index k) ACL_INLINE_LAMBDA {
+        const auto tap = [&](Index k) ACL_LAMBDA {
           const Lanes places = load<Lanes>(entries + 2 * k);
           return Wide(places < 0 ? Lanes(splat<Wide>(Reduction::kIdentity))
                                  : look_up(window, places));
@@ -417,7 +413,7 @@ class Separable {
     transpose_matrix(columns, kBlock, lines, line_, kBlock, round_up(length, kBlock));
     const Index step = channels * kBlock;
     const auto keep = [=](Index x, Index i, Block sums)
-                          ACL_INLINE_LAMBDA { store(staged + x * step + i, sums); };
+                          ACL_LAMBDA { store(staged + x * step + i, sums); };
     if (channels == 1) {
       reduce_columns<Block>(tile, columns, kBlock, std::integral_constant<int, 1>(), keep);
     } else {

@@ -62,7 +62,7 @@ def plan_conv(call: Call) -> Any:
     factors = np.stack([channel_table(row, filter, isa) for row in _factors(stage)])
     plan = {
         "shapes": problem.layer_fields(None, 0)[:4],
-        "encoding": _encoding(x.dtype, call.options["zero_points"][0]),
+        "encoding": _encoding(x.dtype, call.options["zero_points"][0], dot.input_dtype),
         "kind": _KINDS.index(stage.kind),
         "result": _encoding(stage.dtype, stage.zero_point),
         "residual": _encoding((residual or x).dtype, stage.residual_zero_point),
@@ -75,8 +75,9 @@ def plan_conv(call: Call) -> Any:
     return launch(call, kernel, plan, [*inputs, problem.phase_table(), factors, zero_points])
 
 
-def _encoding(dtype: np.dtype, zero_point: int) -> tuple[int, int]:
-    return sign_flip(dtype), zero_point + sign_flip(dtype)
+def _encoding(dtype: np.dtype, zero_point: int, seen_as: Any = np.uint8) -> tuple[int, int]:
+    gain = sign_flip(dtype) - sign_flip(seen_as)
+    return abs(gain), zero_point + gain
 
 
 def _factors(stage: OutputStage) -> tuple[np.ndarray, np.ndarray]:
@@ -111,7 +112,7 @@ def _direct(problem: Problem, weights: Weights, method: Method, dtype: np.dtype)
     row_bytes = 4 * layout[2]
     is_in_place = (
         method.dot.size == 4
-        and dtype == np.uint8
+        and dtype == method.dot.input_dtype
         and filter.h * filter.w == 1
         and filter.channels % 4 == 0
         and geometry.input_dilation == (1, 1)

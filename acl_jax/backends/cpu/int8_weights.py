@@ -26,14 +26,21 @@ class Dot(enum.IntEnum):
     QUADS = 1
     VNNI_PAIRS = 2
     VNNI_QUADS = 3
+    SIGNED_QUADS = 4
 
     @property
     def size(self) -> int:
-        return 4 if self in (Dot.QUADS, Dot.VNNI_QUADS) else 2
+        return 2 if self in (Dot.PAIRS, Dot.VNNI_PAIRS) else 4
+
+    @property
+    def input_dtype(self) -> np.dtype:
+        """What kernels make of the input by flipping its sign bit, if they have to."""
+        return np.dtype(np.int8 if self == Dot.SIGNED_QUADS else np.uint8)
 
 
-# Costs, in vector instructions that multiply, measured on Zen 4.
-_STEP = {Dot.PAIRS: 1.2, Dot.QUADS: 2.1, Dot.VNNI_PAIRS: 1.0, Dot.VNNI_QUADS: 1.0}
+# Costs, in vector instructions that multiply: measured on Zen 4, and only counted for Arm.
+_STEP = dict.fromkeys(Dot, 1.0) | {Dot.PAIRS: 1.2, Dot.QUADS: 2.1}
+_NEON_PAIRS_STEP = 2.3
 _FETCH = 12  # of a vector of weights from main memory, which overlaps with the products
 _TRANSFORM = 5  # of one position of one vector of a tile, on the way in or out
 
@@ -59,6 +66,13 @@ def block_columns(isa: Isa) -> int:
 
 def pairs(isa: Isa) -> Dot:
     return Dot.VNNI_PAIRS if isa.has("vnni") else Dot.PAIRS
+
+
+def exact_quads(isa: Isa) -> Dot | None:
+    """The processor's own instruction for sums of four products, if it has one."""
+    if isa.has("vnni"):
+        return Dot.VNNI_QUADS
+    return Dot.SIGNED_QUADS if isa.has("dotprod") else None
 
 
 def sign_flip(dtype: np.dtype) -> int:
@@ -94,8 +108,8 @@ class Weights:
     def methods(self) -> Iterator[Method]:
         """The methods that suit the shapes. `is_exact` says whether one suits the values."""
         dots = [pairs(self.isa)]
-        if self.isa.has("vnni"):
-            dots = [Dot.VNNI_QUADS]
+        if quads := exact_quads(self.isa):
+            dots = [quads]
         elif self.isa.name in ("avx2", "avx512"):
             dots.append(Dot.QUADS)
         steps = tap_steps(self.geometry)
@@ -151,8 +165,8 @@ class Weights:
         return channel_table(origin, self.filter, self.isa).astype(np.int32)
 
     def depthwise_dot(self) -> Dot:
-        takes_quads = self.isa.has("vnni") and not np.any(self.quad_zero_points)
-        return Dot.VNNI_QUADS if takes_quads else pairs(self.isa)
+        quads = exact_quads(self.isa)
+        return quads if quads and not np.any(self.quad_zero_points) else pairs(self.isa)
 
     def _centred(self) -> np.ndarray:
         return np.asarray(self.operand.value, np.int16) - self.zero_points
@@ -174,12 +188,11 @@ class Weights:
 def cost(problem: Problem, method: Method, isa: Isa) -> float:
     filter, output, size = problem.filter, problem.output, method.tile_size
     vectors, steps = ceil_div(filter.filters, isa.lanes), filter.channels / method.dot.size
+    step = _NEON_PAIRS_STEP if (isa.name, method.dot) == ("neon", Dot.PAIRS) else _STEP[method.dot]
     if size == DIRECT:
-        return (
-            filter.h * filter.w * steps * vectors * max(problem.pixels * _STEP[method.dot], _FETCH)
-        )
+        return filter.h * filter.w * steps * vectors * max(problem.pixels * step, _FETCH)
     tiles = output.n * ceil_div(output.h, size) * ceil_div(output.w, size)
-    products = steps * vectors * max(tiles * _STEP[method.dot], _FETCH)
+    products = steps * vectors * max(tiles * step, _FETCH)
     transforms = _TRANSFORM * tiles * (ceil_div(filter.channels, 2 * isa.lanes) + vectors)
     return 1.1 * (size + 2) ** 2 * (products + transforms)
 
@@ -191,6 +204,7 @@ def pack_ahead(call: Call) -> tuple[Hashable, Any] | None:
     if filter.is_depthwise or weights.operand.size == 0:
         return None
     wants_tiles = filter.channels >= 32 and filter.channels * filter.filters < 512 * 512
+    wants_tiles &= exact_quads(weights.isa) != Dot.SIGNED_QUADS  # four times as dense as pairs
     ranked = sorted(weights.methods(), key=lambda m: (-m.tile_size, -m.dot.size))
     method = next(
         m for m in ranked if (wants_tiles or m.tile_size == DIRECT) and weights.is_exact(m)

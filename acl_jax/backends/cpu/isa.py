@@ -6,6 +6,7 @@ import ctypes
 import dataclasses
 import functools
 import os
+import platform
 
 from acl_jax.backends import native
 from acl_jax.errors import BackendError, ValidationError
@@ -38,16 +39,23 @@ def _cpu_has(feature: str) -> bool:
 
 
 @functools.cache
+def built() -> tuple[str, ...]:
+    """The instruction sets of this processor's architecture."""
+    return tuple(name for name in NAMES if (native.directory() / f"acl_cpu_{name}.so").exists())
+
+
+@functools.cache
 def supported() -> tuple[str, ...]:
-    built = (name for name in NAMES if (native.directory() / f"acl_cpu_{name}.so").exists())
-    return tuple(name for name in built if name == "portable" or _cpu_has(name))
+    return tuple(name for name in built() if name == "portable" or _cpu_has(name))
 
 
 def allowed() -> tuple[str, ...]:
     """The supported instruction sets up to `ACL_JAX_ISA`."""
-    cap = os.environ.get("ACL_JAX_ISA", "").strip().lower() or NAMES[-1]
-    if cap not in NAMES:
-        raise ValidationError(f"ACL_JAX_ISA must be one of {', '.join(NAMES)}; got {cap!r}")
+    cap = os.environ.get("ACL_JAX_ISA", "").strip().lower() or built()[-1]
+    if cap not in built():
+        raise ValidationError(
+            f"ACL_JAX_ISA must be one of {', '.join(built())} on {platform.machine()}; got {cap!r}"
+        )
     return tuple(name for name in supported() if NAMES.index(name) <= NAMES.index(cap))
 
 

@@ -18,7 +18,8 @@ _CHANNELS, _PIXELS, _SPARSE, _SHUFFLED, _TRANSPOSED = range(5)
 _LINE_BYTES = 8 << 10  # a tile's inputs and outputs; they stay in L1 beside the rows being read
 _ITEM_BYTES = 96 << 10  # read and written by one piece of work
 _PIXEL_BYTES = 16
-_SHUFFLED_VECTORS = (1, 2, 3, 4, 6, 9)  # of inputs, for one of outputs
+# How many vectors of inputs a vector of outputs may draw on; see kernels/cpu/simd/look_up.h.
+_SHUFFLED_VECTORS = {"neon": (1, 2, 3, 4), **dict.fromkeys(["avx2", "avx512"], (1, 2, 3, 4, 6, 9))}
 _TABLE_BYTES = 256 << 10  # a shuffle's tables are read for every row, and should stay in L2
 _LONGEST_AXIS = 2**24  # tables have a row for each output
 _MOST_TAPS = 2**16  # scratch holds all the columns of one output
@@ -113,10 +114,10 @@ def _shuffled_vectors(columns: Taps, channels: int, size: int, isa: Isa) -> int:
     """How many vectors of inputs hold the taps of a vector of outputs; zero rules shuffles out."""
     fits = 8 * columns.outputs * channels * columns.width <= _TABLE_BYTES
     fits = fits and columns.inputs * channels < 2**31
-    if not (fits and columns.count.all() and size == 4 and isa.vector_bytes >= 32):
+    if not (fits and columns.count.all() and size == 4 and isa.name in _SHUFFLED_VECTORS):
         return 0
     vectors = ceil_div(int(_element_spans(columns, channels, isa.lanes)[:, 1].max()), isa.lanes)
-    return next((size for size in _SHUFFLED_VECTORS if size >= vectors), 0)
+    return next((size for size in _SHUFFLED_VECTORS[isa.name] if size >= vectors), 0)
 
 
 def _shuffle_tables(
@@ -147,7 +148,7 @@ def _method(
         _TRANSPOSED: along_rows + transposed if vectors < 1 else math.inf,
     }
     if shuffled:
-        permutes = ceil_div(shuffled, 2) if isa.name == "avx512" else shuffled
+        permutes = shuffled if isa.name == "avx2" else ceil_div(shuffled, 2)
         each = 1 + shuffled + columns.width * (1 + permutes)
         per_row = math.ceil(columns.outputs * vectors) * each
         costs[_SHUFFLED] = along_rows + per_row / columns.outputs

@@ -1,7 +1,8 @@
-// The operations on narrow integers that quantized kernels need and the compiler cannot find.
+// The operations on narrow integers that quantized kernels need and the compiler cannot find. Each
+// instruction set defines them in a header of its own, and all give the same bits.
 #pragma once
 
-#include <algorithm>
+#include <iterator>
 
 #include "kernels/cpu/simd/vector.h"
 
@@ -12,183 +13,59 @@ using Shorts = Vector<std::int16_t, kVectorBytes>;
 using Words = Vector<std::uint32_t, kVectorBytes>;  // for sums that are meant to wrap
 
 // The ways to add a short dot product to each int32 lane; backends/cpu/int8_weights.py chooses.
-// A pair is two int16 values. A quad is four bytes: unsigned inputs and signed weights. Without
-// VNNI, two neighbouring products of a quad must fit int16 together.
-enum Dot : std::int64_t { kPairs, kQuads, kVnniPairs, kVnniQuads };
+// A pair is two int16 values. A quad is four bytes: signed weights, and inputs that are unsigned on
+// x86 and signed on Arm. With kQuads, two neighbouring products must fit int16 together.
+enum Dot : std::int64_t { kPairs, kQuads, kVnniPairs, kVnniQuads, kSignedQuads };
 
-constexpr bool takes_quads(Dot dot) { return dot == kQuads || dot == kVnniQuads; }
-
-#if defined(ACL_ISA_avx512) || defined(ACL_ISA_avx2)
-
-#if defined(ACL_ISA_avx512)
-#define ACL_X86(name) _mm512_##name
-#define ACL_VNNI(name) #name " %2, %1, %0"
-using Native = __m512i;
-constexpr Ints kTransposed = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-#else
-#define ACL_X86(name) _mm256_##name
-#define ACL_VNNI(name) "%{vex%} " #name " %2, %1, %0"
-using Native = __m256i;
-#endif
-
-// Older compilers come with assemblers that do not know AVX-VNNI.
-#if defined(ACL_ISA_avx512) || __GNUC__ >= 11 || __clang_major__ >= 12
-constexpr Dot kLastDot = kVnniQuads;
-#else
-constexpr Dot kLastDot = kQuads;
-#endif
-
-// GCC 12 warns about the undefined vectors inside its own intrinsics.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
-// The addition is assembly too, or the compiler would regroup it and run out of registers.
-template <Dot kDot>
-ACL_INLINE Ints dot_add(Ints sum, Ints x, Ints w) {
-  if constexpr (kDot == kVnniQuads) {
-    asm(ACL_VNNI(vpdpbusd) : "+v"(sum) : "v"(x), "v"(w));
-  } else if constexpr (kDot == kVnniPairs) {
-    asm(ACL_VNNI(vpdpwssd) : "+v"(sum) : "v"(x), "v"(w));
-  } else {
-    if (kDot == kQuads) {
-      x = Ints(ACL_X86(maddubs_epi16)(Native(x), Native(w))), w = splat<Ints>(0x10001);
-    }
-    Ints products;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(x), "v"(w));
-  }
-  return sum;
+constexpr bool takes_quads(Dot dot) {
+  return dot == kQuads || dot == kVnniQuads || dot == kSignedQuads;
 }
+
+// An instruction set lists the ones that it has in kDots. Its kPlainestQuads runs on every
+// processor that can multiply quads at all.
+template <Dot kDot>
+ACL_INLINE Ints dot_add(Ints sum, Ints x, Ints w);
 
 // `count` bytes, each in a lane of its own.
 template <bool kSigned = false>
-ACL_INLINE Ints load_as_ints(const void* source, std::int64_t count) {
-  const auto bytes = load_first<Vector<std::uint8_t, kLanes>>(source, count);
-  __m128i low = {};
-  std::memcpy(&low, &bytes, sizeof bytes);
-  if constexpr (kLanes == 8) low = _mm_cvtsi64_si128(std::int64_t(bytes));
-  return Ints(kSigned ? ACL_X86(cvtepi8_epi32)(low) : ACL_X86(cvtepu8_epi32)(low));
-}
+ACL_INLINE Ints load_as_ints(const void* source, std::int64_t count);
 
-ACL_INLINE Shorts as_shorts(Vector<std::uint8_t, kVectorBytes / 2> bytes) {
-  return Shorts(ACL_X86(cvtepu8_epi16)(Vector<long long, kVectorBytes / 2>(bytes)));
-}
+ACL_INLINE Shorts as_shorts(Vector<std::uint8_t, kVectorBytes / 2> bytes);
 
-// Ties go to even. The values must be below 2^31; those below -2^31 give the lowest int32.
-ACL_INLINE Ints round_to_ints(Floats x) { return Ints(ACL_X86(cvtps_epi32)(x)); }
+// Ties go to even. The values must be below 2^22; any below -2^22 give that or less.
+ACL_INLINE Ints round_to_ints(Floats x);
 
-// (a * b + 2^30) >> 31.
-ACL_INLINE Ints doubled_high_half(Ints a, Ints b) {
-  using Longs = Vector<std::uint64_t, kVectorBytes>;
-  const auto product = [](Longs x, Longs y) ACL_LAMBDA {
-    return Longs(ACL_X86(mul_epi32)(Native(x), Native(y))) + (1 << 30);
-  };
-  const Longs even = product(Longs(a), Longs(b)), odd = product(Longs(a) >> 32, Longs(b) >> 32);
-  return Ints((even >> 31 & 0xFFFFFFFF) | ((odd + odd) & 0xFFFFFFFF00000000));
-}
+// (a * b + 2^30) >> 31, where b is not negative.
+ACL_INLINE Ints doubled_high_half(Ints a, Ints b);
 
 // The lanes of four vectors plus `offset`, in order, clipped to [0, 255].
-ACL_INLINE Bytes narrow(const Ints* values, Shorts offset) {
-  const auto half = [&](int i) ACL_LAMBDA {
-    const Native packed = ACL_X86(packs_epi32)(Native(values[i]), Native(values[i + 1]));
-    return ACL_X86(adds_epi16)(packed, Native(offset));
-  };
-  const Native mixed = ACL_X86(packus_epi16)(half(0), half(2));
-#if defined(ACL_ISA_avx512)
-  return Bytes(_mm512_permutexvar_epi32(Native(kTransposed), mixed));
-#else
-  return Bytes(_mm256_permutevar8x32_epi32(mixed, Native(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
-#endif
-}
+ACL_INLINE Bytes narrow(const Ints* values, Shorts offset);
 
 // Lane i of the four `quads`, taken in order, gets byte i of each of the four `rows`.
-ACL_INLINE void interleave(const Bytes* rows, Ints* quads) {
-  Native mixed[4];
-  ACL_UNROLL
-  for (int i = 0; i < 4; ++i) {
-#if defined(ACL_ISA_avx512)
-    mixed[i] = _mm512_permutexvar_epi32(Native(kTransposed), Native(rows[i]));
-#else
-    mixed[i] = _mm256_permutevar8x32_epi32(Native(rows[i]), Native(Ints{0, 2, 4, 6, 1, 3, 5, 7}));
-#endif
-  }
-  const Native a = ACL_X86(unpacklo_epi8)(mixed[0], mixed[1]),
-               b = ACL_X86(unpacklo_epi8)(mixed[2], mixed[3]);
-  const Native c = ACL_X86(unpackhi_epi8)(mixed[0], mixed[1]),
-               d = ACL_X86(unpackhi_epi8)(mixed[2], mixed[3]);
-  quads[0] = Ints(ACL_X86(unpacklo_epi16)(a, b)), quads[1] = Ints(ACL_X86(unpackhi_epi16)(a, b));
-  quads[2] = Ints(ACL_X86(unpacklo_epi16)(c, d)), quads[3] = Ints(ACL_X86(unpackhi_epi16)(c, d));
-}
+ACL_INLINE void interleave(const Bytes* rows, Ints* quads);
 
 // table[x] in each lane, where each of the 16 `rows` of the table is repeated to fill a vector.
-ACL_INLINE Bytes look_up(const Bytes* rows, Bytes x) {
-  Bytes result = {};
-  ACL_UNROLL
-  for (int row = 0; row < 16; ++row, x -= 16) {
-    const Native lanes = ACL_X86(adds_epu8)(Native(x), Native(splat<Bytes>(0x70)));
-    result |= Bytes(ACL_X86(shuffle_epi8)(Native(rows[row]), lanes));
-  }
-  return result;
-}
+ACL_INLINE Bytes look_up(const Bytes* rows, Bytes x);
 
-#pragma GCC diagnostic pop
-#undef ACL_VNNI
-#undef ACL_X86
+}  // namespace acl
 
+#if defined(ACL_ISA_avx512) || defined(ACL_ISA_avx2)
+#include "kernels/cpu/simd/integer_x86.h"
+#elif defined(ACL_ISA_neon)
+#include "kernels/cpu/simd/integer_neon.h"
 #else
-
-constexpr Dot kLastDot = kPairs;
-
-template <Dot kDot>
-ACL_INLINE Ints dot_add(Ints sum, Ints x, Ints w) {
-  const auto low = [](Ints v) ACL_LAMBDA { return Ints(Words(v) << 16) >> 16; };
-  return Ints(Words(sum) + Words(low(x) * low(w)) + Words((x >> 16) * (w >> 16)));
-}
-
-template <bool kSigned = false>
-ACL_INLINE Ints load_as_ints(const void* source, std::int64_t count) {
-  using Lane = std::conditional_t<kSigned, std::int8_t, std::uint8_t>;
-  return __builtin_convertvector(load_first<Vector<Lane, kLanes>>(source, count), Ints);
-}
-
-ACL_INLINE Shorts as_shorts(Vector<std::uint8_t, kVectorBytes / 2> bytes) {
-  return __builtin_convertvector(bytes, Shorts);
-}
-
-// Right for values below 2^22; lower ones than its negative are raised to that.
-ACL_INLINE Ints round_to_ints(Floats x) {
-  const Floats lowest = splat<Floats>(-(1 << 22)), shifter = splat<Floats>(3 << 22);
-  return Ints((x < lowest ? lowest : x) + shifter) - Ints(shifter);
-}
-
-ACL_INLINE Ints doubled_high_half(Ints a, Ints b) {
-  for (int i = 0; i < kLanes; ++i) a[i] = (std::int64_t(a[i]) * b[i] + (1 << 30)) >> 31;
-  return a;
-}
-
-ACL_INLINE Bytes narrow(const Ints* values, Shorts offset) {
-  Bytes result;
-  for (int i = 0; i < kVectorBytes; ++i) {
-    result[i] =
-        std::clamp<int>(values[i / kLanes][i % kLanes], -offset[0], 255 - offset[0]) + offset[0];
-  }
-  return result;
-}
-
-ACL_INLINE void interleave(const Bytes* rows, Ints* quads) {
-  for (int i = 0; i < kVectorBytes; ++i) {
-    quads[i / kLanes][i % kLanes] =
-        rows[0][i] | rows[1][i] << 8 | rows[2][i] << 16 | std::uint32_t(rows[3][i]) << 24;
-  }
-}
-
-ACL_INLINE Bytes look_up(const Bytes* rows, Bytes x) {
-  for (int i = 0; i < kVectorBytes; ++i) x[i] = rows[x[i] >> 4][x[i] & 15];
-  return x;
-}
-
+#include "kernels/cpu/simd/integer_portable.h"
 #endif
+
+namespace acl {
+
+// Calls body with `dot`, which is one of kDots, as a compile-time constant.
+template <int kIndex = std::size(kDots) - 1, class Body>
+ACL_INLINE void with_dot(Dot dot, const Body& body) {
+  if constexpr (kIndex > 0) {
+    if (dot != kDots[kIndex]) return with_dot<kIndex - 1>(dot, body);
+  }
+  body(std::integral_constant<Dot, kDots[kIndex]>());
+}
 
 }  // namespace acl

@@ -6,6 +6,8 @@
 namespace acl {
 
 #if defined(__AVX2__)
+constexpr int kMostTableVectors = 9;
+
 // Lane i is entry `places[i]` of the vectors [kFirst, kSize), which are numbered from zero.
 template <int kFirst = 0, int kSize>
 ACL_INLINE Ints look_up(const Ints (&table)[kSize], Ints places) {
@@ -23,6 +25,25 @@ ACL_INLINE Ints look_up(const Ints (&table)[kSize], Ints places) {
     return found;
   }
 }
+#elif defined(ACL_ISA_neon)
+constexpr int kMostTableVectors = 4;
+
+template <int kSize>
+ACL_INLINE Ints look_up(const Ints (&table)[kSize], Ints places) {
+  const uint8x16_t bytes = uint8x16_t(uint32x4_t(places) * 0x04040404 + 0x03020100);
+  const auto row = [&](int i) ACL_LAMBDA { return uint8x16_t(table[i]); };
+  if constexpr (kSize == 1) {
+    return Ints(vqtbl1q_u8(row(0), bytes));
+  } else if constexpr (kSize == 2) {
+    return Ints(vqtbl2q_u8((uint8x16x2_t{{row(0), row(1)}}), bytes));
+  } else if constexpr (kSize == 3) {
+    return Ints(vqtbl3q_u8((uint8x16x3_t{{row(0), row(1), row(2)}}), bytes));
+  } else {
+    return Ints(vqtbl4q_u8((uint8x16x4_t{{row(0), row(1), row(2), row(3)}}), bytes));
+  }
+}
+#else
+constexpr int kMostTableVectors = 0;
 #endif
 
 }  // namespace acl

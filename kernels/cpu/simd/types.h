@@ -27,6 +27,23 @@ using LaneOf = std::decay_t<decltype(std::declval<V>()[0])>;
 template <class V>
 constexpr int kLanesOf = sizeof(V) / sizeof(LaneOf<V>);
 
+#if defined(ACL_ISA_neon)
+// GCC takes a memcpy of sixteen bytes for an integer, and may pass it through general registers.
+template <class V>
+struct __attribute__((packed, may_alias)) Unaligned {
+  V value;
+};
+
+template <class V>
+ACL_INLINE V load(const void* source) {
+  return static_cast<const Unaligned<V>*>(source)->value;
+}
+
+template <class V>
+ACL_INLINE void store(void* target, V value) {
+  static_cast<Unaligned<V>*>(target)->value = value;
+}
+#else
 template <class V>
 ACL_INLINE V load(const void* source) {
   V value;
@@ -38,6 +55,7 @@ template <class V>
 ACL_INLINE void store(void* target, V value) {
   std::memcpy(target, &value, sizeof value);
 }
+#endif
 
 template <class V>
 ACL_INLINE V splat(LaneOf<V> value) {

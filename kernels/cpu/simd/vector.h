@@ -6,6 +6,8 @@
 #include "kernels/cpu/simd/avx512.h"
 #elif defined(ACL_ISA_avx2)
 #include "kernels/cpu/simd/avx2.h"
+#elif defined(ACL_ISA_neon)
+#include "kernels/cpu/simd/neon.h"
 #else
 #include "kernels/cpu/simd/portable.h"
 #endif
@@ -14,6 +16,21 @@ namespace acl {
 
 constexpr int kLanes = kLanesOf<Floats>;
 using Ints = Vector<std::int32_t, kVectorBytes>;
+
+// Whether a multiplication can take one operand from any lane of a register. One load then serves
+// kLanes steps of a matrix product, where other processors broadcast from memory at each.
+#if defined(ACL_ISA_neon)
+constexpr bool kMultipliesByLane = true;
+#else
+constexpr bool kMultipliesByLane = false;
+#endif
+
+// Calls body with the number of each lane as a compile-time constant.
+template <int kLane = 0, class Body>
+ACL_INLINE void for_each_lane(const Body& body) {
+  body(std::integral_constant<int, kLane>());
+  if constexpr (kLane + 1 < kLanes) for_each_lane<kLane + 1>(body);
+}
 
 // The first `count` lanes, and zeros. Nothing past them is touched: XLA owns the buffers.
 template <class V>
@@ -35,6 +52,13 @@ template <class V>
 ACL_INLINE V max_keeping_nan(V a, V b) {
   const V larger = b > a ? b : a;
   return b != b ? b : larger;
+}
+
+// In this order, a NaN passes through.
+template <class V>
+ACL_INLINE V clamp_keeping_nan(V x, V low, V high) {
+  const V raised = low > x ? low : x;
+  return high < raised ? high : raised;
 }
 
 constexpr int exchanged_lane(int lane, int lanes, int block, bool second) {

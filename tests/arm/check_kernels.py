@@ -1,0 +1,226 @@
+"""Every NEON kernel against the portable one, with and without the dot product instructions.
+
+`make test-arm` runs this under tests/arm/plugin.py. Its name keeps it out of `make test`.
+"""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import acl_jax as acl
+from acl_jax.backends.cpu import int8_weights, isa
+from acl_jax.core.geometry import Geometry
+from acl_jax.ops.chain import convolve_chain
+from acl_jax.ops.normalize import normalize
+from acl_jax.ops.relayout import relayout
+from tests.arm.emulator import WITH_DOT, WITHOUT_DOT
+from tests.support import LAYOUTS, assert_close, assert_same, random, random_rois, to_layout
+
+CHANNELS = 1, 3, 6, 39  # every length of a last vector of floats, and several blocks
+CASES = {}
+
+
+def case(*kernels):
+    """Registers a generator of `(function, *arguments)`. Together they must run these kernels."""
+
+    def register(calls):
+        CASES[calls.__name__] = calls, set(kernels)
+
+    return register
+
+
+def given(function, **options):
+    return functools.partial(function, **options)
+
+
+def with_gradients(function):
+    def run(*args, backend):
+        value, pull_back = jax.vjp(given(function, backend=backend), *args)
+        return value, pull_back(random(value.shape, seed=7))
+
+    return run
+
+
+def with_derivatives(function):
+    def run(x, backend):
+        change = jax.jvp(given(function, backend=backend), [x], [random(x.shape, seed=8)])[1]
+        return change, with_gradients(function)(x, backend=backend)
+
+    return run
+
+
+def quantized(shape, dtype, zero_point=9, seed=0):
+    return acl.QTensor(random(shape, dtype, seed), acl.QuantizationInfo(1 / 64, zero_point, dtype))
+
+
+def images(dtype=np.float32):
+    for channels, layout in zip(CHANNELS, 2 * LAYOUTS[::-1], strict=True):
+        yield to_layout(random((2, 13, 21, channels), dtype), layout), layout
+
+
+@case("conv", "pack_panels", "conv_weight_adjoint")
+def dense():
+    for channels, filters in zip(CHANNELS, (8, 11, 33, 18), strict=True):
+        x, w = random((2, 9, 15, channels)), random((2, 3, channels, filters))
+        conv = given(acl.conv2d, stride=(2, 1), padding="SAME", activation="relu")
+        yield with_gradients(conv), x, w
+        yield given(conv, w=w, bias=random(filters), activation="gelu"), x
+
+
+@case("winograd", "pack_winograd")
+def winograd():
+    for shape, filters in ((1, 22, 23, 33), 34), ((1, 6, 6, 70), 64):
+        w = random((3, 3, shape[-1], filters))
+        yield given(acl.conv2d, w=w, padding="SAME", activation="relu"), random(shape)
+
+
+@case("depthwise", "depthwise_weight_adjoint")
+def depthwise():
+    for size, stride in (3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (2, 3):
+        conv = given(acl.depthwise_conv2d, stride=stride, padding="SAME")
+        yield with_gradients(conv), random((1, 6, 41, 4 + size)), random((size, size, 1, 4 + size))
+
+
+@case("chain")
+def chain():
+    weights = [random(s) for s in [(1, 1, 5, 18), 18, (3, 3, 1, 18), 18, (1, 1, 18, 7), 7]]
+    middle = Geometry(padding=((1, 1), (1, 1)), groups=18)
+    links = (Geometry(), acl.Activation("relu")), (middle, None), (Geometry(), None)
+    yield lambda x, backend: convolve_chain(x, None, weights, links, backend), random((2, 9, 11, 5))
+
+
+@case("int8_conv", "int8_pack", "int8_depthwise")
+def int8_layers():
+    result = acl.QuantizationInfo(0.1, -3)
+    for dtype in np.int8, np.uint8:
+        x = quantized((1, 7, 11, 44), dtype)
+        for w_dtype, zero_point in (np.int8, 0), (np.uint8, 101):
+            weights = given(quantized, dtype=w_dtype, zero_point=zero_point, seed=1)
+            for window in (1, 1), (2, 3):
+                yield given(acl.conv2d, padding="SAME"), x, weights((*window, 44, 21))
+            for size in 3, 5:
+                conv = given(acl.depthwise_conv2d, padding="SAME", out_quantization=result)
+                yield conv, x, weights((size, size, 1, 44))
+
+
+@case("int8_winograd")
+def int8_winograd():
+    """The planner would rather use the dot product instructions, so they are made to look dear."""
+    with pytest.MonkeyPatch.context() as patch:
+        for size in 2, 4:
+            patch.setattr(int8_weights, "cost", lambda _, m, __, size=size: m.tile_size != size)
+            conv = given(acl.conv2d, w=quantized((3, 3, 35, 19), np.int8, 0), padding="SAME")
+            yield conv, quantized((1, 9, 10, 35), np.uint8)
+
+
+@case("lookup")
+def lookup():
+    swish = given(acl.activation, activation="swish", out_quantization=acl.QuantizationInfo(0.02))
+    yield swish, quantized(4099, np.uint8)
+
+
+@case("gather", "pad_adjoint", "traced_space_batch")
+def movement():
+    widths = (0, 0), (2, 1), (3, 2), (0, 0)
+    for x, layout in images(np.uint8):
+        yield given(acl.pad, pad_width=widths, mode="reflect"), x
+        yield given(acl.space_to_batch, block_shape=(1, 3), layout=layout), x
+    yield with_gradients(given(acl.pad, pad_width=widths, mode="edge")), random((2, 5, 9, 3))
+    traced = given(acl.space_to_batch, output_shape=(6, 2, 3, 3))
+    yield traced, random((1, 4, 9, 3)), np.int32([2, 3])
+
+
+@case("transpose_images")
+def transposition():
+    for dtype in np.uint8, np.float16, np.float32:
+        yield given(relayout, to="NCHW"), random((2, 5, 7, 37), dtype)
+
+
+@case("max_pool", "max_pool_tangent", "max_pool_adjoint", "resample")
+def pooling():
+    pool = given(acl.pool2d, window=3, stride=2, padding="SAME")
+    for x, layout in images():
+        yield with_derivatives(given(pool, kind="max", layout=layout)), x
+        yield with_gradients(given(pool, kind="avg", layout=layout)), x
+    for x, layout in images(np.int8):
+        yield given(pool, kind="max", layout=layout), x
+        yield given(pool, kind="avg", layout=layout), x
+
+
+@case("resample")
+def resizing():
+    for dtype, size in (np.float32, (7, 45)), (np.uint8, (20, 30)), (np.int8, (9, 8)):
+        for x, layout in images(dtype):
+            yield given(acl.resize, size=size, layout=layout), x
+
+
+@case("roi_pool", "roi_pool_tangent", "roi_pool_adjoint", "roi_align", "roi_align_adjoint")
+def regions():
+    options = {"rois": random_rois(20, (2, 13, 21), 1, seed=0), "output_size": (3, 5)}
+    for x, layout in images():
+        yield with_derivatives(given(acl.roi_pool, layout=layout, **options)), x
+        yield with_gradients(given(acl.roi_align, layout=layout, **options)), x
+    for dtype in np.int8, np.uint8:
+        for x, layout in images(dtype):
+            x = acl.QTensor(x, acl.QuantizationInfo(0.5, 7, dtype))
+            yield given(acl.roi_pool, layout=layout, **options), x
+            yield given(acl.roi_align, layout=layout, **options), x
+
+
+@case("nms")
+def suppression():
+    corners = 20 * random((301, 2))
+    boxes = np.hstack([corners, corners + 9 + random((301, 2), seed=1)])
+    yield given(acl.nms, iou_threshold=0.3), boxes, random(301, seed=2)
+
+
+@case("normalize", "normalize_adjoint", "local_response_norm")
+def normalization():
+    for channels in CHANNELS:
+        vectors = (random(channels, seed=seed) for seed in range(3))
+        yield with_gradients(normalize), random((2, 5, 7, channels)), *vectors
+    for x, layout in images():
+        yield given(acl.local_response_norm, alpha=0.3, beta=0.6, layout=layout), x
+
+
+@pytest.fixture(params=[WITH_DOT, WITHOUT_DOT])
+def processor(request, machine):
+    machine.use(request.param)
+    return machine.processor
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_both_libraries_agree(name, processor):
+    calls, kernels = CASES[name]
+    processor.ran.clear()
+    for function, *args in calls():
+
+        def both(*args, function=function):
+            return [function(*args, backend=f"cpu:{name}") for name in ("neon", "portable")]
+
+        for got, want in zip(*map(jax.tree.leaves, jax.jit(both)(*args)), strict=True):
+            is_exact = name.startswith("int8") or got.dtype.kind != "f"
+            (assert_same if is_exact else assert_close)(got, want)
+    assert kernels <= processor.ran
+
+
+def test_the_cases_leave_no_kernel_out(processor):
+    covered = set().union(*(kernels for _, kernels in CASES.values()))
+    assert covered == processor.kernels == set(isa.kernel_names())
+
+
+def test_the_dot_product_is_used_where_the_processor_has_it(processor):
+    wanted = int8_weights.Dot.SIGNED_QUADS if processor.model == WITH_DOT else None
+    assert int8_weights.exact_quads(isa.load("neon")) == wanted
+
+
+def test_neon_is_the_default_and_the_environment_can_name_it(monkeypatch):
+    assert isa.resolve("") == "neon"
+    for cap in "neon", "portable":
+        monkeypatch.setenv("ACL_JAX_ISA", cap)
+        assert isa.resolve("") == cap
+    monkeypatch.setenv("ACL_JAX_ISA", "avx2")
+    with pytest.raises(acl.ValidationError, match="must be one of portable, neon on"):
+        isa.resolve("")

@@ -1,0 +1,85 @@
+"""Cross-compiles the NEON kernel library, and runs its kernels under qemu-user."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from tests.support import ROOT
+
+COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
+BUILD = Path(os.environ.get("ACL_JAX_TEST_ARM_BUILD", ROOT / "build" / "arm"))
+WITH_DOT, WITHOUT_DOT = "cortex-a76", "cortex-a53"
+
+
+def missing_tools():
+    """Why nothing can be emulated here, if so."""
+    missing = [tool for tool in (COMPILER, QEMU) if not shutil.which(tool)]
+    packages = "Debian's g++-aarch64-linux-gnu and qemu-user"
+    return f"no {' or '.join(missing)}; install {packages}" if missing else None
+
+
+def build():
+    """A build directory that is configured already keeps its compiler and flags."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    cmake = functools.partial(subprocess.run, check=True, env={**os.environ, "PATH": path})
+    if not (BUILD / "build.ninja").exists():
+        options = f"-DCMAKE_CXX_COMPILER={COMPILER}", f"-DPython_EXECUTABLE={sys.executable}"
+        cmake(["cmake", "-S", Path(__file__).parent, "-B", BUILD, "-G", "Ninja", *options])
+    cmake(["cmake", "--build", BUILD, "--target", "runner", "--parallel", str(os.cpu_count())])
+
+
+def _system_root():
+    """Where the cross compiler keeps the loader and the libraries."""
+    loader = [COMPILER, "-print-file-name=ld-linux-aarch64.so.1"]
+    return Path(subprocess.check_output(loader, text=True).strip()).resolve().parents[1]
+
+
+class Emulator:
+    """One emulated processor. `runner.cc` describes what is said to it."""
+
+    def __init__(self, model):
+        self.model, self.ran, self._lock = model, set(), threading.Lock()
+        self._start()
+
+    def _start(self):
+        program = BUILD / "runner", BUILD / "product" / "acl_cpu_neon.so"
+        self._process = subprocess.Popen(
+            [QEMU, "-cpu", self.model, "-L", _system_root(), *program],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        vector_bytes, registers, *self.features = self._process.stdout.readline().decode().split()
+        self.traits = int(vector_bytes), int(registers)
+        self.kernels = set(self._process.stdout.readline().decode().split())
+
+    def run(self, kernel, plan, buffers, results):
+        """`buffers` holds dense arrays or None; those that are also in `results` are written."""
+        blocks = list({id(array): array for array in buffers if array is not None}.values())
+        numbers = {id(array): number for number, array in enumerate(blocks)}
+        lists = [
+            np.frombuffer(kernel.encode(), np.uint8),
+            np.asarray(plan, np.int64),
+            np.int64([numbers.get(id(array), -1) for array in buffers]),
+            written := np.int64([any(block is r for r in results) for block in blocks]),
+            *(contents := [block.reshape(-1).view(np.uint8) for block in blocks]),
+        ]
+        with self._lock:
+            for values in lists:
+                self._process.stdin.write(np.int64(len(values)).tobytes() + values.tobytes())
+            self._process.stdin.flush()
+            for is_written, target in zip(written, contents, strict=True):
+                if is_written and self._process.stdout.readinto(target) != len(target):
+                    status = self.stop()
+                    self._start()
+                    raise RuntimeError(f"{kernel} ended with status {status} on {self.model}")
+            self.ran.add(kernel)
+
+    def stop(self):
+        self._process.communicate()
+        return self._process.returncode

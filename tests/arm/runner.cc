@@ -1,0 +1,119 @@
+// Runs an AArch64 kernel library for tests/arm/emulator.py, over standard input and output.
+//
+// It first prints two lines: the library's traits and the processor's, then the kernels' names.
+// Each request is a series of lists, and each list is an int64 count and that many values:
+//   the kernel's name; its plan; for each of its buffers, the number of a block or -1 for null;
+//   for each block, whether it is written; then the bytes of each block.
+// The answer is the bytes of the blocks that are written.
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "lowering/scheduler.h"
+
+extern "C" int acl_cpu_has(const char* feature);
+
+namespace {
+
+using acl::Index;
+
+constexpr int kThreads = 2;
+
+void require(bool condition, const char* complaint) {
+  if (condition) return;
+  std::fprintf(stderr, "runner: %s\n", complaint);
+  std::exit(1);
+}
+
+void receive(void* target, std::size_t bytes) {
+  if (std::fread(target, 1, bytes, stdin) != bytes) std::exit(0);
+}
+
+Index receive_count() {
+  Index count;
+  receive(&count, sizeof count);
+  return count;
+}
+
+template <class List>
+List receive_list() {
+  List list(receive_count(), 0);
+  receive(list.data(), list.size() * sizeof list[0]);
+  return list;
+}
+
+// Ends just before a page that cannot be touched, so that an access past its end is a crash.
+class Block {
+ public:
+  explicit Block(bool is_written) : is_written_(is_written), bytes_(receive_count()) {
+    const std::size_t page = sysconf(_SC_PAGESIZE), usable = (bytes_ / page + 1) * page;
+    mapped_ = usable + page;
+    base_ = mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(base_ != MAP_FAILED, "no memory for a buffer");
+    mprotect(base_, usable, PROT_READ | PROT_WRITE);
+    data_ = static_cast<char*>(base_) + usable - bytes_;
+    receive(data_, bytes_);
+    if (!is_written) mprotect(base_, usable, PROT_READ);
+  }
+  Block(const Block&) = delete;
+  ~Block() { munmap(base_, mapped_); }
+
+  void* data() const { return data_; }
+
+  void answer() const {
+    if (is_written_) std::fwrite(data_, 1, bytes_, stdout);
+  }
+
+ private:
+  bool is_written_;
+  std::size_t bytes_, mapped_;
+  void *base_, *data_;
+};
+
+void serve(const acl::Kernel* kernel) {
+  const auto name = receive_list<std::string>();
+  const auto plan = receive_list<std::vector<Index>>();
+  const auto numbers = receive_list<std::vector<Index>>();
+  std::deque<Block> blocks;
+  for (const Index is_written : receive_list<std::vector<Index>>()) blocks.emplace_back(is_written);
+  std::vector<void*> buffers;
+  for (const Index number : numbers) buffers.push_back(number < 0 ? nullptr : blocks[number].data());
+
+  while (kernel && name != kernel->name) kernel = kernel->next;
+  require(kernel, "no such kernel");
+  require(kernel->plan_bytes == plan.size() * sizeof(Index), "a plan of the wrong size");
+  std::vector<std::thread> helpers;
+  acl::Scheduler scheduler(buffers.data(), kThreads,
+                           [&](std::function<void()> task) { helpers.emplace_back(task); });
+  kernel->run(plan.data(), scheduler);
+  for (std::thread& helper : helpers) helper.join();
+  require(!scheduler.out_of_memory(), "no memory for scratch");
+  for (const Block& block : blocks) block.answer();
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  require(count == 2, "usage: runner LIBRARY");
+  void* library = dlopen(arguments[1], RTLD_NOW);
+  require(library, dlerror());
+  const auto trait = [&](const char* name) {
+    return reinterpret_cast<int (*)()>(dlsym(library, name))();
+  };
+  const auto* kernels = reinterpret_cast<const acl::Kernel* (*)()>(dlsym(library, "acl_kernels"))();
+  std::printf("%d %d", trait("acl_vector_bytes"), trait("acl_vector_registers"));
+  for (const char* feature : {"neon", "neon_dotprod"}) {
+    if (acl_cpu_has(feature)) std::printf(" %s", feature);
+  }
+  std::printf("\n");
+  for (const auto* kernel = kernels; kernel; kernel = kernel->next) std::printf("%s ", kernel->name);
+  std::printf("\n");
+  while (std::fflush(stdout) == 0) serve(kernels);
+}
