@@ -24,7 +24,7 @@ test-install: $(VENV)/test.installed
 # Cross-compiles the NEON kernels and runs them under qemu. Any file that tests values can be added.
 ARM_TESTS ?= tests/arm/check_kernels.py tests/test_int8_kernels.py
 test-arm: build
-	$(RUN) -m pytest -p tests.arm.plugin -rs -k 'not (portable or opencl or xla)' $(ARM_TESTS)
+	$(RUN) -m pytest -p tests.arm.plugin -rs $(ARM_TESTS)
 
 benchmarks: build $(VENV)/benchmarks.installed
 	$(RUN) -m benchmarks $(ONLY)

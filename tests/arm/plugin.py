@@ -18,6 +18,7 @@ from tests import support
 from tests.arm import emulator
 
 _NEON = isa.NAMES.index("neon")
+_BACKEND_FIXTURES = "backend", "cpu_backend", "engine", "family", "gpu", "isa", "native"
 _JUNK = 0xFB  # in results, so that what a kernel fails to write is noticed
 
 
@@ -111,6 +112,17 @@ def pytest_load_initial_conftests(early_config):
         return
     emulator.build()
     early_config.stash[_MACHINE] = Machine(_PATCH, early_config.known_args_namespace.arm_cpu)
+
+
+def pytest_collection_modifyitems(items):
+    """Leaves the other back ends' turns to `make test`."""
+
+    def is_ours(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        names = (parameters[name] for name in _BACKEND_FIXTURES if name in parameters)
+        return all(name.split()[0] in ("cpu", "cpu:neon") for name in names)
+
+    items[:] = filter(is_ours, items)
 
 
 def pytest_runtest_setup(item):
