@@ -39,6 +39,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         f"(default: {resnet.DEFAULT_WEIGHTS})",
     )
     parser.add_argument("--int8", action="store_true", help="also calibrate, and run in int8")
+    parser.add_argument("--backend", help="such as opencl; python -m acl_jax lists them")
+    parser.add_argument(
+        "--storage",
+        choices=["float32", "float16"],
+        default="float32",
+        help="of weights and intermediates on an OpenCL device",
+    )
     options = parser.parse_args(arguments)
     try:
         x = jax.device_put(photos.preprocess(photos.load(options.image)))
@@ -53,11 +60,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return model.apply(variables, images)
 
     plain = jax.jit(predict)
-    fast = jax.jit(acl.accelerate(predict))  # the only change
+    where = {"backend": options.backend, "storage": options.storage}
+    fast = jax.jit(acl.accelerate(predict, **where))  # the only change
     contenders = {"jax.jit": plain, "acl.accelerate": fast}
     if options.int8:
         calibration = acl.calibrate(predict, map(photos.preprocess, photos.for_calibration()))
-        fast = contenders["in int8"] = jax.jit(acl.accelerate(predict, calibration=calibration))
+        in_int8 = acl.accelerate(predict, calibration=calibration, **where)
+        fast = contenders["in int8"] = jax.jit(in_int8)
 
     print(acl.explain(fast, x), end="\n\n")
     logits, expected = np.asarray(fast(x))[0], np.asarray(plain(x))[0]
@@ -81,4 +90,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (acl.BackendError, acl.ValidationError) as error:
+        sys.exit(f"classify: {error}")

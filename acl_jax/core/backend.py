@@ -100,7 +100,8 @@ class Backend(abc.ABC):
     def merged(self, program: Program, device: str) -> list[Any]:
         """The steps that are left to XLA and the regions between them, in running order.
 
-        A region has `inputs` and `outputs` as a step does, and `run(keep, *arrays)`.
+        A region has `inputs` and `outputs` as a step does, and `run(keep, *arrays)`. For `explain`,
+        it also has `steps`, `launches` and `resident_bytes`.
         """
         raise NotImplementedError
 

@@ -13,13 +13,15 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from acl_jax.core.backend import Choice, backends, refusal, select
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.lowering import outline, planned
-from acl_jax.core.steps import opened
+from acl_jax.core.steps import REGION, opened
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
 from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Chain, Concatenation, Layer, has_layers
 from acl_jax.graph.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
+from acl_jax.graph.regions import is_operator
+from acl_jax.graph.survey import RegionRow, SplitRow, Survey
 from acl_jax.tensor.arguments import entry_point
 
 _FREE = ("reshape", "squeeze", "broadcast_in_dim", *IDENTITIES)
@@ -41,6 +43,7 @@ class LayerRow:
     scope: str
     note: str
     error: float | None = None  # of an int8 layer, as in `Calibration.errors`
+    regions: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,12 +57,14 @@ class XlaRow:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Print it. `layers` and `left` are its two tables."""
+    """Print it. Its tables are `layers` and `left`, and on `opencl`, `regions` and `splits`."""
 
     layers: tuple[LayerRow, ...]
     left: tuple[XlaRow, ...]
     packed_bytes: int
     repacked_bytes: int
+    regions: tuple[RegionRow, ...] = ()
+    splits: tuple[SplitRow, ...] = ()
 
     def __repr__(self) -> str:
         layers = [
@@ -68,6 +73,7 @@ class Report:
                 r.computes,
                 "x".join(map(str, r.shape)),
                 r.kernel,
+                ", ".join(map(str, r.regions)),
                 _percent(r.error),
                 r.scope,
                 r.note,
@@ -77,9 +83,20 @@ class Report:
         left = [
             (r.primitive, str(r.count), f"{r.elements:,}", r.scope, r.reason) for r in self.left
         ]
+        regions = [
+            (
+                str(r.number),
+                str(r.launches),
+                *map(_size, (r.uploaded_bytes, r.downloaded_bytes, r.resident_bytes)),
+            )
+            for r in self.regions
+        ]
+        splits = [(str(r.after), r.primitive, r.scope, r.reason) for r in self.splits]
+        header = "Layer", "Computes", "Result", "Kernel", "Region", "Error", "Scope", "Note"
         sections = [
-            _table(("Layer", "Computes", "Result", "Kernel", "Error", "Scope", "Note"), layers)
-            or "Nothing was replaced.",
+            _table(header, layers) or "Nothing was replaced.",
+            _table(("Region", "Launches", "Uploads", "Downloads", "Resident"), regions),
+            _table(("After region", "Split by", "Scope", "Why"), splits),
             _table(("Left in XLA", "Count", "Elements", "Largest in", "Why"), left)
             or "Nothing was left in XLA.",
         ]
@@ -91,7 +108,7 @@ class Report:
                 "call.\nFor inference, close over them instead, which also lets every batch norm "
                 "be folded:\n    acl.accelerate(lambda x: model.apply(variables, x))"
             )
-        return "\n\n".join(sections)
+        return "\n\n".join(filter(None, sections))
 
 
 @entry_point
@@ -106,14 +123,18 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     traced = settings.trace(args, kwargs)
     if not traced.has_fixed_shapes():
         raise ValidationError("the arguments have symbolic shapes; give fixed ones")
-    nodes = list(_working_nodes(settings.graph(traced)))
-    ours = [node for node in nodes if isinstance(node.op, Layer) or node.kind.startswith("acl_")]
+    graph, backend = settings.graph(traced), settings.choice()
+    nodes, survey = list(_working_nodes(graph)), Survey(graph, traced.jaxpr.in_avals, backend)
+    ours = list(filter(is_operator, nodes))
+    left = [n for n in nodes if not is_operator(n) and n.kind not in _FREE and survey.is_in_xla(n)]
     weights = {node.inputs[1] for node in ours if node.kind in ("conv", "dense")}
     return Report(
-        tuple(_layer_row(node, settings.choice()) for node in ours),
-        _xla_rows([node for node in nodes if node not in ours and node.kind not in _FREE]),
+        tuple(_layer_row(node, backend, survey.regions_of(node)) for node in ours),
+        _xla_rows(left, survey),
         packed_bytes=sum(w.dtype.itemsize * w.size for w in weights if w.known),
         repacked_bytes=sum(4 * w.size for w in weights if not w.known),
+        regions=tuple(survey.regions),
+        splits=tuple(survey.splits),
     )
 
 
@@ -134,19 +155,22 @@ def _working_nodes(graph: Graph) -> Iterator[Node]:
             yield node
 
 
-def _layer_row(node: Node, backend: Choice) -> LayerRow:
+def _layer_row(node: Node, backend: Choice, regions: tuple[int, ...]) -> LayerRow:
     if isinstance(node.op, Layer):
-        computes, calls = node.op.describe(), _calls(node, backend)
+        computes, choices = node.op.describe(), [_kernel(*call) for call in _calls(node, backend)]
+    elif node.kind == REGION:
+        request = node.op.params["request"]
+        computes = f"{request.operator or 'an accelerated function'}, called directly"
+        choices = [(repr(request.backend), "")]
     else:
         computes = f"{node.kind.removeprefix('acl_')}, called directly"
-        calls = [(node.op.params["invocation"], node.inputs)]
-    choices = [_kernel(*call) for call in calls]
+        choices = [_kernel(node.op.params["invocation"], node.inputs)]
     if isinstance(node.op, Concatenation):  # its layers have rows of their own
         choices = [("in place", "")]
     kernels = ", ".join(dict.fromkeys(kernel for kernel, _ in choices))
     notes = "; ".join(filter(None, dict.fromkeys([node.note, *(note for _, note in choices)])))
     scope, error = str(node.origin.scope), getattr(node.op, "error", None)
-    return LayerRow(node.name, computes, node.output.shape, kernels, scope, notes, error)
+    return LayerRow(node.name, computes, node.output.shape, kernels, scope, notes, error, regions)
 
 
 def _calls(node: Node, backend: Choice) -> list[tuple[Invocation, Sequence[Any]]]:
@@ -176,21 +200,22 @@ def _kernel(invocation: Invocation, types: Sequence[Any]) -> tuple[str, str]:
     if selection is None:
         return "xla", note
     words = [repr(Choice(selection.backend.name, selection.device))]
-    if selection.backend.name == "cpu":  # planning for a GPU would build its programs
+    if selection.backend.name == "cpu":
         calls = _equations(planned(selection, invocation, types))
         targets = [eqn.params["target_name"] for eqn in calls if "target_name" in eqn.params]
         words += [target.removeprefix("acl_cpu_") for target in targets[-1:]]
     return " ".join(words), note
 
 
-def _xla_rows(nodes: Sequence[Node]) -> tuple[XlaRow, ...]:
+def _xla_rows(nodes: Sequence[Node], survey: Survey) -> tuple[XlaRow, ...]:
     def elements(node: Node) -> int:
         values: list[Value] = [*node.inputs, *node.outputs]
         return max(value.size for value in values)
 
     groups = collections.defaultdict(list)
     for node in nodes:
-        groups[node.kind, node.note or _REASONS.get(node.kind, "no kernel for it")].append(node)
+        reason = node.note or survey.reason(node) or _REASONS.get(node.kind, "no kernel for it")
+        groups[node.kind, reason].append(node)
     rows = [
         XlaRow(
             *key, len(found), sum(map(elements, found)), str(max(found, key=elements).origin.scope)
@@ -212,4 +237,6 @@ def _percent(error: float | None) -> str:
 
 
 def _size(count: int) -> str:
+    if count < 100:
+        return f"{count} B"
     return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"

@@ -32,6 +32,14 @@ class Region:
     inputs: Sequence[Variable]
     outputs: Sequence[Variable]
 
+    @property
+    def launches(self) -> int:
+        return len(self.job.launches)
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(table.nbytes for table in self.job.tables)
+
     def run(self, keep: Keep, *arrays: Any) -> list[jax.Array]:
         results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.outputs]
         return self.backend.emit(self.device, self.job, arrays, results, keep)

@@ -1,4 +1,4 @@
-"""Deals steps out to stages that take turns: XLA has the even ones, and the odd ones are regions."""
+"""Deals steps out to stages that take turns: even ones are XLA's, and odd ones are regions."""
 
 from __future__ import annotations
 
