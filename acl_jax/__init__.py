@@ -8,6 +8,7 @@ from acl_jax.graph.accelerate import accelerate
 from acl_jax.graph.explain import explain
 from acl_jax.graph.int8.calibrate import calibrate
 from acl_jax.graph.int8.calibration import Calibration
+from acl_jax.graph.tune import tune
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.boxes import all_anchors, box_transform
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
@@ -78,6 +79,7 @@ __all__ = [
     "space_to_batch",
     "space_to_depth",
     "sub_tensor",
+    "tune",
     "use_backend",
     "validate",
 ]

@@ -58,7 +58,7 @@ def test_a_tile_in_8_bits(gpu, choosing, splits):
         check_layer(gpu, seed, (2, 7, 6, 20), (3, 3, 20, 36), Geometry(padding=SAME))
 
 
-@pytest.mark.parametrize(("rows", "stride"), [("1", 1), ("7", 1), ("4", 2)])
-def test_depthwise_bands(gpu, choosing, rows, stride):
-    geometry = Geometry((stride, 3), SAME, (1, 2), groups=8)
-    check(gpu, choosing, (2, 19, 9, 8), (3, 3, 1, 8), geometry, rows=rows)
+@pytest.mark.parametrize(("patch", "stride"), [("(4, 2)", 1), ("(2, 2)", 2)])
+def test_depthwise_patches(gpu, choosing, patch, stride):
+    geometry = Geometry((stride, stride), SAME, groups=8)
+    check(gpu, choosing, (2, 19, 9, 8), (3, 3, 1, 8), geometry, patch=patch)

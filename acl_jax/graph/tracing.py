@@ -16,7 +16,7 @@ from acl_jax.graph.ir import Graph
 from acl_jax.graph.reading import read
 
 
-class _Arrays:
+class Arrays:
     """A pytree's arrays, apart from the rest of it."""
 
     def __init__(self, tree: Any) -> None:
@@ -70,7 +70,7 @@ class Traced:
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-    given, returned = _Arrays((args, kwargs)), list[_Arrays]()
+    given, returned = Arrays((args, kwargs)), list[Arrays]()
 
     def flat(*arrays: Any) -> list[Any]:
         own_args, own_kwargs = arguments = given.rebuilt(arrays)
@@ -81,7 +81,7 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
             for index, (variable, old) in enumerate(before)
             if variable.get_raw_value() is not old
         }
-        returned.append(_Arrays((result, updates)))
+        returned.append(Arrays((result, updates)))
         outputs, returned[0].arrays = returned[0].arrays, []
         return outputs
 

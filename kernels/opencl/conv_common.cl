@@ -32,8 +32,8 @@ typedef struct {
   Image x, y, residual;
   Walk down, across;
   Divisor y_width, y_height, channels, window_width;
-  long pixels, depth, filters, columns;  // `filters` and `channels` are those of one group
-  Divisor column_tiles, groups, row_tiles;
+  long pixels, depth, filters, columns;     // `filters` and `channels` are those of one group
+  Divisor column_tiles, groups, row_tiles;  // how many there are, fastest first
   long splits, split_depth;  // with several splits, each sums a part of the depth into `partial`
   long has_bias, has_residual, stage, zero_point;
   Encoding x_encoding, w_encoding, residual_encoding;
@@ -172,11 +172,15 @@ typedef struct {
   value_t bias[4], residual[4];
 } Addends;
 
+static inline void read_residual_at(Addends* addends, Position at, index_t count, CONV_PARAMETERS) {
+  const index_t offset = offset_of(plan.residual, at.n, at.y, at.x, 0) + at.c;
+  read_residual(addends->residual, residual + offset, plan.has_residual ? count : 0);
+}
+
 static inline Addends addends_at(Position at, index_t count, CONV_PARAMETERS) {
   Addends addends;
   read_bias(addends.bias, bias + at.c, plan.has_bias ? count : 0);
-  read_residual(addends.residual, residual + offset_of(plan.residual, at.n, at.y, at.x, at.c),
-                plan.has_residual ? count : 0);
+  read_residual_at(&addends, at, count, CONV_ARGUMENTS);
   return addends;
 }
 
@@ -193,7 +197,7 @@ static inline void store_results(const value_t* sums, Addends addends, Position 
     results[i] = NARROW(Y)(activated(sums[i] + addends.bias[i] + addends.residual[i], plan));
 #endif
   }
-  __global STORED(Y)* to = y + offset_of(plan.y, at.n, at.y, at.x, at.c);
+  __global STORED(Y)* to = y + offset_of(plan.y, at.n, at.y, at.x, 0) + at.c;
 #if Y_QUADS
   QUAD(Y) quad;
   quad.x = results[0], quad.y = results[1], quad.z = results[2], quad.w = results[3];

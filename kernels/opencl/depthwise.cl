@@ -1,65 +1,83 @@
-// Each item computes four channels of ROWS pixels, one above the other, so that the rows that
-// their windows share are read once. That takes a WINDOW and a vertical STRIDE that are known
-// here; with WINDOW 0, ROWS is 1 and any geometry will do.
+// Each item computes four channels of a patch of ROWS by COLUMNS pixels, so that what their windows
+// share is read once. That takes a square WINDOW and a STRIDE that are known here; with WINDOW 0,
+// the patch is one pixel and any geometry will do.
+//
+// The plan's three counts of tiles are those of quads, of patches across and of patches down.
 #include "conv_common.cl"
 
+static inline void read_pixel(value_t* to, __global const STORED(X) * x, Position at, index_t count,
+                              ConvPlan plan) {
+  const bool inside = (unsigned_index_t)at.y < (unsigned_index_t)plan.x.h &&
+                      (unsigned_index_t)at.x < (unsigned_index_t)plan.x.w;
+  read_x(to, x + (offset_of(plan.x, at.n, at.y, at.x, 0) + at.c), inside ? count : 0, plan);
+}
+
+static inline void add_products(value_t* sums, const value_t* inputs, const value_t* weights) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] = multiply_add(inputs[i], weights[i], sums[i]);
+}
+
 #if WINDOW
-#define TAPS_AT_ONCE WINDOW
-#define WIDTH WINDOW
-#define HEIGHT WINDOW
+static inline void sum_windows(value_t sums[COLUMNS][ROWS][4], Position corner, index_t count,
+                               CONV_PARAMETERS) {
+#pragma unroll
+  for (int across = 0; across < (COLUMNS - 1) * STRIDE + WINDOW; ++across) {
+    value_t inputs[(ROWS - 1) * STRIDE + WINDOW][4];
+#pragma unroll
+    for (int down = 0; down < (ROWS - 1) * STRIDE + WINDOW; ++down) {
+      const Position at = {corner.n, corner.y + down, corner.x + across, corner.c};
+      read_pixel(inputs[down], x, at, count, plan);
+    }
+#pragma unroll
+    for (int i = 0; i < COLUMNS * WINDOW; ++i) {
+      const int column = i / WINDOW, tap_y = i % WINDOW, tap_x = across - column * STRIDE;
+      if (tap_x < 0 || tap_x >= WINDOW) continue;
+      value_t weights[4];
+      read_w(weights, tap_y * WINDOW + tap_x, corner.c, count, CONV_ARGUMENTS);
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row)
+        add_products(sums[column][row], inputs[row * STRIDE + tap_y], weights);
+    }
+  }
+}
 #else
-#define TAPS_AT_ONCE 1
-#define WIDTH (index_t) plan.window_width.value
-#define HEIGHT divide(plan.depth, plan.window_width)
+static inline void sum_windows(value_t sums[1][1][4], Position corner, index_t count,
+                               CONV_PARAMETERS) {
+#pragma unroll 4
+  for (index_t tap = 0; tap < (index_t)plan.depth; ++tap) {
+    Position at = corner;
+    index_t tap_y = tap;
+    at.x += take(&tap_y, plan.window_width) * (index_t)plan.across.dilation;
+    at.y += tap_y * (index_t)plan.down.dilation;
+    value_t inputs[4], weights[4];
+    read_pixel(inputs, x, at, count, plan);
+    read_w(weights, tap, corner.c, count, CONV_ARGUMENTS);
+    add_products(sums[0][0], inputs, weights);
+  }
+}
 #endif
-#define INPUT_ROWS ((ROWS - 1) * STRIDE + TAPS_AT_ONCE)
 
 __kernel void depthwise(CONV_PARAMETERS) {
   index_t item = get_global_id(0);
-  Position at;
-  at.c = 4 * take(&item, plan.column_tiles), at.x = take(&item, plan.y_width);
-  at.y = ROWS * take(&item, plan.row_tiles), at.n = item;
-  if (at.n >= plan.y.n) return;
-  const index_t count = Y_QUADS ? 4 : (index_t)plan.columns - at.c;
-  const index_t top = (index_t)plan.down.first + at.y * (index_t)plan.down.stride;
-  const index_t left = (index_t)plan.across.first + at.x * (index_t)plan.across.stride;
+  Position first;
+  first.c = 4 * take(&item, plan.column_tiles), first.x = COLUMNS * take(&item, plan.groups);
+  first.y = ROWS * take(&item, plan.row_tiles), first.n = item;
+  if (first.n >= (index_t)plan.y.n) return;
+  const index_t count = Y_QUADS ? 4 : (index_t)plan.columns - first.c;
+  Position corner = first;
+  corner.y = (index_t)plan.down.first + first.y * (index_t)plan.down.stride;
+  corner.x = (index_t)plan.across.first + first.x * (index_t)plan.across.stride;
 
-  value_t sums[ROWS][4];
+  Addends addends = addends_at(first, count, CONV_ARGUMENTS);
+  value_t sums[COLUMNS][ROWS][4];
 #pragma unroll
-  for (int i = 0; i < 4 * ROWS; ++i) sums[i / 4][i % 4] = 0;
-  for (index_t tap_y = 0; tap_y < HEIGHT; tap_y += TAPS_AT_ONCE) {
-#if WINDOW == 3
+  for (int i = 0; i < COLUMNS * ROWS * 4; ++i) sums[i / (4 * ROWS)][i / 4 % ROWS][i % 4] = 0;
+  sum_windows(sums, corner, count, CONV_ARGUMENTS);
 #pragma unroll
-#else
-#pragma unroll 1
-#endif
-    for (index_t tap_x = 0; tap_x < WIDTH; ++tap_x) {
-      const index_t column = left + tap_x * (index_t)plan.across.dilation;
-      value_t inputs[INPUT_ROWS][4];
-#pragma unroll
-      for (int i = 0; i < INPUT_ROWS; ++i) {
-        const index_t row = top + tap_y * (index_t)plan.down.dilation + i;
-        const bool inside = (unsigned_index_t)row < (unsigned_index_t)plan.x.h &&
-                            (unsigned_index_t)column < (unsigned_index_t)plan.x.w;
-        read_x(inputs[i], x + offset_of(plan.x, at.n, row, column, 0) + at.c, inside ? count : 0,
-               plan);
-      }
-#pragma unroll
-      for (int k = 0; k < TAPS_AT_ONCE; ++k) {
-        value_t weights[4];
-        read_w(weights, (tap_y + k) * WIDTH + tap_x, at.c, count, CONV_ARGUMENTS);
-#pragma unroll
-        for (int i = 0; i < 4 * ROWS; ++i) {
-          const int row = i / 4, lane = i % 4;
-          sums[row][lane] =
-              multiply_add(inputs[row * STRIDE + k][lane], weights[lane], sums[row][lane]);
-        }
-      }
-    }
-  }
-#pragma unroll
-  for (int row = 0; row < ROWS; ++row, ++at.y) {
-    if (at.y >= plan.y.h) break;
-    store_results(sums[row], addends_at(at, count, CONV_ARGUMENTS), at, count, CONV_ARGUMENTS);
+  for (int i = 0; i < COLUMNS * ROWS; ++i) {
+    const Position at = {first.n, first.y + i / COLUMNS, first.x + i % COLUMNS, first.c};
+    if (at.y >= (index_t)plan.y.h || at.x >= (index_t)plan.y.w) continue;
+    if (i > 0 && plan.has_residual) read_residual_at(&addends, at, count, CONV_ARGUMENTS);
+    store_results(sums[i % COLUMNS][i / COLUMNS], addends, at, count, CONV_ARGUMENTS);
   }
 }

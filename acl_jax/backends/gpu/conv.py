@@ -14,7 +14,7 @@ import numpy as np
 from acl_jax.backends.convolution import Filter, Phase, phases
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.conv_ending import Ending, float_ending, quantized_ending
-from acl_jax.backends.gpu.conv_tiles import Product, choose_cut
+from acl_jax.backends.gpu.conv_tiles import Product, choose_cut, depthwise_patches
 from acl_jax.backends.gpu.job import Buffer, Launch
 from acl_jax.backends.gpu.program import Program, divisor, largest_buffer, program
 from acl_jax.backends.gpu.target import Target
@@ -121,11 +121,10 @@ class _Part(NamedTuple):
         source: Program,
         kernel: str,
         items: int,
-        tiles: tuple[int, int],
+        tiles: tuple[int, int, int],
         splits: tuple[int, int] = (1, 0),
         partial: Buffer | None = None,
     ) -> Launch:
-        """`tiles` counts them across the columns and down the rows."""
         (x, _, bias, residual), result = self.call.operands[:4], self.call.result
         filter, columns, walks = self.filter, self.ending.columns, (self.down, self.across)
         lengths = self.across.outputs, self.down.outputs, filter.channels, max(filter.w, 1)
@@ -134,7 +133,7 @@ class _Part(NamedTuple):
             "walks": [(axis.first_input, axis.stride, axis.dilation) for axis in walks],
             "lengths": list(map(divisor, lengths)),
             "sizes": [self.product.rows, filter.depth, filter.filters, result.shape[-1]],
-            "tiles": list(map(divisor, (tiles[0], filter.groups, tiles[1]))),
+            "tiles": list(map(divisor, tiles)),
             "splits": splits,
             "has": [bias is not None, residual is not None],
             "ending": self.ending.fields,
@@ -199,25 +198,29 @@ def _product(part: _Part, target: Target) -> list[Launch]:
         product.rows * product.groups * ceil_div(product.columns, 4),
     )
     partial = Buffer(16 * quads * splits[0]) if splits[0] > 1 else None
-    tiles = ceil_div(product.columns, tile.columns), ceil_div(product.rows, tile.rows)
+    tiles = (
+        ceil_div(product.columns, tile.columns),
+        product.groups,
+        ceil_div(product.rows, tile.rows),
+    )
     items = tile.count(product) * splits[0] * tile.items
     multiply = part.launch(source, file, items, tiles, splits, partial)
     launches = [multiply.replace(group=tile.items) if tile.slice else multiply]
     if partial:
-        tiles = ceil_div(product.columns, 4), product.rows
+        tiles = ceil_div(product.columns, 4), product.groups, product.rows
         launches.append(part.launch(source, "add_splits", quads, tiles, splits, partial))
     return launches
 
 
 def _depthwise(part: _Part, target: Target) -> list[Launch]:
-    filter, down, channels = part.filter, part.down, part.filter.groups
-    window, stride, rows = 0, 1, 1
-    quads = ceil_div(channels, 4)
-    columns = part.x.n * part.across.outputs * quads
-    if filter.h == filter.w in (3, 5, 7) and down.stride <= 2 and down.dilation == 1:
-        window, stride = filter.h, down.stride
-        is_small = columns * down.outputs < 2048 * target.units and not target.is_cpu
-        rows = target.choose("rows", (2, 1, 4, 7) if is_small or stride > 1 else (4, 2, 7, 1))
-    source = part.program("depthwise", channels, channels, WINDOW=window, STRIDE=stride, ROWS=rows)
-    bands = ceil_div(down.outputs, rows)
-    return [part.launch(source, "depthwise", columns * bands, (quads, bands))]
+    filter, down, across, channels = part.filter, part.down, part.across, part.filter.groups
+    quads, macros = ceil_div(channels, 4), {"WINDOW": 0, "STRIDE": 1}
+    rows = columns = 1
+    steps = {(axis.stride, axis.dilation) for axis in (down, across)}
+    if filter.h == filter.w in (3, 5, 7) and steps in ({(1, 1)}, {(2, 1)}):
+        macros = {"WINDOW": filter.h, "STRIDE": down.stride}
+        patches = depthwise_patches(filter.h, down.stride, part.product.rows * quads, target)
+        rows, columns = target.choose("patch", patches)
+    source = part.program("depthwise", channels, channels, ROWS=rows, COLUMNS=columns, **macros)
+    tiles = quads, ceil_div(across.outputs, columns), ceil_div(down.outputs, rows)
+    return [part.launch(source, "depthwise", part.x.n * math.prod(tiles), tiles)]

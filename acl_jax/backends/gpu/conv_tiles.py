@@ -1,7 +1,8 @@
-"""Chooses how a convolution's matrix product is cut up among work-groups and items."""
+"""Chooses how a convolution is cut up among work-groups and items."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from acl_jax.backends.gpu.target import Target
@@ -56,30 +57,25 @@ class Cut(NamedTuple):
         return f"{self.tile}" + f" split {self.splits}" * (self.splits > 1)
 
 
-# With the share of the multiply-add limit that each reaches on a large product.
+# With the share of the multiply-add limit that each reaches on a long product, on an H200.
 TILES = {
-    Tile(128, 128, 8, 8, 16): 0.7,
-    Tile(128, 128, 8, 8, 8): 0.7,
-    Tile(128, 64, 8, 8, 16): 0.7,
-    Tile(128, 64, 8, 8, 8): 0.7,
-    Tile(64, 128, 8, 8, 16): 0.7,
-    Tile(64, 128, 8, 8, 8): 0.7,
-    Tile(64, 64, 8, 8, 8): 0.6,
-    Tile(128, 64, 8, 4, 16): 0.6,
-    Tile(64, 64, 8, 4, 16): 0.6,
-    Tile(128, 32, 8, 4, 16): 0.5,
-    Tile(64, 64, 4, 4, 16): 0.45,
-    Tile(64, 32, 4, 4, 16): 0.4,
-    Tile(32, 64, 4, 4, 16): 0.4,
-    Tile(32, 32, 4, 4, 16): 0.35,
-    Tile(32, 32, 4, 4, 32): 0.35,
-    Tile(4, 16, 4, 16): 0.2,
+    Tile(64, 128, 8, 8, 16): 0.66,
+    Tile(128, 128, 8, 8, 16): 0.64,
+    Tile(64, 64, 8, 4, 16): 0.64,
+    Tile(128, 64, 8, 8, 8): 0.63,
+    Tile(128, 32, 8, 4, 16): 0.53,
+    Tile(32, 64, 4, 4, 16): 0.5,
+    Tile(32, 32, 4, 4, 16): 0.44,
+    Tile(32, 32, 4, 4, 32): 0.4,
     Tile(4, 8, 4, 8): 0.2,
-    Tile(4, 4, 4, 4): 0.15,
+    Tile(4, 16, 4, 16): 0.16,
+    Tile(4, 4, 4, 4): 0.16,
 }
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _SHORTEST_SPLIT = 32
 _PARTIAL_SUMS = 1 << 24
+_LANES, _REGISTERS = 128, 1 << 16  # of a compute unit
+_LATENCY, _LAUNCH = 540, 10_000  # cycles
 
 
 def choose_cut(product: Product, target: Target) -> Cut:
@@ -97,22 +93,45 @@ def choose_cut(product: Product, target: Target) -> Cut:
 
 def _rank(cut: Cut, product: Product, target: Target) -> tuple[bool, float]:
     if target.is_cpu:  # one program for most shapes, since building takes longer than running
-        return cut != Cut(Tile(4, 8, 4, 8), 1), cycles(cut, product, target)
-    return bool(cut.tile.slice) and not target.has_fast_local, cycles(cut, product, target)
+        return cut != Cut(Tile(4, 8, 4, 8), 1), _cycles(cut, product, target)
+    return bool(cut.tile.slice) and not target.has_fast_local, _cycles(cut, product, target)
 
 
-def cycles(cut: Cut, product: Product, target: Target) -> float:
+def _cycles(cut: Cut, product: Product, target: Target) -> float:
+    """An estimate, fitted on an H200 to the layers of ResNet-50 and MobileNetV2."""
     tile, depth = cut.tile, cut.split_depth(product)
-    tiles = tile.count(product) * cut.splits
-    per_unit = ceil_div(tiles * tile.items, target.units * max(tile.items, 32)) * max(
-        tile.items, 32
-    )
-    each = tile.item_rows * tile.item_columns * (depth + 24)
-    busy = per_unit * each / (128 * TILES[tile])
-    waiting = depth / (tile.slice or 4) * 500
-    adding = 0.0
-    if cut.splits > 1:
-        adding = (
-            5000 + cut.splits * product.rows * product.columns * product.groups / target.units / 2
-        )
-    return max(busy, waiting) + adding
+    items, sums, step = max(tile.items, 32), tile.item_rows * tile.item_columns, tile.slice or 4
+    per_unit = ceil_div(tile.count(product) * cut.splits * tile.items, target.units * items)
+    at_once = min(32, _REGISTERS // ((48 + 8 * sums // 5) * items))
+
+    def wave(groups: int) -> float:
+        busy = groups * items * sums * (depth + 5) / (_LANES * TILES[tile])
+        return math.hypot(busy, (depth / step + 10) * (_LATENCY + step * sums / 5)) * (groups > 0)
+
+    partial_sums = cut.splits * product.rows * product.columns * product.groups
+    adding = _LAUNCH + partial_sums / (6 * target.units) if cut.splits > 1 else 0
+    return per_unit // at_once * wave(at_once) + wave(per_unit % at_once) + adding
+
+
+def depthwise_patches(
+    window: int, stride: int, quads: int, target: Target
+) -> list[tuple[int, int]]:
+    """The rows and columns that an item may have, best first. `quads` counts the results."""
+    patches = [
+        (4, 2),
+        (4, 1),
+        (2, 2),
+        (2, 1),
+        (7, 1),
+        (7, 2),
+        (1, 1),
+        (2, 4),
+        (4, 4),
+        (1, 2),
+        (8, 1),
+        (3, 2),
+    ]
+    best = (4, 2)
+    if target.is_cpu or stride > 1 or quads < 4096 * target.units:
+        best = (2, 1)
+    return sorted(patches, key=lambda patch: patch != best)
