@@ -1,5 +1,6 @@
 """Sets up JAX, and runs every test that takes `backend` on each back end and instruction set."""
 
+import contextlib
 import os
 import tempfile
 
@@ -31,11 +32,6 @@ ON_CUDA = jax.default_backend() == "gpu"
 GPU = "cuda" if ON_CUDA else "opencl"
 ISAS = [device.backend for device in acl.devices() if device.backend.startswith("cpu:")]
 BACKENDS, FAMILIES = [*ISAS, GPU, "xla"], ["cpu", GPU, "xla"]
-
-
-def everywhere(function, *args):
-    """`function(*args, backend=...)` on each instruction set and then `xla`, as one program."""
-    return jax.jit(lambda *a: [function(*a, backend=name) for name in (*ISAS, "xla")])(*args)
 
 
 def require(backend):
@@ -93,6 +89,17 @@ def family(request):
 def gpu(request):
     """The back end that runs the kernels in kernels/opencl."""
     return require(request.param)
+
+
+@pytest.fixture(params=[GPU])
+def everywhere(request):
+    """Runs `function(*args, backend=...)` on each back end, with `xla` last, as one program."""
+    names = [] if ON_CUDA else [*ISAS]
+    with contextlib.suppress(pytest.skip.Exception):
+        names.append(require(request.param))
+    return lambda function, *args: jax.jit(
+        lambda *a: [function(*a, backend=name) for name in (*names, "xla")]
+    )(*args)
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import acl_jax as acl
 from tests import vectors
-from tests.conftest import everywhere
 from tests.contract import Contract, Example
 from tests.support import (
     LAYOUTS,
@@ -39,11 +38,9 @@ def _arguments(case):
 
 
 @vectors.cases("pooling")
-def test_acl_vectors(case, cpu_backend):
+def test_acl_vectors(case, backend):
     options = {**_arguments(case), "out_quantization": case.quantization("output")}
-    case.check(
-        jax.jit(lambda x: acl.pool2d(x, **options, backend=cpu_backend))(case.tensor("input"))
-    )
+    case.check(jax.jit(lambda x: acl.pool2d(x, **options, backend=backend))(case.tensor("input")))
 
 
 @vectors.verdicts("pooling")
@@ -100,7 +97,7 @@ def configurations(draw):
 
 @settings(max_examples=25)
 @given(configurations(), st.sampled_from(["max", "avg", "l2"]), st.booleans(), layouts, seeds)
-def test_floats_match_numpy(configuration, kind, exclude_padding, layout, seed):
+def test_floats_match_numpy(everywhere, configuration, kind, exclude_padding, layout, seed):
     shape, geometry = configuration
     x, options = random(shape, seed=seed), {"exclude_padding": exclude_padding, **geometry}
     x.flat[seed % x.size] = np.nan
@@ -112,7 +109,7 @@ def test_floats_match_numpy(configuration, kind, exclude_padding, layout, seed):
 
 @settings(max_examples=15)
 @given(configurations(), st.sampled_from(["int8", "uint8", "int16", "uint16", "int32"]), layouts)
-def test_integers_are_exact(configuration, dtype, layout):
+def test_integers_are_exact(everywhere, configuration, dtype, layout):
     shape, geometry = configuration
     x, exclude_padding = random(shape, np.dtype(dtype)), shape[3] % 2 == 0
     mean = pooled(x, "avg", exclude_padding, **geometry)
@@ -130,7 +127,7 @@ def test_integers_are_exact(configuration, dtype, layout):
 
 @given(configurations(), st.sampled_from(["max", "avg", "l2"]), st.booleans(), st.booleans())
 def test_quantized_results_are_rounded_once_and_the_same_everywhere(
-    configuration, kind, signed, per_channel
+    everywhere, configuration, kind, signed, per_channel
 ):
     shape, geometry = configuration
     dtype, scale = np.int8 if signed else np.uint8, np.linspace(0.05, 0.1, shape[3])
@@ -150,7 +147,7 @@ def test_quantized_results_are_rounded_once_and_the_same_everywhere(
 
 @settings(max_examples=20)
 @given(configurations(), layouts, seeds)
-def test_derivatives_of_max_follow_the_first_maximum(configuration, layout, seed):
+def test_derivatives_of_max_follow_the_first_maximum(everywhere, configuration, layout, seed):
     shape, geometry = configuration
     x = np.round(random(shape, seed=seed))  # full of ties
     x[x == -2], x[x == 3] = -np.inf, np.nan
@@ -178,7 +175,7 @@ def test_derivatives_of_max_follow_the_first_maximum(configuration, layout, seed
 @pytest.mark.parametrize(
     ("kind", "window", "stride"), [("max", 3, 2), ("max", 4, 1), ("avg", 3, 2)]
 )
-def test_gradient_across_bands_and_tiles(kind, window, stride, layout):
+def test_gradient_across_bands_and_tiles(everywhere, kind, window, stride, layout):
     x = to_layout(random((1, 75, 140, 35)), layout)
 
     def gradient(x, backend):
@@ -218,17 +215,17 @@ def test_gradient_across_bands_and_tiles(kind, window, stride, layout):
         ),
     ],
 )
-def test_known_rows(kind, values, options, want, cpu_backend):
+def test_known_rows(kind, values, options, want, backend):
     options = options | {
         "window": (1, options["window"]),
         "padding": (0, options.get("padding", 0)),
     }
-    assert_close(acl.pool2d(row(values), kind, **options, backend=cpu_backend), row(want))
+    assert_close(acl.pool2d(row(values), kind, **options, backend=backend), row(want))
 
 
-def test_integer_halves_round_away_from_zero(cpu_backend):
+def test_integer_halves_round_away_from_zero(backend):
     x = row([2, 3, -2, -3, 127, 127], np.int8)
-    assert_same(acl.pool2d(x, "avg", (1, 2), backend=cpu_backend), row([3, -3, 127], np.int8))
+    assert_same(acl.pool2d(x, "avg", (1, 2), backend=backend), row([3, -3, 127], np.int8))
 
 
 def test_sums_of_a_large_window_do_not_overflow():
@@ -239,7 +236,7 @@ def test_sums_of_a_large_window_do_not_overflow():
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize("kind", ["max", "avg", "l2"])
-def test_halves_are_summed_in_float32(kind, dtype):
+def test_halves_are_summed_in_float32(everywhere, kind, dtype):
     for got in everywhere(
         functools.partial(acl.pool2d, kind=kind), np.full((48, 48, 2), 40, dtype)
     ):
@@ -262,7 +259,7 @@ def test_l2_of_zeros_has_a_zero_gradient():
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [np.float32, np.int8])
 @pytest.mark.parametrize("kind", ["max", "avg"])
-def test_views_in_and_out(kind, dtype, layout):
+def test_views_in_and_out(everywhere, kind, dtype, layout):
     x, parent = random((2, 21, 20, 23), dtype), random((3, 30, 30, 30), dtype, seed=1)
     options = {"kind": kind, "window": 3, "stride": 2, "layout": layout}
     inner = np.asarray(acl.pool2d(x[1:, 2:, 1:, 4:], **options, backend="xla"))
@@ -340,7 +337,6 @@ def _taps(x, fill):
 
 
 class TestContract(Contract):
-    backends = ("cpu", "xla")
     examples = (
         Example(
             "max",

@@ -8,15 +8,14 @@ from hypothesis import strategies as st
 
 import acl_jax as acl
 from tests import vectors
-from tests.conftest import everywhere
 from tests.contract import Contract, Example
 from tests.support import assert_same, layouts, random, to_layout
 
 
 @vectors.cases("space_to_depth", "depth_to_space")
-def test_acl_vectors(case, cpu_backend):
+def test_acl_vectors(case, backend):
     op, block = getattr(acl, case.entry["op"]), case.params["block_size"]
-    case.check(op(case.tensor("input"), block, layout=case.layout, backend=cpu_backend))
+    case.check(op(case.tensor("input"), block, layout=case.layout, backend=backend))
 
 
 @vectors.verdicts("depth_to_space")
@@ -48,7 +47,7 @@ sizes = st.tuples(st.sampled_from([1, 4, 9]), st.sampled_from([1, 5, 16, 70]))
     dtypes,
     layouts,
 )
-def test_space_and_depth(batch, size, channels, block, dtype, layout):
+def test_space_and_depth(everywhere, batch, size, channels, block, dtype, layout):
     nhwc = random((*batch, size[0] * block[0], size[1] * block[1], channels), dtype)
     space, depth = to_layout(nhwc, layout), to_layout(to_depth(nhwc, block), layout)
     for op, x, want in (acl.space_to_depth, space, depth), (acl.depth_to_space, depth, space):
@@ -57,7 +56,7 @@ def test_space_and_depth(batch, size, channels, block, dtype, layout):
 
 
 @given(batches, sizes, st.integers(1, 4), st.sampled_from([1, 2, 41, 58]), dtypes, layouts)
-def test_channel_shuffle(batch, size, groups, members, dtype, layout):
+def test_channel_shuffle(everywhere, batch, size, groups, members, dtype, layout):
     x = random((*batch, *size, groups * members), dtype)
     op = functools.partial(acl.channel_shuffle, groups=groups, layout=layout)
     for got in everywhere(op, to_layout(x, layout)):
@@ -106,7 +105,6 @@ def _all_three(x, backend):
 
 
 class TestContract(Contract):
-    backends = ("cpu", "xla")
     examples = (
         Example(
             "all three",

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import acl_jax as acl
 from acl_jax.ops.resample import Taps, resample
 from tests import vectors
-from tests.conftest import everywhere
 from tests.contract import Contract, Example
 from tests.support import (
     LAYOUTS,
@@ -38,8 +37,8 @@ def _arguments(case):
 
 # ACL's AREA is not a mean over an output's area; ours is checked against PyTorch's instead.
 @vectors.cases("scale", where=lambda case: case.params["interpolation"] != "AREA")
-def test_acl_vectors(case, cpu_backend):
-    case.check(acl.resize(case.tensor("input"), **_arguments(case), backend=cpu_backend))
+def test_acl_vectors(case, backend):
+    case.check(acl.resize(case.tensor("input"), **_arguments(case), backend=backend))
 
 
 @vectors.verdicts("scale")
@@ -112,7 +111,7 @@ def configurations(draw, methods=("nearest", "bilinear", "bilinear", "bicubic", 
 
 @settings(max_examples=35)
 @given(configurations(), layouts, seeds)
-def test_floats_match_numpy(configuration, layout, seed):
+def test_floats_match_numpy(everywhere, configuration, layout, seed):
     shape, options = configuration
     x = random(shape, seed=seed)
     want = to_layout(resized(x, **options), layout)
@@ -124,7 +123,7 @@ def test_floats_match_numpy(configuration, layout, seed):
 
 @settings(max_examples=25)
 @given(configurations(), st.sampled_from([np.uint8, np.int8]), layouts)
-def test_bytes_are_within_a_step_and_the_same_everywhere(configuration, dtype, layout):
+def test_bytes_are_within_a_step_and_the_same_everywhere(everywhere, configuration, dtype, layout):
     shape, options = configuration
     x, limits = random(shape, dtype), np.iinfo(dtype)
     want = to_layout(resized(x, **options).clip(limits.min, limits.max), layout)
@@ -137,7 +136,7 @@ def test_bytes_are_within_a_step_and_the_same_everywhere(configuration, dtype, l
 
 
 @given(configurations(), st.sampled_from([np.uint8, np.int8]))
-def test_out_quantization(configuration, dtype):
+def test_out_quantization(everywhere, configuration, dtype):
     shape, options = configuration
     x = acl.QTensor(random(shape, dtype), acl.QuantizationInfo(0.125, 31, dtype))
     target = acl.QuantizationInfo(0.06, 100, np.uint8)
@@ -153,7 +152,7 @@ def test_out_quantization(configuration, dtype):
 
 
 @given(configurations(), layouts)
-def test_gradient_is_the_transposed_filter(configuration, layout):
+def test_gradient_is_the_transposed_filter(everywhere, configuration, layout):
     shape, options = configuration
     cotangent = random((shape[0], *options["size"], shape[3]))
     others = {k: v for k, v in options.items() if k not in ("size", "constant_values")}
@@ -169,7 +168,7 @@ def test_gradient_is_the_transposed_filter(configuration, layout):
 
 
 @given(heights, widths, channels, layouts, seeds)
-def test_resample_applies_any_matrices(height, width, depth, layout, seed):
+def test_resample_applies_any_matrices(everywhere, height, width, depth, layout, seed):
     rows, columns = random((6, height), seed=seed), random((19, width), seed=seed + 1)
     rows[np.abs(rows) < 1], columns[np.abs(columns) < 2], columns[3] = 0, 0, 0
     x, taps = random((2, height, width, depth)), (Taps.from_matrix(rows), Taps.from_matrix(columns))
@@ -194,12 +193,12 @@ def test_resample_applies_any_matrices(height, width, depth, layout, seed):
         ([1, 2], {"constant_values": np.nan}, [np.nan, 1.25, 1.75, np.nan]),
     ],
 )
-def test_known_rows(values, options, want, cpu_backend):
-    assert_close(acl.resize(row(values), (1, len(want)), **options, backend=cpu_backend), row(want))
+def test_known_rows(values, options, want, backend):
+    assert_close(acl.resize(row(values), (1, len(want)), **options, backend=backend), row(want))
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int16, np.int32, jnp.bfloat16, np.complex64])
-def test_nearest_takes_every_dtype(dtype):
+def test_nearest_takes_every_dtype(everywhere, dtype):
     x = random((2, 5, 7, 3), dtype)
     for got in everywhere(functools.partial(acl.resize, size=(10, 21), method="nearest"), x):
         assert_same(got, x.repeat(2, 1).repeat(3, 2))
@@ -220,7 +219,7 @@ def test_other_dtypes(dtype, tolerance, x64):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.uint8, 1 / 255)])
-def test_shrinking_a_deep_view(dtype, tolerance):
+def test_shrinking_a_deep_view(everywhere, dtype, tolerance):
     x = random((2, 13, 90, 40), dtype)
     view = acl.sub_tensor(x, (0, 1, 0, 5), (2, 12, 90, 32))
     for got in everywhere(functools.partial(acl.resize, size=(5, 37)), view):
@@ -234,7 +233,7 @@ def test_a_traced_constant_has_a_gradient():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("method", ["nearest", "bilinear"])
-def test_views_in_and_out(method, layout):
+def test_views_in_and_out(everywhere, method, layout):
     x, parent = random((2, 9, 10, 11)), random((2, 20, 20, 20), seed=1)
     inner = np.asarray(acl.resize(x[:, 1:4, 2:5, 3:6], (17, 8), method, layout=layout))
     want = parent.copy()
@@ -294,7 +293,6 @@ def test_matches_pytorch(method, corners, antialias, size):
 
 
 class TestContract(Contract):
-    backends = ("cpu", "xla")
     examples = tuple(
         Example(
             method,

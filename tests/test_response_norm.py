@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import acl_jax as acl
 from tests import vectors
-from tests.conftest import everywhere
 from tests.contract import Contract, Example
 from tests.support import assert_close, layouts, random, to_layout
 
@@ -22,9 +21,9 @@ def _arguments(case):
 
 
 @vectors.cases("normalization")
-def test_acl_vectors(case, cpu_backend):
+def test_acl_vectors(case, backend):
     x = case.tensor("input")
-    case.check(acl.local_response_norm(x, **_arguments(case), backend=cpu_backend))
+    case.check(acl.local_response_norm(x, **_arguments(case), backend=backend))
 
 
 @vectors.verdicts("normalization")
@@ -53,7 +52,7 @@ def normalized(x, size, alpha, beta, over="channels", kappa=1.0, xp=np):
     st.sampled_from(["channels", "width", "space"]),
     layouts,
 )
-def test_values_and_gradients(shape, size, beta, over, layout):
+def test_values_and_gradients(everywhere, shape, size, beta, over, layout):
     x, options = random(shape), {"size": size, "alpha": 0.8, "beta": beta, "over": over}
 
     def both(x, backend):
@@ -67,13 +66,13 @@ def test_values_and_gradients(shape, size, beta, over, layout):
         assert_close(got, wants)
 
 
-def test_size_is_the_whole_window_and_divides_alpha(cpu_backend):
+def test_size_is_the_whole_window_and_divides_alpha(backend):
     x = np.float32([[[1, 2, 3, 4]]])
-    got = acl.local_response_norm(x, 3, alpha=3, beta=1, backend=cpu_backend)
+    got = acl.local_response_norm(x, 3, alpha=3, beta=1, backend=backend)
     assert_close(got, np.float32([[[1 / 6, 2 / 15, 3 / 30, 4 / 26]]]))
 
 
-def test_extreme_energies():
+def test_extreme_energies(everywhere):
     x = np.float32([1e-18, 0, 1e-3, 1, 1e18, np.nan, 2]).reshape(1, 1, -1)
     op = functools.partial(acl.local_response_norm, size=1, alpha=1, beta=0.6, kappa=0)
     with np.errstate(invalid="ignore"):
@@ -121,7 +120,6 @@ def test_matches_pytorch():
 
 
 class TestContract(Contract):
-    backends = ("cpu", "xla")
     examples = (
         Example(
             "channels",

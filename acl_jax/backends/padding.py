@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from acl_jax.core.call import Call, Operand
@@ -31,11 +32,14 @@ def pad_axes(call: Call, inner: Operand, padded: Operand) -> list[PadAxis]:
     """The axes of a padding, with unpadded neighbours merged where their strides allow it."""
     widths = call.options["widths"]
     widths = ((0, 0),) * (len(inner.shape) - len(widths)) + widths
+    described = zip(inner.shape, widths, inner.strides, padded.strides, strict=True)
+    return merged_axes(PadAxis(length, *width, *strides) for length, width, *strides in described)
+
+
+def merged_axes(given: Iterable[PadAxis]) -> list[PadAxis]:
     axes: list[PadAxis] = []
-    for length, width, *strides in zip(
-        inner.shape, widths, inner.strides, padded.strides, strict=True
-    ):
-        axis = PadAxis(length, *width, *strides)
+    for axis in given:
+        length = axis.length
         if axis.padded_length == 1 == length:
             continue
         spans = (length * axis.inner_stride, length * axis.padded_stride)

@@ -16,6 +16,9 @@ typedef uint unsigned_index_t;
 // Follows `struct`, so that one access moves the whole of it.
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 
+// A loop of fixed length that is unrolled, so that the arrays which it indexes stay in registers.
+#define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
+
 // What a data-movement kernel moves at once.
 #if UNIT_BYTES == 16
 typedef uint4 unit_t;

@@ -1,98 +1,88 @@
-// pad, fill_border and the gradient of both, over AXES axes.
+// pad, fill_border and plain strided copies, over AXES axes.
+//
+// An item finds its place on all axes but the first once, and takes STEPS evenly spaced positions
+// on the first. It may have several PIECES: narrow units that are adjacent in the result, which it
+// stores as one word.
 
-enum { CONSTANT, REFLECT, SYMMETRIC, EDGE, WRAP };
-
-typedef struct {
-  long length, before, inner_stride, padded_stride;
-  long count, gap_start, gap;  // the padded positions to visit: `count`, jumping over a gap
-} PadAxis;
+#include "pad_axis.cl"
 
 typedef struct {
   long items, mode, inner_offset, padded_offset;
+  long ring_axis;  // the one, if any, on which only the margins are visited
+  long spacing;    // of an item's positions on the first axis
   Fill fill;
   PadAxis axes[AXES];
 } PadPlan;
 
-static inline index_t period_of(long mode, index_t length) {
-  return mode == WRAP ? length : mode == REFLECT ? 2 * length - 2 : 2 * length;
-}
+typedef struct {
+  index_t from, to;
+  bool is_outside;
+} Move;
 
 // The index that a position outside [0, length) copies.
-static inline index_t source_of(long mode, index_t position, index_t length) {
+static inline index_t source_of(int mode, index_t position, index_t length) {
   if (mode == EDGE || mode == CONSTANT || length == 1) return position < 0 ? 0 : length - 1;
   const index_t period = period_of(mode, length);
-  index_t phase = position % period;
-  phase += phase < 0 ? period : 0;
+  index_t phase = position < 0         ? position + period
+                  : position >= period ? position - period
+                                       : position;
+  if (phase < 0 || phase >= period) phase = (phase % period + period) % period;
   return phase < length ? phase : period - phase - (mode == SYMMETRIC);
+}
+
+static inline Move along(Move move, PadAxis axis, int mode, bool is_ring, index_t position) {
+  const index_t length = axis.length, before = axis.before;
+  if (is_ring && position >= before) position += length;
+  move.to += position * (index_t)axis.padded_stride;
+  position -= before;
+  if (position < 0 || position >= length) {
+    move.is_outside = true;
+    position = source_of(mode, position, length);
+  }
+  move.from += position * (index_t)axis.inner_stride;
+  return move;
 }
 
 // For fill_border, both buffers are the same one.
 __kernel void pad(__global const unit_t* inner, __global unit_t* padded, const PadPlan plan) {
   if (get_global_id(0) >= plan.items) return;
-  index_t item = get_global_id(0), from = plan.inner_offset, to = plan.padded_offset;
-  bool outside = false;
-#pragma unroll
-  for (int a = AXES - 1; a >= 0; --a) {
-    const PadAxis axis = plan.axes[a];
-    index_t position = axis.count == 1 ? 0 : take_axis(&item, axis.count);
-    position += position >= axis.gap_start ? (index_t)axis.gap : 0;
-    to += position * (index_t)axis.padded_stride;
-    position -= (index_t)axis.before;
-    if (position < 0 || position >= axis.length) {
-      outside = true;
-      position = source_of(plan.mode, position, axis.length);
+  const int mode = plan.mode, ring_axis = plan.ring_axis;
+  const Move origin = {0, 0, false};
+  Move pieces[PIECES];
+  index_t first;
+  EACH (p, PIECES) {
+    first = get_global_id(0) * PIECES + p;
+    pieces[p] = origin;
+    EACH (i, AXES - 1) {
+      const PadAxis axis = plan.axes[AXES - 1 - i];
+      if (axis.padded_stride == 0) continue;  // a slot that is not used
+      pieces[p] = along(pieces[p], axis, mode, ring_axis == AXES - 1 - i, take(&first, axis.count));
     }
-    from += position * (index_t)axis.inner_stride;
   }
-  padded[to] = outside && plan.mode == CONSTANT ? fill_unit(plan.fill) : inner[from];
-}
 
-// The padded positions that copy one index lie on at most two evenly spaced runs.
-typedef struct {
-  index_t first[2], count[2], step;
-} Copies;
-
-static inline Copies copies_of(long mode, PadAxis axis, index_t index) {
-  const index_t length = axis.length, own = axis.before + index, end = axis.count;
-  Copies copies = {{own, 0}, {1, 0}, 1};
-  if (mode == CONSTANT || end == length) return copies;
-  if (mode == EDGE || length == 1) {
-    copies.first[0] = index == 0 ? 0 : own;
-    copies.count[0] = (index == length - 1 ? end : own + 1) - copies.first[0];
-    return copies;
-  }
-  const index_t period = period_of(mode, length);
-  const index_t mirrored = mode == WRAP ? index : (period - index - (mode == SYMMETRIC)) % period;
-  copies.step = period;
-  for (int run = 0; run < (mirrored == index ? 1 : 2); ++run) {
-    copies.first[run] = ((index_t)axis.before + (run ? mirrored : index)) % period;
-    copies.count[run] = (end - copies.first[run] + period - 1) / period;
-  }
-  return copies;
-}
-
-// One item for each element of the dense `inner`, which is the sum of all its copies.
-__kernel void pad_adjoint(__global const float* padded, __global float* inner, const PadPlan plan) {
-  if (get_global_id(0) >= plan.items) return;
-  index_t item = get_global_id(0), terms = 1;
-  Copies copies[AXES];
-#pragma unroll
-  for (int a = AXES - 1; a >= 0; --a) {
-    copies[a] = copies_of(plan.mode, plan.axes[a], take_axis(&item, plan.axes[a].length));
-    terms *= copies[a].count[0] + copies[a].count[1];
-  }
-  float sum = 0;
-  for (index_t term = 0; term < terms; ++term) {
-    index_t rest = term, from = plan.padded_offset;
-#pragma unroll
-    for (int a = AXES - 1; a >= 0; --a) {
-      const index_t i = rest ? take_axis(&rest, copies[a].count[0] + copies[a].count[1]) : 0;
-      const index_t beyond = i - copies[a].count[0];
-      const index_t position = beyond < 0 ? copies[a].first[0] + i * copies[a].step
-                                          : copies[a].first[1] + beyond * copies[a].step;
-      from += position * (index_t)plan.axes[a].padded_stride;
+  unit_t units[STEPS][PIECES];
+  index_t targets[STEPS];
+  EACH (k, STEPS) {
+    const index_t position = first + k * (index_t)plan.spacing;
+    targets[k] = -1;
+    if (position >= (index_t)plan.axes[0].count.value) continue;
+    const Move step = along(origin, plan.axes[0], mode, ring_axis == 0, position);
+    targets[k] = (index_t)plan.padded_offset + step.to + pieces[0].to;
+    EACH (p, PIECES) {
+      units[k][p] = fill_unit(plan.fill);
+      if (mode != CONSTANT || !(step.is_outside || pieces[p].is_outside)) {
+        units[k][p] = inner[(index_t)plan.inner_offset + step.from + pieces[p].from];
+      }
     }
-    sum += padded[from];
   }
-  inner[get_global_id(0)] = sum;
+  EACH (k, STEPS) {
+    if (targets[k] < 0) continue;
+#if PIECES == 1
+    padded[targets[k]] = units[k][0];
+#else
+    uint word = 0;
+    EACH (p, PIECES) word |= (uint)units[k][p] << p * 8 * UNIT_BYTES;
+    *(__global uint*)(padded + targets[k]) = word;
+#endif
+  }
 }

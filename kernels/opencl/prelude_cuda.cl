@@ -38,6 +38,15 @@ static inline T clamp(T value, T low, T high) {
   return min(max(value, low), high);
 }
 
+static inline float max_keeping_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || isnan(a) ? a : b;
+#endif
+}
+
 static inline float widen_FLOAT16(ushort bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -10,6 +10,8 @@
 
 typedef char schar;
 
+static inline float max_keeping_nan(float a, float b) { return a > b || isnan(a) ? a : b; }
+
 static inline float widen_FLOAT16(ushort bits) { return vload_half(0, (const half*)&bits); }
 
 static inline ushort narrow_FLOAT16(float value) {

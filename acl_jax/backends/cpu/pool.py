@@ -6,52 +6,38 @@ from typing import Any
 
 import numpy as np
 
+from acl_jax.backends import filters
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch, threads
 from acl_jax.backends.cpu.resample import weighted_sums
-from acl_jax.backends.cpu.separable import separable, unless_small_tables
+from acl_jax.backends.cpu.separable import separable
 from acl_jax.backends.plan import Image, ceil_div, round_up
 from acl_jax.backends.refusals import FLOATS, unless_dtype
-from acl_jax.core.backend import Refusal
 from acl_jax.core.call import Call
-from acl_jax.tensor.sweep import Sweep
 
-_MAX_VARIANTS = ("float32", "int8", "uint8", "int16", "uint16", "int32")  # as in the kernel's table
+_MAX_VARIANTS = ("float32", *filters.MAX_POOL_INTEGERS)  # as in the kernel's table
 _BAND_BYTES = 128 << 10  # of the image, in one piece of a derivative's work
 _STAGING_LIMIT = 8 << 20  # bytes of the image in a thread's scratch
 
 
-def _sweeps(call: Call) -> tuple[Sweep, Sweep]:
-    return call.options["rows"], call.options["columns"]
-
-
-def _refuses(*dtypes: str) -> Refusal:
-    def refuses(call: Call) -> str | None:
-        rows, columns = _sweeps(call)
-        lengths = rows.inputs, rows.outputs, columns.inputs, columns.outputs
-        taps = min(columns.window, max(columns.inputs, columns.outputs))
-        return unless_dtype(*dtypes)(call) or unless_small_tables(lengths, taps)
-
-    return refuses
-
-
-@CPU.implements("max_pool", refuses=_refuses(*FLOATS, *_MAX_VARIANTS[1:]), widen=True)
+@CPU.implements(
+    "max_pool", refuses=filters.unless_poolable(*FLOATS, *filters.MAX_POOL_INTEGERS), widen=True
+)
 def plan_max_pool(call: Call) -> Any:
     variant = _MAX_VARIANTS.index(call.result.dtype.name)
-    taps = [sweep.taps() for sweep in _sweeps(call)]
+    taps = [sweep.taps() for sweep in filters.sweeps(call)]
     return separable(call, "max_pool", variant, taps, None, call.options["layout"])
 
 
-@CPU.implements("avg_pool", "avg_pool_adjoint", refuses=_refuses(*FLOATS), widen=True)
+@CPU.implements(
+    "avg_pool", "avg_pool_adjoint", refuses=filters.unless_poolable(*FLOATS), widen=True
+)
 def plan_avg_pool(call: Call) -> Any:
-    taps = [s.taps(1 / s.divisors(call.options["exclude_padding"])) for s in _sweeps(call)]
-    if call.name == "avg_pool_adjoint":
-        taps = [each.transposed for each in taps]
-    return weighted_sums(call, taps, call.options["layout"])
+    return weighted_sums(call, filters.mean_taps(call), call.options["layout"])
 
 
-@CPU.implements("sum_pool", refuses=_refuses("int8", "uint8"))
+@CPU.implements("sum_pool", refuses=filters.unless_poolable("int8", "uint8"))
 def plan_sum_pool(call: Call) -> Any:
-    taps = [sweep.taps() for sweep in _sweeps(call)]
+    taps = [sweep.taps() for sweep in filters.sweeps(call)]
     ones = [each.weights.astype(np.int32) for each in taps]
     return weighted_sums(call, taps, call.options["layout"], ones)
 
@@ -60,7 +46,7 @@ def plan_sum_pool(call: Call) -> Any:
     "max_pool_tangent", "max_pool_adjoint", refuses=unless_dtype(*FLOATS), views="none", widen=True
 )
 def plan_max_pool_derivative(call: Call) -> Any:
-    (x, change), (rows, columns), isa = call.operands, _sweeps(call), isa_of(call)
+    (x, change), (rows, columns), isa = call.operands, filters.sweeps(call), isa_of(call)
     image = Image.of(x, call.options["layout"])
     images, channels = (
         (image.n, image.c) if call.options["layout"] == "NHWC" else (image.n * image.c, 1)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from acl_jax.backends.cpu.gather import gather, whole_axis
 from acl_jax.backends.cpu.launch import CPU, launch
+from acl_jax.backends.permutations import matrices
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 
@@ -15,10 +15,7 @@ from acl_jax.core.call import Call
     "relayout", "relayout_adjoint", refuses=unless_dtype(*FLOATS, "int8", "uint8"), views="none"
 )
 def plan_relayout(call: Call) -> Any:
-    source = call.operands[0]
-    *batch, a, b, c = source.shape
-    from_planes = (call.options["to"] == "NHWC") == (call.name == "relayout")
-    images, (rows, columns) = math.prod(batch), (a, b * c) if from_planes else (a * b, c)
+    source, (images, rows, columns) = call.operands[0], matrices(call)
     if min(rows, columns) <= 4:  # too thin for square blocks
         axes = [whole_axis(rows, 1, columns), whole_axis(columns, rows, 1)]
         return gather(

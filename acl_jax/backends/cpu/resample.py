@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from acl_jax.backends import filters
 from acl_jax.backends.cpu.gather import Axis, Run, gather, whole_axis
 from acl_jax.backends.cpu.launch import CPU
-from acl_jax.backends.cpu.separable import separable, unless_small_tables
+from acl_jax.backends.cpu.separable import separable
 from acl_jax.backends.plan import Image
-from acl_jax.backends.refusals import FLOATS, unless_dtype, unless_whole_bytes
+from acl_jax.backends.refusals import unless_whole_bytes
 from acl_jax.core.call import Call
 from acl_jax.tensor.layout import in_layout
 from acl_jax.tensor.taps import Taps
@@ -40,34 +41,14 @@ def weighted_sums(
     return separable(call, "resample", variant, taps, weights, layout)
 
 
-def _taps(call: Call) -> list[Taps]:
-    taps = call.options["rows"], call.options["columns"]
-    return [t.transposed if call.name.endswith("_adjoint") else t for t in taps]
-
-
-def _refuses_sums(call: Call) -> str | None:
-    rows, columns = _taps(call)
-    lengths = rows.inputs, rows.outputs, columns.inputs, columns.outputs
-    return unless_dtype(*FLOATS, "int8", "uint8")(call) or unless_small_tables(
-        lengths, columns.width
-    )
-
-
-@CPU.implements(
-    "resample",
-    "resample_adjoint",
-    "pick_pixels_adjoint",
-    "resample_sums",
-    refuses=_refuses_sums,
-    widen=True,
-)
+@CPU.implements(*filters.WEIGHTED_SUMS, refuses=filters.unless_summable, widen=True)
 def plan_sums(call: Call) -> Any:
-    return weighted_sums(call, _taps(call), call.options["layout"])
+    return weighted_sums(call, filters.resampling_taps(call), call.options["layout"])
 
 
 @CPU.implements("pick_pixels", refuses=unless_whole_bytes)
 def plan_picks(call: Call) -> Any:
-    layout, (rows, columns) = call.options["layout"], _taps(call)
+    layout, (rows, columns) = call.options["layout"], filters.resampling_taps(call)
     source, result = Image.of(call.operands[0], layout), Image.of(call.result, layout)
     is_narrow = result.w_stride * call.result.dtype.itemsize < _NARROW_PIXEL_BYTES
     across = _phases(columns) if is_narrow else _runs(columns)

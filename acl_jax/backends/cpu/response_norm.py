@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
+from acl_jax.backends import filters
 from acl_jax.backends.cpu.launch import CPU, launch
 from acl_jax.backends.cpu.resample import weighted_sums
-from acl_jax.backends.cpu.separable import unless_small_tables
 from acl_jax.backends.plan import ceil_div, round_up
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
-from acl_jax.tensor.taps import Taps
 
 _ITEM_VALUES = 3072  # two buffers of this many floats share L1 with the input
 
@@ -41,18 +38,8 @@ def plan_response_norm(call: Call) -> Any:
     return launch(call, "local_response_norm", plan, [x.array])
 
 
-def _refuses_sums(call: Call) -> str | None:
-    taps = 2 * max(call.options["radii"]) + 1
-    return unless_dtype(*FLOATS)(call) or unless_small_tables(call.result.shape[-3:], taps)
-
-
-@CPU.implements("window_sums", "window_sums_adjoint", refuses=_refuses_sums, widen=True)
+@CPU.implements(
+    "window_sums", "window_sums_adjoint", refuses=filters.unless_short_centred_windows, widen=True
+)
 def plan_window_sums(call: Call) -> Any:
-    """Centred windows are symmetric, so the operator is its own adjoint."""
-    radii = call.options["radii"]
-    layout, axes = ("NCHW", slice(1, 3)) if radii[2] else ("NHWC", slice(0, 2))
-    taps = [
-        Taps.boxes(length, np.arange(length) - radius, np.arange(length) + radius + 1)
-        for length, radius in zip(call.result.shape[-3:][axes], radii[axes], strict=True)
-    ]
-    return weighted_sums(call, taps, layout)
+    return weighted_sums(call, *filters.centred_taps(call))

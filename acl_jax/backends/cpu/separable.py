@@ -21,22 +21,12 @@ _PIXEL_BYTES = 16
 # How many vectors of inputs a vector of outputs may draw on; see kernels/cpu/simd/look_up.h.
 _SHUFFLED_VECTORS = {"neon": (1, 2, 3, 4), **dict.fromkeys(["avx2", "avx512"], (1, 2, 3, 4, 6, 9))}
 _TABLE_BYTES = 256 << 10  # a shuffle's tables are read for every row, and should stay in L2
-_LONGEST_AXIS = 2**24  # tables have a row for each output
-_MOST_TAPS = 2**16  # scratch holds all the columns of one output
 
 
 class _Tiling(NamedTuple):
     columns: int
     channels: int
     spans: np.ndarray  # the first input column of each tile, and how many it reads
-
-
-def unless_small_tables(lengths: Sequence[int], column_taps: int) -> str | None:
-    if max(lengths) > _LONGEST_AXIS:
-        return f"its kernel takes sides of up to {_LONGEST_AXIS} pixels, not {max(lengths)}"
-    if column_taps > _MOST_TAPS:
-        return f"its kernel takes windows up to {_MOST_TAPS} pixels wide, not {column_taps}"
-    return None
 
 
 def separable(

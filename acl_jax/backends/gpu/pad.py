@@ -2,102 +2,58 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from typing import Any
-
 from acl_jax.backends.gpu.backend import implements
+from acl_jax.backends.gpu.copy import MOST_AXES, UNUSED_AXIS, Copy, in_packs, permuted, slots
 from acl_jax.backends.gpu.job import Launch
-from acl_jax.backends.gpu.program import program, widest_unit
+from acl_jax.backends.gpu.program import divisor, element, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.padding import MODES, PadAxis, interior, pad_axes
-from acl_jax.backends.plan import fill_pattern
 from acl_jax.backends.refusals import FLOATS, unless_dtype, unless_whole_bytes
 from acl_jax.core.call import Call, Operand
 
-_MAX_AXES = 16  # the plan has to fit in the 1024 bytes that OpenCL allows a kernel's arguments
-Visit = tuple[int, int, int]  # count, gap_start and gap: the padded positions that a launch visits
-
 
 def _refuses(call: Call) -> str | None:
-    if len(call.options["widths"]) >= _MAX_AXES:
-        return f"its kernel pads the last {_MAX_AXES - 1} axes at most"
+    if len(call.options["widths"]) >= MOST_AXES:
+        return f"its kernel pads the last {MOST_AXES - 1} axes at most"
     return unless_whole_bytes(call)
 
 
-def _everywhere(axis: PadAxis) -> Visit:
-    return axis.padded_length, 0, 0
-
-
-def _fields(
-    call: Call, axes: Sequence[PadAxis], visits: Sequence[Visit], items: int, offsets: Sequence[int]
-) -> dict[str, Any]:
-    rows = [(a.length, a.before, *a[3:], *visit) for a, visit in zip(axes, visits, strict=True)]
-    return {
-        "items": items,
-        "mode": MODES.index(call.options["mode"]),
-        "offsets": offsets,
-        "fill": fill_pattern(call.options["fill"]),
-        "axes": [(1, 0, 0, 0, 1, 0, 0)] * (_slots(axes) - len(rows)) + rows,
-    }
-
-
-def _slots(axes: Sequence[PadAxis]) -> int:
-    return 4 if len(axes) <= 4 else _MAX_AXES
-
-
-def _widened(call: Call, inner: Operand, padded: Operand) -> tuple[list[PadAxis], list[int], int]:
-    """The axes and offsets in the widest units that fit, and the size of those in bytes."""
-    *outer, last = pad_axes(call, inner, padded)
-    offsets, size = [inner.offset, padded.offset], inner.dtype.itemsize
-    mirrored = last.is_padded and call.options["mode"] != "constant"
-    if mirrored or last[3:] != (1, 1):
-        return [*outer, last], offsets, size
-    n = widest_unit(size, [*last[:3], *offsets, *(s for axis in outer for s in axis[3:])])
-    axes = [PadAxis(*a[:3], a.inner_stride // n, a.padded_stride // n) for a in outer]
-    axes.append(PadAxis(last.length // n, last.before // n, last.after // n, 1, 1))
-    return axes, [offset // n for offset in offsets], size * n
-
-
-def _launches(call: Call, inner: Operand, padded: Operand, ring_only: bool) -> list[Launch]:
-    axes, offsets, unit = _widened(call, inner, padded)
-    parts = [[_everywhere(axis) for axis in axes]]
-    if ring_only:  # each padded axis's margins, inside the margins of the axes before it
-        parts = [
-            [
-                *[(earlier.length, 0, earlier.before) for earlier in axes[:i]],
-                (axis.before + axis.after, axis.before, axis.length),
-                *map(_everywhere, axes[i + 1 :]),
-            ]
-            for i, axis in enumerate(axes)
-        ]
-    source = program(call, "pad", UNIT_BYTES=unit, AXES=_slots(axes))
-    return [
-        Launch(source, "pad", items, [inner, padded], _fields(call, axes, visits, items, offsets))
-        for visits in parts
-        if (items := math.prod(count for count, _, _ in visits))
-    ]
+def _padding(call: Call, inner: Operand) -> Copy:
+    axes, mode = pad_axes(call, inner, call.result), call.options["mode"]
+    if mode == "constant" and len(axes) > 1:  # a row of pixels is a longer row of elements
+        pixels, channels = axes[-2:]
+        if channels[1:] == (0, 0, 1, 1) and pixels[3:] == (channels.length, channels.length):
+            length, before, after = (count * channels.length for count in pixels[:3])
+            axes[-2:] = [PadAxis(length, before, after, 1, 1)]
+    return Copy(call, axes, (inner.offset, call.result.offset), mode)
 
 
 @implements("pad", refuses=_refuses)
 def plan_pad(call: Call, target: Target) -> list[Launch]:
-    return _launches(call, call.operands[0], call.result, ring_only=False)
+    return _padding(call, call.operands[0]).everywhere(target)
 
 
 @implements("fill_border", refuses=_refuses)
 def plan_fill_border(call: Call, target: Target) -> list[Launch]:
-    return _launches(call, interior(call), call.result, ring_only=True)
+    return _padding(call, interior(call)).margins(target)
 
 
 @implements(
-    "pad_adjoint",
-    refuses=lambda call: _refuses(call) or unless_dtype(*FLOATS)(call),
-    views="none",
-    widen=True,
+    "pad_adjoint", refuses=lambda call: _refuses(call) or unless_dtype(*FLOATS)(call), views="none"
 )
 def plan_pad_adjoint(call: Call, target: Target) -> list[Launch]:
     padded, inner = call.operands[0], call.result
     axes = pad_axes(call, inner, padded)
-    fields = _fields(call, axes, [_everywhere(axis) for axis in axes], inner.size, (0, 0))
-    source = program(call, "pad", UNIT_BYTES=4, AXES=_slots(axes))
-    return [Launch(source, "pad_adjoint", inner.size, [padded, inner], fields)]
+    if call.options["mode"] == "constant":
+        crop = [(a.length, a.inner_stride, a.padded_stride) for a in axes]
+        return permuted(call, target, crop, sum(a.before * a.padded_stride for a in axes))
+    lanes = 1 if axes[-1].is_padded or axes[-1].length % 4 else 4
+    rows = [(divisor(a.length), a.padded_length, a.before, *a[3:]) for a in in_packs(axes, lanes)]
+    plan = {
+        "items": inner.size // lanes,
+        "mode": MODES.index(call.options["mode"]),
+        "axes": [UNUSED_AXIS] * (slots(axes) - len(rows)) + rows,
+    }
+    macros = {"AXES": slots(axes), "LANES": lanes, "PACKED": lanes > 1}
+    source = program(call, "pad_adjoint", DTYPE=element(inner.dtype), **macros)
+    return [Launch(source, "pad_adjoint", inner.size // lanes, [padded, inner], plan)]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.job import Launch
-from acl_jax.backends.gpu.program import program, widest_unit
+from acl_jax.backends.gpu.program import divisor, program
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.plan import Image, fill_pattern
+from acl_jax.backends.gpu.walk import Walk, steps
+from acl_jax.backends.plan import Image, ceil_div, fill_pattern
 from acl_jax.backends.refusals import unless_whole_bytes
 from acl_jax.core.call import Call
 
@@ -24,29 +23,32 @@ _TO_SPACE = ("batch_to_space", "space_to_batch_adjoint")
 )
 def plan_space_batch(call: Call, target: Target) -> list[Launch]:
     source, layout = call.operands[0], call.options["layout"]
-    images, size = [Image.of(source, layout), Image.of(call.result, layout)], source.dtype.itemsize
-    if all(image.c_stride == 1 for image in images):
-        scaled = ("offset", "c", "n_stride", "h_stride", "w_stride")
-        n = widest_unit(size, [getattr(image, name) for image in images for name in scaled])
-        images = [i._replace(**{name: getattr(i, name) // n for name in scaled}) for i in images]
-        size *= n
     to_batch = call.name.removeprefix("traced_") in _TO_BATCH
+    images = Image.of(source, layout), Image.of(call.result, layout)
     space, blocks = images if to_batch else images[::-1]
+    walk = Walk.in_units([space, blocks], source.dtype.itemsize)
+    unit, area = walk.pack * source.dtype.itemsize, blocks.n // space.n
+    count = steps(target, unit)
+    phase_runs = ceil_div(area, count)
+    extent = (blocks.h * phase_runs, blocks.w) if to_batch else (ceil_div(space.h, count), space.w)
     if len(call.operands) == 2:
         geometry = call.operands[1]
     else:
         geometry = np.array([call.options["block"], *call.options["margins"]], np.int32)
     plan = {
-        "space": space,
-        "blocks": blocks,
-        "block_area": blocks.n // space.n,
+        "walk": walk.fields(*extent),
+        "strides": walk.strides,
+        "sizes": (space.h, space.w, blocks.h, blocks.w),
+        "block_area": area,
+        "phase_stride": space.n * blocks.n_stride // walk.pack,
+        "phase_runs": divisor(phase_runs),
         "fill": fill_pattern(call.options["fill"]),
     }
     return [
         Launch(
-            program(call, "space_batch", UNIT_BYTES=size),
+            program(call, "space_batch", UNIT_BYTES=unit, STEPS=count),
             "space_to_batch" if to_batch else "batch_to_space",
-            math.prod(images[1][1:5]),
+            walk.items(*extent),
             [source, geometry, call.result],
             plan,
         )
