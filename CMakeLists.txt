@@ -60,7 +60,9 @@ list(GET JAXLIB 1 JAXLIB_DIRECTORY)
 
 file(GLOB LOWERING_SOURCES CONFIGURE_DEPENDS lowering/*.cc)
 add_native_library(acl_lowering ${LOWERING_SOURCES})
-target_include_directories(acl_lowering SYSTEM PRIVATE ${JAXLIB_DIRECTORY}/include)
+# A copy has the same path in every environment, which ccache needs, and stays JAXLIB_VERSION's.
+file(COPY ${JAXLIB_DIRECTORY}/include/xla/ffi DESTINATION ${PROJECT_BINARY_DIR}/include/xla)
+target_include_directories(acl_lowering SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/include)
 target_compile_definitions(acl_lowering PRIVATE ACL_JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_link_libraries(acl_lowering PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -5,6 +5,8 @@ BIN := $(abspath $(VENV))/bin
 RUN := PYTHONPATH=$(CURDIR) $(BIN)/python
 NATIVE_SOURCES = $(shell find kernels lowering tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cl')
 CCACHE := $(shell command -v ccache)
+# Makes paths relative, so that the checkout and the wheel of `test-install` share compiled objects.
+export CCACHE_BASEDIR := $(CURDIR)
 
 .PHONY: demo test test-peers test-install test-arm benchmarks build lint format clean
 
@@ -18,8 +20,8 @@ test: build
 test-peers: build $(VENV)/peers.installed
 	$(RUN) -m pytest -n auto -m peers
 
-test-install: $(VENV)/test.installed
-	bash tests/check_install.sh $(BIN)/python
+test-install: $(VENV)/ready
+	bash tests/check_install.sh $(BIN)
 
 # Cross-compiles the NEON kernels and runs them under qemu. Any file that tests values can be added.
 ARM_TESTS ?= tests/arm/check_kernels.py tests/test_int8_kernels.py

@@ -1,5 +1,8 @@
 """The Arm Compute Library's vision operators as JAX primitives, on CPU SIMD and OpenCL kernels."""
 
+from acl_jax.core import compat as _compat  # noqa: F401  (refuses a JAX that is too old)
+
+# isort: split
 from acl_jax import backends as _backends  # noqa: F401  (registers them; opens no device)
 from acl_jax.core.backend import Device, devices, use_backend
 from acl_jax.core.validate import Status, validate

@@ -11,7 +11,7 @@ from jax._src import dispatch
 import acl_jax as acl
 from acl_jax.core import compat
 from acl_jax.ops.pad import _pad
-from tests.support import assert_same, compiled, custom_calls, random, run_python
+from tests.support import ROOT, assert_same, compiled, custom_calls, random, run_python
 
 X = random((3, 4))
 
@@ -94,6 +94,19 @@ def test_the_private_jax_name_is_still_there():
 def test_an_old_jaxlib_gets_a_clear_message():
     with pytest.raises(acl.BackendError, match=r"needs jaxlib 99\.0\.0 or newer"):
         compat.require_jaxlib("99.0.0")
+
+
+def test_an_old_jaxlib_is_refused_before_jax_is_imported():
+    script = """
+        import sys, jaxlib
+        jaxlib.__version__ = "0.9.12"
+        try:
+            import acl_jax
+        except RuntimeError as error:
+            print("jax" in sys.modules, error)
+    """
+    assert run_python(script).startswith("False this build of acl_jax needs jaxlib 0.10.2 or newer")
+    assert f'"jaxlib>={compat.OLDEST_JAXLIB}"' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_calls_from_many_threads(family):

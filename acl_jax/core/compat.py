@@ -1,16 +1,22 @@
-"""Everything that depends on JAX's version or on a private JAX name."""
+"""Everything that depends on JAX's version or on a private JAX name.
+
+This is imported first, and refuses an old jaxlib before anything trips over a missing name.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jaxlib
-from jax._src import dispatch
-from jax.extend.core import Primitive
 
 from acl_jax.errors import BackendError
+
+if TYPE_CHECKING:
+    from jax.extend.core import Primitive
+
+OLDEST_JAXLIB = "0.10.2"  # JAX itself refuses a jaxlib that is newer than it
 
 
 def require_jaxlib(oldest: str) -> None:
@@ -26,8 +32,13 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
+require_jaxlib(OLDEST_JAXLIB)
+
+
 def require_devices_while_lowering(primitive: Primitive) -> None:
     """`custom_partitioning` inside a lowering rule needs the devices, and has no public request."""
+    from jax._src import dispatch
+
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
