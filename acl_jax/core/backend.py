@@ -97,8 +97,8 @@ class Backend(abc.ABC):
         """Why a step that is not an operator cannot be part of a region."""
         raise NotImplementedError
 
-    def merged(self, program: Program, device: str) -> list[Any]:
-        """The steps that are left to XLA and the regions between them, in running order.
+    def merged(self, program: Program, device: str) -> Program:
+        """The program, with regions in place of the steps that are not left to XLA.
 
         A region has `inputs` and `outputs` as a step does, and `run(keep, *arrays)`. For `explain`,
         it also has `steps`, `launches` and `resident_bytes`.

@@ -142,9 +142,9 @@ def _lower(ctx: Any, *values: Any, jaxpr: Any, request: Request) -> Any:
     if platform != backend.platform or is_partitioned(ctx):
         return mlir.lower_fun(jaxpr_as_fun(jaxpr))(ctx, *values)
 
-    program = Program.of(jaxpr, request)
+    program = backend.merged(Program.of(jaxpr, request), request.backend.device)
     lowered = dict(zip(program.inputs, values, strict=True))
-    for part in backend.merged(program, request.backend.device):
+    for part in program.steps:
         if isinstance(part, Step):
             results = _lower_step(ctx, part, lowered)
         else:

@@ -84,7 +84,7 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 class Program(NamedTuple):
     inputs: Sequence[Variable]
-    steps: Sequence[Step]
+    steps: Sequence[Any]  # `Step`s, and the regions that a back end has made of others
     outputs: Sequence[Variable]
 
     @classmethod

@@ -100,7 +100,7 @@ class Survey:
 
     def _divide(self, program: Program, choice: Choice, outer: Any) -> None:
         backend = backends()[choice.name]
-        parts = backend.merged(program, choice.device)
+        parts = backend.merged(program, choice.device).steps
         read = [x for part in parts if not isinstance(part, Step) for x in part.inputs]
         upstream, downstream = set(needed(parts, read)), set[Variable]()
         for part in parts:

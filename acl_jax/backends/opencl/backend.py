@@ -33,7 +33,7 @@ class _OpenCL(GpuBackend):
     def objection(self, step: steps.Step) -> str | None:
         return regions.objection(step)
 
-    def merged(self, program: steps.Program, device: str) -> list[Any]:
+    def merged(self, program: steps.Program, device: str) -> steps.Program:
         return regions.merged(self, device, program)
 
     def devices(self) -> list[Device]:

@@ -6,27 +6,29 @@ their launches. Glue stays a `formula` for as long as it can, then becomes a ker
 
 from __future__ import annotations
 
+from typing import Any
+
 from acl_jax.backends.gpu.backend import GpuBackend
-from acl_jax.backends.gpu.regions.assembly import Region, assembled
+from acl_jax.backends.gpu.regions.assembly import assembled
 from acl_jax.backends.gpu.regions.constants import Constants
 from acl_jax.backends.gpu.regions.division import divided
 from acl_jax.backends.gpu.regions.operators import with_jobs
 from acl_jax.backends.gpu.regions.translation import objection
-from acl_jax.core.steps import Program, Step, needed
+from acl_jax.core.steps import Program, needed
 
-__all__ = ["Region", "merged", "objection"]
+__all__ = ["merged", "objection"]
 
 
-def merged(backend: GpuBackend, device: str, program: Program) -> list[Step | Region]:
+def merged(backend: GpuBackend, device: str, program: Program) -> Program:
     """See `Backend.merged`."""
     program = with_jobs(backend, device, program)
     constants = Constants(program.steps)
     stages = divided([step for step in program.steps if step not in constants.steps])
-    wanted, parts = set(program.outputs), list[Step | Region]()
+    wanted, parts = set(program.outputs), list[Any]()
     for number, steps in reversed(list(enumerate(stages))):
         if number % 2 == 0:
             parts[:0] = steps
         elif steps:
             parts.insert(0, assembled(backend, device, steps, wanted, constants))
         wanted.update(x for step in steps for x in step.inputs)
-    return needed([*constants.steps, *parts], program.outputs)
+    return program._replace(steps=needed([*constants.steps, *parts], program.outputs))
