@@ -29,7 +29,7 @@ class Machine:
         self.emulators, self._emitted = {}, []
         self.use(model)
         self._load, self._ffi_call, self._run_now = isa.load, jax.ffi.ffi_call, launch.run_now
-        self._custom_calls, self._is_partitioned = support.custom_calls, lowering._is_partitioned
+        self._custom_calls, self._is_partitioned = support.custom_calls, lowering.is_partitioned
         patch.setenv("ACL_JAX_EMBED_WEIGHTS", "1")
         patch.delenv("ACL_JAX_ISA", raising=False)
         for name in "built", "supported":
@@ -38,7 +38,7 @@ class Machine:
         patch.setattr(isa, "load", self.load)
         patch.setattr(jax.ffi, "ffi_call", self.ffi_call)
         patch.setattr(support, "custom_calls", self.custom_calls)
-        patch.setattr(lowering, "_is_partitioned", self.is_partitioned)
+        patch.setattr(lowering, "is_partitioned", self.is_partitioned)
         for module in conv_weights, int8_weights:
             patch.setattr(module, "run_now", self.run_now)
 
