@@ -1,6 +1,7 @@
 """Runs the examples as a user would. Those that need trained weights get seeded ones."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -75,3 +76,17 @@ def test_detect(tmp_path, weights):
     run("detect.py", "--weights", weights, cwd=tmp_path)
     (picture,) = (tmp_path / "out").iterdir()
     assert Image.open(picture).size[0] > 100
+
+
+def test_data_parallel_matches_one_process_and_a_second_start_compiles_nothing(tmp_path):
+    line = r"process (\d), (.+): (\d+) kernels, collectives \[(.*)\], (\S+) from one process"
+    for found in 0, 2:
+        printed = run("data_parallel.py", "--cache", "cache", cwd=tmp_path)
+        programs = sorted(re.findall(line, printed))
+        names = [(process, name) for process in "01" for name in ("inference", "training step")]
+        assert [program[:2] for program in programs] == names
+        for _, name, kernels, collectives, error in programs:
+            assert int(kernels) >= (3 if name == "inference" else 8)
+            assert collectives == "'all-reduce'"  # of statistics and gradients; nothing is gathered
+            assert float(error) < 1e-4
+        assert printed.count(f"cache: {found} of 2 programs found") == 2
