@@ -16,6 +16,7 @@ os.environ.setdefault("ACL_JAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), "
 
 import acl_jax as acl  # noqa: E402
 from acl_jax.backends.gpu import settings as tuned  # noqa: E402
+from acl_jax.core.backend import backends  # noqa: E402
 
 settings.register_profile(
     "quick",
@@ -100,6 +101,17 @@ def everywhere(request):
     return lambda function, *args: jax.jit(
         lambda *a: [function(*a, backend=name) for name in (*names, "xla")]
     )(*args)
+
+
+@pytest.fixture
+def like_a_gpu(gpu, monkeypatch):
+    """The GPU back end, with the variants that a small GPU gets even if the device is a CPU."""
+    backend = backends()[gpu]
+    real = backend.target
+    monkeypatch.setattr(backend, "target", lambda d: real(d).replace(is_cpu=False, units=1))
+    jax.clear_caches()
+    yield gpu
+    jax.clear_caches()
 
 
 @pytest.fixture

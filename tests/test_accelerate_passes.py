@@ -222,16 +222,18 @@ class TestNormalization:
         layers, _ = check(lambda x, scale: ending(batch_norm(conv(x), scale), x), X, 4 * A)
         assert layers == ["conv 3x3", f"normalization by batch statistics{absorbed}"]
 
-    @pytest.mark.parametrize("shape", [(3, 5, 1), (2, 70, 9, 37)])
-    def test_kernels(self, cpu_backend, shape):
+    @pytest.mark.parametrize("shape", [(3, 5, 1), (2, 70, 9, 36)])
+    def test_kernels(self, backend, shape):
         def function(x, scale):
             centred = x - x.mean(tuple(range(x.ndim - 1)))
             return jax.nn.relu6(centred * scale + 1 + x)
 
         args = random(shape), 3 * random(shape[-1:], seed=1)
-        fast = with_gradient(acl.accelerate(function, backend=cpu_backend))
+        fast = with_gradient(acl.accelerate(function, backend=backend))
         assert_close(jax.jit(fast)(*args), jax.jit(with_gradient(function))(*args), 2e-5)
-        assert ("acl_cpu_normalize_adjoint" in custom_calls(fast, *args)) == (cpu_backend != "xla")
+        calls = custom_calls(fast, *args)
+        assert ("acl_cpu_normalize_adjoint" in calls) == backend.startswith("cpu")
+        assert (len(calls) >= 2) == (backend != "xla")
 
     def test_second_derivatives_and_vmap(self):
         def twice(function):

@@ -187,6 +187,31 @@ def test_gradient_across_bands_and_tiles(everywhere, kind, window, stride, layou
 
 
 @pytest.mark.parametrize(
+    ("kind", "dtype", "layout", "shape", "window", "stride", "padding"),
+    [
+        ("max", np.float32, "NHWC", (2, 75, 37, 8), (3, 3), (2, 2), 1),  # rolls, in packs
+        ("max", np.float16, "NCHW", (2, 50, 41, 3), (4, 2), (1, 3), 2),  # rolls, over images
+        ("max", np.float32, "NHWC", (1, 9, 30, 5), (7, 26), (3, 5), 3),  # workers share a window
+        ("avg", np.float16, "NHWC", (2, 45, 60, 16), (7, 6), (2, 2), 2),  # bands
+        ("avg", np.float32, "NCHW", (2, 190, 180, 3), (190, 180), (1, 1), 0),  # two passes
+    ],
+)
+def test_each_gpu_method(like_a_gpu, kind, dtype, layout, shape, window, stride, padding):
+    x = np.round(2 * random(shape)).astype(dtype)  # full of ties
+    geometry = {"window": window, "stride": stride, "padding": ((padding, padding),) * 2}
+    want = to_layout(pooled(x, kind, **geometry), layout)
+    op = functools.partial(acl.pool2d, kind=kind, layout=layout, **geometry)
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def both(x, backend):
+        y, pull_back = jax.vjp(functools.partial(op, backend=backend), x)
+        return y, pull_back(random(y.shape, dtype, seed=1))[0]
+
+    got, (_, gradient) = (both(to_layout(x, layout), name) for name in (like_a_gpu, "xla"))
+    assert_close(got, (want, gradient), 1e-5 if dtype == np.float32 else 2e-3)
+
+
+@pytest.mark.parametrize(
     ("kind", "values", "options", "want"),
     [
         ("max", range(1, 8), {"window": 2, "padding": 1, "ceil_mode": True}, [1, 3, 5, 7]),

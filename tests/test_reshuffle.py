@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acl_jax as acl
+from acl_jax.ops.relayout import relayout
 from tests import vectors
 from tests.contract import Contract, Example
 from tests.support import assert_same, layouts, random, to_layout
@@ -61,6 +62,18 @@ def test_channel_shuffle(everywhere, batch, size, groups, members, dtype, layout
     op = functools.partial(acl.channel_shuffle, groups=groups, layout=layout)
     for got in everywhere(op, to_layout(x, layout)):
         assert_same(got, to_layout(shuffled(x, groups), layout))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((2, 9, 15, 70), np.float32), ((3, 5, 7, 19), np.int8), ((2, 9, 8, 3), np.int8)],
+)
+def test_relayout(everywhere, shape, dtype):
+    nhwc = random(shape, dtype)
+    nchw = to_layout(nhwc, "NCHW")
+    for x, to, want in (nhwc, "NCHW", nchw), (nchw, "NHWC", nhwc):
+        for got in everywhere(functools.partial(relayout, to=to), x):
+            assert_same(got, want)
 
 
 @pytest.mark.parametrize("op", [acl.space_to_depth, acl.depth_to_space, acl.channel_shuffle])

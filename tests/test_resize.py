@@ -179,6 +179,21 @@ def test_resample_applies_any_matrices(everywhere, height, width, depth, layout,
 
 
 @pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 21, 40, 8), {"size": (61, 53), "method": "bicubic", "coordinates": "align_corners"}),
+        ((3, 90, 70, 3), {"size": (37, 41), "method": "bilinear"}),
+        ((1, 200, 190, 2), {"size": (3, 2), "method": "bicubic", "antialias": True}),
+    ],
+    ids=["rolling", "rolling past rows", "two passes"],
+)
+def test_each_gpu_method_gives_the_same_bytes(like_a_gpu, shape, options):
+    x = random(shape, np.uint8)
+    got, want = (acl.resize(x, **options, backend=name) for name in (like_a_gpu, "xla"))
+    assert_same(got, want)
+
+
+@pytest.mark.parametrize(
     ("values", "options", "want"),
     [
         (range(5), {"method": "nearest"}, [0, 2, 4]),

@@ -1,6 +1,6 @@
-// A separable filter with small windows. An item has ROWS outputs, one above the other. It filters
-// each input row that they need once, and adds that to those of them that use it. The loads of TAPS
-// columns of DEPTH rows are in flight together.
+// A separable filter with windows of moderate size. An item has ROWS outputs, one above the other.
+// It filters each input row that they need once, and adds that to those of them that use it. The
+// loads of TAPS columns of DEPTH rows are in flight together.
 
 #include "reduction.cl"
 
@@ -21,17 +21,17 @@ __kernel void filter_bands(__global const STORED(SOURCE) * source,
   const Lanes lanes = lanes_of(strides, at, plan.reduction.images);
   const int count = table[(int)plan.columns.count + at.column];
   const index_t left = pixel_at(strides, at, 0, table[(int)plan.columns.first + at.column]);
-  const int begin = table[(int)plan.first_entries + at.band];
-  const int end = table[(int)plan.first_entries + at.band + 1];
+  const int begin = table[(index_t)plan.first_entries + at.band];
+  const int end = count == 0 ? begin : table[(index_t)plan.first_entries + at.band + 1];
 
   Total totals[ROWS][LANES];
   EACH (r, ROWS)
     EACH (l, LANES) totals[r][l] = nothing();
-  for (int entry = begin; entry < end; entry += DEPTH) {
+  for (index_t entry = begin; entry < end; entry += DEPTH) {
     index_t lines[DEPTH];
     Total across[DEPTH][LANES];
     EACH (d, DEPTH) {
-      lines[d] = left + table[(int)plan.entry_rows + entry + d] * (index_t)strides.row;
+      lines[d] = left + table[(index_t)plan.entry_rows + entry + d] * (index_t)strides.row;
       EACH (l, LANES) across[d][l] = nothing();
     }
 #pragma unroll 1
@@ -40,15 +40,13 @@ __kernel void filter_bands(__global const STORED(SOURCE) * source,
       int weights[TAPS];
       EACH (k, TAPS) {
         const int column = min(tap + k, count - 1);
-        weights[k] =
-            table[(int)plan.columns.weights + column * (int)plan.columns.outputs + at.column];
+        weights[k] = weight_of(table, plan.columns, at.column, column);
         EACH (d, DEPTH) {
           packs[d][k] = load_source(source, lines[d] + column * (index_t)strides.column, lanes);
         }
       }
       EACH (k, TAPS) {
-        // To meet the last tap again does not change a maximum.
-        if (REDUCTION == MAXIMUM || REDUCTION == FIRST_MAXIMUM || k == 0 || tap + k < count) {
+        if (REPEATS_ARE_HARMLESS || k == 0 || tap + k < count) {
           EACH (d, DEPTH)
             EACH (l, LANES) {
               across[d][l] = added(across[d][l], term_of(packs[d][k].lane[l]), weights[k]);
@@ -59,7 +57,8 @@ __kernel void filter_bands(__global const STORED(SOURCE) * source,
     EACH (d, DEPTH) {
       uint weights[ROWS];
       load_words(weights,
-                 (__global const uint*)table + (int)plan.entry_weights + (entry + d) * ROWS, ROWS);
+                 (__global const uint*)table + (index_t)plan.entry_weights + (entry + d) * ROWS,
+                 ROWS);
       EACH (r, ROWS) {
         if (weights[r])
           EACH (l, LANES) totals[r][l] = added(totals[r][l], across[d][l], weights[r]);

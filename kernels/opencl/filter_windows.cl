@@ -1,9 +1,7 @@
 // A separable filter with large windows, or few. Several workers in a group share out the taps of
-// one output, and then merge their totals pairwise.
+// one output, TAPS at a time, and then merge their totals pairwise.
 
 #include "reduction.cl"
-
-#define TAPS 4  // in flight together
 
 typedef struct {
   Reduction reduction;
@@ -27,9 +25,9 @@ __kernel GROUP_OF(GROUP) void filter_windows(__global const STORED(SOURCE) * sou
   const Place at = first_lane_of(plan.reduction.walk, is_spare ? 0 : item);
   const Lanes lanes = lanes_of(strides, at, plan.reduction.images);
   const index_t height = table[(int)plan.rows.count + at.band];
-  const index_t width = table[(int)plan.columns.count + at.column];
+  const index_t width = table[(index_t)plan.columns.count + at.column];
   const index_t corner = pixel_at(strides, at, table[(int)plan.rows.first + at.band],
-                                  table[(int)plan.columns.first + at.column]);
+                                  table[(index_t)plan.columns.first + at.column]);
   const index_t taps = is_spare || width == 0 ? 0 : height * (index_t)plan.width.value;
 
   Total totals[LANES];
@@ -45,8 +43,8 @@ __kernel GROUP_OF(GROUP) void filter_windows(__global const STORED(SOURCE) * sou
       y = min(y, height - 1), x = min(x, width - 1);
       packs[k] = load_source(
           source, corner + y * (index_t)strides.row + x * (index_t)strides.column, lanes);
-      down[k] = table[(int)plan.rows.weights + y * (int)plan.rows.outputs + at.band];
-      across[k] = table[(int)plan.columns.weights + x * (int)plan.columns.outputs + at.column];
+      down[k] = weight_of(table, plan.rows, at.band, y);
+      across[k] = weight_of(table, plan.columns, at.column, x);
     }
     EACH (k, TAPS) {
       if (is_tap[k])

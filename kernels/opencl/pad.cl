@@ -4,7 +4,12 @@
 // on the first. It may have several PIECES: narrow units that are adjacent in the result, which it
 // stores as one word.
 
-#include "pad_axis.cl"
+#include "pad_modes.cl"
+
+typedef struct {
+  Divisor count;  // of the positions that a launch visits
+  long length, before, inner_stride, padded_stride;
+} PadAxis;
 
 typedef struct {
   long items, mode, inner_offset, padded_offset;
@@ -23,10 +28,11 @@ typedef struct {
 static inline index_t source_of(int mode, index_t position, index_t length) {
   if (mode == EDGE || mode == CONSTANT || length == 1) return position < 0 ? 0 : length - 1;
   const index_t period = period_of(mode, length);
-  index_t phase = position < 0         ? position + period
-                  : position >= period ? position - period
-                                       : position;
-  if (phase < 0 || phase >= period) phase = (phase % period + period) % period;
+  index_t phase = position + (position < 0 ? period : position >= period ? -period : 0);
+  if (phase < 0 || phase >= period) {
+    phase %= period;
+    phase += phase < 0 ? period : 0;
+  }
   return phase < length ? phase : period - phase - (mode == SYMMETRIC);
 }
 
@@ -53,7 +59,12 @@ __kernel void pad(__global const unit_t* inner, __global unit_t* padded, const P
   EACH (p, PIECES) {
     first = get_global_id(0) * PIECES + p;
     pieces[p] = origin;
-    EACH (i, AXES - 1) {
+#if AXES < 8  // more would take long to build
+#pragma unroll
+#else
+#pragma unroll 1
+#endif
+    for (int i = 0; i < AXES - 1; ++i) {
       const PadAxis axis = plan.axes[AXES - 1 - i];
       if (axis.padded_stride == 0) continue;  // a slot that is not used
       pieces[p] = along(pieces[p], axis, mode, ring_axis == AXES - 1 - i, take(&first, axis.count));

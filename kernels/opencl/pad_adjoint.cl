@@ -1,12 +1,16 @@
-// The gradient of pad and fill_border, over AXES axes. An item has one pack of the dense `inner`,
-// which is the sum of all its copies.
+// The gradient of pad and fill_border, over AXES axes, near both ends of one of them: elsewhere it
+// is a crop. An item has one pack of the dense `inner`, which is the sum of all its copies.
 
 #include "lanes.cl"
-#include "pad_axis.cl"
+#include "pad_modes.cl"
 
 DEFINE_LANES(values, STORED(DTYPE))
 
-// The items visit the inner positions, so an axis's `length` is free to be its padded length.
+typedef struct {
+  Divisor count;  // of the inner positions that a launch visits, half of them at each end
+  long length, before, padded_length, padded_stride;
+} PadAxis;
+
 typedef struct {
   long items, mode;
   PadAxis axes[AXES];
@@ -18,7 +22,7 @@ typedef struct {
 } Copies;
 
 static inline Copies copies_of(int mode, PadAxis axis, index_t index) {
-  const index_t length = axis.count.value, end = axis.length, before = axis.before;
+  const index_t length = axis.length, end = axis.padded_length, before = axis.before;
   const index_t own = before + index, margin = max(before, end - length - before);
   Copies copies = {own, 1, 0, 0, 1};
   if (margin == 0 || (index > margin && index < length - 1 - margin)) return copies;
@@ -43,18 +47,20 @@ __kernel void pad_adjoint(__global const STORED(DTYPE) * restrict padded,
                           __global STORED(DTYPE) * restrict inner, const PadAdjointPlan plan) {
   if (get_global_id(0) >= plan.items) return;
   const Lanes lanes = {0, 0};
-  index_t item = get_global_id(0), terms = 1;
+  index_t item = get_global_id(0), terms = 1, to = 0, stride = 1;
   Copies copies[AXES];
-#pragma unroll
   for (int a = AXES - 1; a >= 0; --a) {
-    copies[a] = copies_of(plan.mode, plan.axes[a], take(&item, plan.axes[a].count));
+    const PadAxis axis = plan.axes[a];
+    index_t index = take(&item, axis.count);
+    if (2 * index >= (index_t)axis.count.value) index += (index_t)(axis.length - axis.count.value);
+    to += index * stride, stride *= (index_t)axis.length;
+    copies[a] = copies_of(plan.mode, axis, index);
     terms *= copies[a].count + copies[a].mirrored_count;
   }
   float sums[LANES];
   EACH (l, LANES) sums[l] = 0;
   for (index_t term = 0; term < terms; ++term) {
     index_t rest = term, from = 0;
-#pragma unroll
     for (int a = AXES - 1; a >= 0; --a) {
       const Copies runs = copies[a];
       const index_t i = rest ? take_axis(&rest, runs.count + runs.mirrored_count) : 0;
@@ -67,5 +73,5 @@ __kernel void pad_adjoint(__global const STORED(DTYPE) * restrict padded,
   }
   values_t pack;
   EACH (l, LANES) pack.lane[l] = NARROW(DTYPE)(sums[l]);
-  store_values(inner, get_global_id(0), lanes, pack);
+  store_values(inner, to, lanes, pack);
 }

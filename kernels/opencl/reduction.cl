@@ -1,4 +1,4 @@
-// What the two kernels of separable filters share: how a window of SOURCE values becomes a RESULT.
+// What the kernels of separable filters share: how a window of SOURCE values becomes a RESULT.
 // A window is reduced along each of its rows, and then over the rows, with a weight for each tap.
 
 #include "image_lanes.cl"
@@ -8,6 +8,8 @@
 #define FIRST_MAXIMUM 3  // gives the sum of the weights of the taps that lead to it, or else zero
 #define RESPONSE_NORM 4  // the source, divided by a power of the weighted sum of squares
 
+#define REPEATS_ARE_HARMLESS (REDUCTION == MAXIMUM || REDUCTION == FIRST_MAXIMUM)
+
 DEFINE_LANES(source, STORED(SOURCE))
 DEFINE_LANES(result, STORED(RESULT))
 
@@ -16,6 +18,10 @@ DEFINE_LANES(result, STORED(RESULT))
 typedef struct {
   long outputs, first, count, weights;
 } Filter;
+
+static inline int weight_of(__global const int* table, Filter filter, index_t output, index_t tap) {
+  return table[(index_t)filter.weights + tap * (index_t)filter.outputs + output];
+}
 
 typedef struct {
   Walk walk;
@@ -40,7 +46,9 @@ typedef struct {
 
 static inline Total nothing(void) {
   Total total = {0};
-#if REDUCTION == MAXIMUM || REDUCTION == FIRST_MAXIMUM
+#if REDUCTION == FIRST_MAXIMUM
+  total.value = NAN;  // which no term is, and which every term beats
+#elif REDUCTION == MAXIMUM
   total.value = INTEGERS ? (value_t)INT_MIN : (value_t)-INFINITY;
 #endif
   return total;
@@ -49,7 +57,7 @@ static inline Total nothing(void) {
 static inline Total term_of(STORED(SOURCE) stored) {
   Total term = {WIDEN(SOURCE)(stored)};
 #if REDUCTION == FIRST_MAXIMUM
-  term.value = fmax(fmin(term.value, INFINITY), -FLT_MAX);  // NaN wins, and anything beats nothing
+  term.value = fmin(term.value, INFINITY);  // so that a NaN wins
 #elif REDUCTION == RESPONSE_NORM
   term.value *= term.value;
 #endif
@@ -58,7 +66,7 @@ static inline Total term_of(STORED(SOURCE) stored) {
 
 static inline Total added(Total total, Total term, int weight) {
 #if REDUCTION == FIRST_MAXIMUM
-  if (term.value > total.value) total.value = term.value, total.code = term.code + weight;
+  if (!(term.value <= total.value)) total.value = term.value, total.code = term.code + weight;
 #elif REDUCTION == MAXIMUM && INTEGERS
   total.value = max(total.value, term.value);
 #elif REDUCTION == MAXIMUM
@@ -74,7 +82,7 @@ static inline Total added(Total total, Total term, int weight) {
 // Of two parts of a window, in either order.
 static inline Total merged(Total a, Total b) {
 #if REDUCTION == FIRST_MAXIMUM
-  return b.value > a.value || (b.value == a.value && b.code < a.code) ? b : a;
+  return isnan(a.value) || b.value > a.value || (b.value == a.value && b.code < a.code) ? b : a;
 #else
   return added(a, b, INTEGERS ? 1 : as_int(1.0f));
 #endif

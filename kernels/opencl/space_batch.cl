@@ -8,8 +8,8 @@ typedef struct {
   Walk walk;
   Strides space, blocks;
   long height, width, block_rows, block_columns;  // of an image in `space`, and of one in `blocks`
-  long block_area, phase_stride;                  // each pixel of a block has a part of the batch
-  Divisor phase_runs;
+  Divisor block_area;
+  long phase_stride;  // each pixel of a block has a part of the batch
   Fill fill;
 } SpaceBatchPlan;
 
@@ -22,7 +22,7 @@ typedef struct {
 static inline Geometry geometry_of(__global const int* given, SpaceBatchPlan plan) {
   const long height = given[0], width = given[1];
   const bool fits = height >= 1 && width >= 1 && (given[2] | given[3] | given[4] | given[5]) >= 0 &&
-                    height * width == plan.block_area &&
+                    height * width == plan.block_area.value &&
                     plan.height + given[2] + given[3] == plan.block_rows * height &&
                     plan.width + given[4] + given[5] == plan.block_columns * width;
   const Geometry geometry = {fits ? given[0] : 1, fits ? given[1] : 1, fits ? given[2] : 0,
@@ -30,32 +30,34 @@ static inline Geometry geometry_of(__global const int* given, SpaceBatchPlan pla
   return geometry;
 }
 
-// A band is a run of STEPS pixels from each block in one row of them, so the source is read once.
+static inline bool is_below(unsigned_index_t index, unsigned_index_t end) { return index < end; }
+
+// An item takes the pixels of a block, and then of the one below, so the source is read once.
 __kernel void space_to_batch(__global const unit_t* restrict space,
                              __global const int* restrict given, __global unit_t* restrict blocks,
                              const SpaceBatchPlan plan) {
   if (get_global_id(0) >= plan.walk.items) return;
   const Place at = place_of(plan.walk, get_global_id(0));
   const Geometry block = geometry_of(given, plan);
-  index_t row = at.band;
-  const index_t phase = take(&row, plan.phase_runs) * STEPS;
-  index_t down = phase == 0 ? 0 : phase / block.width, across = phase - down * block.width;
+  index_t row = at.band * STEPS;
+  index_t phase = take(&row, plan.block_area);
+  const index_t down = phase == 0 ? 0 : phase / block.width;
+  const index_t left = at.column * block.width - block.left, right = left + block.width;
+  index_t y = row * block.height + down - block.top, x = left + phase - down * block.width;
+  const index_t height = block.fits ? plan.height : 0;
   unit_t units[STEPS];
   EACH (k, STEPS) {
-    const index_t y = row * block.height + down - block.top;
-    const index_t x = at.column * block.width + across - block.left;
     units[k] = fill_unit(plan.fill);
-    if (block.fits && down < block.height && y >= 0 && y < (index_t)plan.height && x >= 0 &&
-        x < (index_t)plan.width) {
+    if (is_below(y, height) && is_below(x, plan.width))
       units[k] = space[pixel_at(plan.space, at, y, x)];
-    }
-    if (++across == block.width) across = 0, ++down;
+    if (++x == right) x = left, ++y;
   }
-  const index_t to = pixel_at(plan.blocks, at, row, at.column);
   EACH (k, STEPS) {
-    if (phase + k < (index_t)plan.block_area) {
-      blocks[to + (phase + k) * (index_t)plan.phase_stride] = units[k];
+    if (row < (index_t)plan.block_rows) {
+      blocks[pixel_at(plan.blocks, at, row, at.column) + phase * (index_t)plan.phase_stride] =
+          units[k];
     }
+    if (++phase == (index_t)plan.block_area.value) phase = 0, ++row;
   }
 }
 

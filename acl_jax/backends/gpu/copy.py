@@ -18,7 +18,7 @@ from acl_jax.core.call import Call
 MOST_AXES = 16  # the plan has to fit in the 1024 bytes that OpenCL allows a kernel's arguments
 _USUAL_AXES = 6
 _RUN_UNITS = 64  # neighbouring items should cover at least this many adjacent units
-UNUSED_AXIS = (divisor(1), 1, 0, 0, 0)
+_UNUSED_AXIS = (divisor(1), 1, 0, 0, 0)
 
 
 def slots(axes: Sequence[PadAxis]) -> int:
@@ -73,7 +73,9 @@ class Copy:
         order = [stepped, *[-1] * (slots(axes) - len(axes)), *others]
         rows = [(divisor(n), *a[:2], *a[3:]) for n, a in zip(counts, axes, strict=True)]
         inner = [(counts[i], axes[i].padded_stride) for i in others]
-        pieces = 1 if ring is not None else self._pieces(inner, offset, axes[stepped].padded_stride)
+        pieces = 1
+        if ring is None and len(order) == _USUAL_AXES:
+            pieces = self._pieces(inner, offset, axes[stepped].padded_stride)
         spacing = ceil_div(counts[stepped], count)
         plan: dict[str, Any] = {
             "items": spacing * math.prod(n for n, _ in inner) // pieces,
@@ -82,7 +84,7 @@ class Copy:
             "ring_axis": -1 if ring is None else order.index(ring),
             "spacing": spacing,
             "fill": fill_pattern(self.call.options.get("fill", b"")),
-            "axes": [UNUSED_AXIS if i < 0 else rows[i] for i in order],
+            "axes": [_UNUSED_AXIS if i < 0 else rows[i] for i in order],
         }
         macros = {"UNIT_BYTES": self.unit, "AXES": len(order), "STEPS": count, "PIECES": pieces}
         buffers = [self.call.operands[0], self.call.result]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.copy import MOST_AXES, UNUSED_AXIS, Copy, in_packs, permuted, slots
+from acl_jax.backends.gpu.copy import MOST_AXES, Copy, in_packs, permuted, slots
 from acl_jax.backends.gpu.job import Launch
 from acl_jax.backends.gpu.program import divisor, element, program
 from acl_jax.backends.gpu.target import Target
@@ -44,16 +47,27 @@ def plan_fill_border(call: Call, target: Target) -> list[Launch]:
 def plan_pad_adjoint(call: Call, target: Target) -> list[Launch]:
     padded, inner = call.operands[0], call.result
     axes = pad_axes(call, inner, padded)
-    if call.options["mode"] == "constant":
-        crop = [(a.length, a.inner_stride, a.padded_stride) for a in axes]
-        return permuted(call, target, crop, sum(a.before * a.padded_stride for a in axes))
+    crop = [(a.length, a.inner_stride, a.padded_stride) for a in axes]
+    launches = permuted(call, target, crop, sum(a.before * a.padded_stride for a in axes))
+    if call.options["mode"] != "constant":
+        launches += [_rim_sums(call, axes, i) for i in range(-len(axes), 0) if axes[i].is_padded]
+    return launches
+
+
+def _rim_sums(call: Call, axes: Sequence[PadAxis], rim_axis: int) -> Launch:
+    """Rewrites the ends of one axis, counted from the last, as far in as the margins copy from."""
     lanes = 1 if axes[-1].is_padded or axes[-1].length % 4 else 4
-    rows = [(divisor(a.length), a.padded_length, a.before, *a[3:]) for a in in_packs(axes, lanes)]
+    axes = [*[PadAxis(1, 0, 0, 0, 0)] * (slots(axes) - len(axes)), *in_packs(axes, lanes)]
+    counts, rim = [axis.length for axis in axes], axes[rim_axis]
+    counts[rim_axis] = min(rim.length, 2 * max(rim.before, rim.after) + 2)
     plan = {
-        "items": inner.size // lanes,
+        "items": math.prod(counts),
         "mode": MODES.index(call.options["mode"]),
-        "axes": [UNUSED_AXIS] * (slots(axes) - len(rows)) + rows,
+        "axes": [
+            (divisor(count), a.length, a.before, a.padded_length, a.padded_stride)
+            for count, a in zip(counts, axes, strict=True)
+        ],
     }
-    macros = {"AXES": slots(axes), "LANES": lanes, "PACKED": lanes > 1}
-    source = program(call, "pad_adjoint", DTYPE=element(inner.dtype), **macros)
-    return [Launch(source, "pad_adjoint", inner.size // lanes, [padded, inner], plan)]
+    macros = {"AXES": len(axes), "LANES": lanes, "PACKED": lanes > 1}
+    source = program(call, "pad_adjoint", DTYPE=element(call.result.dtype), **macros)
+    return Launch(source, "pad_adjoint", math.prod(counts), [call.operands[0], call.result], plan)

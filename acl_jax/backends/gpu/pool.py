@@ -8,12 +8,14 @@ from acl_jax.backends import filters
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.job import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element, largest_buffer
-from acl_jax.backends.gpu.separable import Filter, Images, Separable, filtered
+from acl_jax.backends.gpu.separable import MOST_ROLLING, Filter, Images, Separable, filtered
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.gpu.walk import Walk
+from acl_jax.backends.gpu.walk import Walk, band_rows
 from acl_jax.backends.plan import ceil_div
 from acl_jax.backends.refusals import FLOATS
 from acl_jax.core.call import Call
+
+_ROWS = 4  # for an item of `max_pool_adjoint.cl`
 
 
 @implements("max_pool", refuses=filters.unless_poolable(*FLOATS, *filters.MAX_POOL_INTEGERS))
@@ -42,7 +44,7 @@ def _refuses_derivative(call: Call) -> str | None:
 
 
 def _finding_maxima(call: Call) -> Separable:
-    """Into scratch memory, as the codes that `max_pool_derivative.cl` describes."""
+    """Into scratch memory, as the codes that `max_pool_codes.cl` describes."""
     layout, (rows, columns) = call.options["layout"], (s.taps() for s in filters.sweeps(call))
     x = Images.of(call.operands[0], layout)
     dtype = np.uint8 if rows.width * columns.width < 256 else np.int32
@@ -56,31 +58,37 @@ def _finding_maxima(call: Call) -> Separable:
 def plan_max_pool_derivative(call: Call, target: Target) -> list[Launch]:
     finding, (rows, columns) = _finding_maxima(call), filters.sweeps(call)
     x, codes = finding.source, finding.result
-    walk = Walk.in_lanes([x.image, codes.image], x.dtype.itemsize)
-    height = target.choose("gradient rows", [4, 2, 8])
-    if call.name == "max_pool_adjoint":
-        extent = ceil_div(rows.inputs, height), columns.inputs
-    else:
-        extent = rows.outputs, columns.outputs
+    walk = Walk.in_lanes(target, [x.image, codes.image], x.dtype.itemsize)
+    kernel, extent, band, macros = call.name, (rows.outputs, columns.outputs), 0, {}
+    taps = ceil_div(columns.window, columns.stride)
+    rolls = max(rows.stride, rows.before) <= rows.window <= MOST_ROLLING and taps <= MOST_ROLLING
+    methods = ["rolling", "bands"][:: -1 if target.is_cpu else 1] if rolls else ["bands"]
+    if kernel == "max_pool_adjoint" and target.choose("gradient", methods) == "rolling":
+        windows = ceil_div(rows.before + rows.inputs, rows.stride)
+        kernel, band = "max_pool_rolling_adjoint", band_rows(target, walk, windows, columns.inputs)
+        extent = ceil_div(windows, band), columns.inputs
+        macros = {"ROWS": rows.window, "STRIDE": rows.stride, "TAPS": taps}
+    elif kernel == "max_pool_adjoint":
+        extent, macros = (ceil_div(rows.inputs, _ROWS), columns.inputs), {"ROWS": _ROWS}
     plan = {
         "walk": walk.fields(*extent),
         "images": walk.images,
         "strides": walk.strides,
         "sweeps": [(*s[:3], s.before, divisor(s.stride)) for s in (rows, columns)],
         "pitch": divisor(finding.columns.taps.width),
+        "band_windows": band,
     }
     # Padding and strides may be far longer than any buffer.
     reach = max(s.before + s.window + s.outputs * s.stride for s in (rows, columns))
     program = Program.of(
-        "max_pool_derivative",
+        kernel,
         max(largest_buffer(call), reach),
         DTYPE=element(x.dtype),
         CODE=element(codes.dtype),
-        ROWS=height,
-        **walk.macros,
+        **walk.macros | macros,
     )
     buffers = [codes.buffer, call.operands[1], call.result]
     return [
         *finding.launches(target),
-        Launch(program, call.name, walk.items(*extent), buffers, plan),
+        Launch(program, kernel, walk.items(*extent), buffers, plan),
     ]

@@ -1,4 +1,10 @@
-"""Plans separable filters: `filter_bands.cl` for small windows, else `filter_windows.cl`."""
+"""Plans separable filters. There is a kernel for each size of window.
+
+rolling   a few rows and columns, which an item keeps in registers as it goes down a band
+bands     larger ones, when there are enough outputs for an item to have several
+windows   those that several items share
+passes    either of those, first down the columns and then along the rows
+"""
 
 from __future__ import annotations
 
@@ -12,18 +18,17 @@ import numpy as np
 from acl_jax.backends.gpu.job import Buffer, Launch
 from acl_jax.backends.gpu.program import Program, divisor, element, largest_buffer
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.gpu.walk import Walk
+from acl_jax.backends.gpu.walk import Walk, band_rows, choice, enough_items
 from acl_jax.backends.plan import Image, ceil_div
 from acl_jax.core.call import Call, Operand
 from acl_jax.tensor.layout import in_layout
 from acl_jax.tensor.taps import Taps
 
-_ITEMS_PER_UNIT = 512  # with fewer, a GPU waits for memory
+MOST_ROLLING = 5  # rows or columns
 _SMALL_WINDOW = 25  # taps
 _WIDEST_BAND = 32  # taps in a row
-_MOST_REREADS = 4  # of an input by the windows that hold it, before two passes cost less
-_TAPS_PER_WORKER = 4
-_LONGEST_WALK = 64  # taps for one worker, when there are too few workers to hide their latency
+_MOST_REREADS = {"bands": 36, "windows": 4}  # of an input, before two passes cost less
+_LONGEST_SHARE = 128  # taps for one worker, when there are too few workers to hide their latency
 _GROUP = 256
 
 
@@ -53,6 +58,24 @@ class Filter(NamedTuple):
     @classmethod
     def of(cls, taps: Taps, dtype: Any = np.float32) -> Filter:
         return cls(taps, taps.weights.astype(dtype))
+
+    def entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each tap's output and input, and the bits of its weight."""
+        output, tap = np.nonzero(np.arange(self.taps.width) < self.taps.count[:, None])
+        bits = self.weights.view(np.int32)[output, tap]
+        if (
+            self.weights.dtype == np.float32
+        ):  # zero bits mean no tap, but a NaN spreads through this one
+            bits = np.where(bits == 0, np.float32(-0.0).view(np.int32), bits)
+        return output, self.taps.first[output] + tap, bits
+
+    def ends(self) -> np.ndarray:
+        """For each output, the input after the last that it or an earlier one needs."""
+        return np.maximum.accumulate(self.taps.first + self.taps.count)
+
+    def reach(self) -> int:
+        """How far back from its end any output looks."""
+        return int((self.ends() - self.taps.first).max(initial=1, where=self.taps.count > 0))
 
     def identity(self, length: int) -> Filter:
         return Filter.of(Taps.identity(length), self.weights.dtype)
@@ -95,22 +118,31 @@ class Separable:
     macros: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def launches(self, target: Target) -> list[Launch]:
-        methods = [self._usual_method(target), "bands", "windows"]
-        methods += ["passes"] if self._can_split else []
-        return self._by(target.choose("method", list(dict.fromkeys(methods))), target)
+        possible = {
+            "rolling": self._can_roll,
+            "bands": True,
+            "windows": True,
+            "passes": self._can_split,
+        }
+        methods = [name for name in possible if possible[name]]
+        return self._by(choice(target, "method", self._usual_method(target), methods), target)
 
     def _by(self, method: str, target: Target) -> list[Launch]:
         if method == "passes":
-            return [
-                launch
-                for each in self._passes()
-                for launch in each._by(each._usual_method(target), target)
-            ]
-        return [self._bands(target) if method == "bands" else self._windows(target)]
+            first, second = (
+                each._by(each._usual_method(target), target) for each in self._passes()
+            )
+            return first + second
+        plan = {"rolling": self._rolling, "bands": self._bands, "windows": self._windows}[method]
+        return [plan(target, self._walk(target))]
+
+    def _walk(self, target: Target) -> Walk:
+        batches = self.source.image, self.result.image
+        return Walk.in_lanes(target, batches, self.source.dtype.itemsize)
 
     @property
-    def _walk(self) -> Walk:
-        return Walk.in_lanes([self.source.image, self.result.image], self.source.dtype.itemsize)
+    def _can_roll(self) -> bool:
+        return max(self.rows.reach(), self.columns.taps.width) <= MOST_ROLLING
 
     @property
     def _area(self) -> int:
@@ -122,18 +154,20 @@ class Separable:
         return self.reduction in ("SUM", "MAXIMUM") and not is_flat
 
     def _usual_method(self, target: Target) -> str:
-        rows, columns, walk = self.rows.taps, self.columns.taps, self._walk
-        outputs, enough = walk.items(rows.outputs, columns.outputs), _ITEMS_PER_UNIT * target.units
+        rows, columns, walk = self.rows.taps, self.columns.taps, self._walk(target)
+        if self._can_roll and not target.is_cpu:
+            return "rolling"
+        outputs, enough = walk.items(rows.outputs, columns.outputs), enough_items(target)
         # Items whose windows are far apart in a plane would each read a cache line of their own.
         is_coalesced = walk.channels * walk.pack * 8 * columns.outputs >= columns.inputs
-        suits_bands = outputs >= 2 * enough and columns.width <= _WIDEST_BAND and is_coalesced
-        if self._area <= _SMALL_WINDOW or suits_bands:
-            return "bands"
-        taps = self._area * rows.outputs * columns.outputs
-        is_repetitive = taps > _MOST_REREADS * rows.inputs * columns.inputs
-        is_long = self._area > _LONGEST_WALK * _GROUP // min(walk.channels, 8)
-        is_slow = is_repetitive or (is_long and outputs * _GROUP < 8 * enough)
-        return "passes" if is_slow and self._can_split else "windows"
+        suits_bands = outputs >= enough and columns.width <= _WIDEST_BAND and is_coalesced
+        is_small = self._area <= _SMALL_WINDOW
+        method = "bands" if target.is_cpu or is_small or suits_bands else "windows"
+        rereads = self._area * rows.outputs * columns.outputs / (rows.inputs * columns.inputs)
+        workers = _GROUP // _neighbours(walk, columns)
+        is_long = self._area > _LONGEST_SHARE * workers and outputs * workers < 4 * enough
+        is_slow = rereads > _MOST_REREADS[method] or (method == "windows" and is_long)
+        return "passes" if is_slow and self._can_split and not is_small else method
 
     def _passes(self) -> list[Separable]:
         """Down the columns into scratch memory, and then along the rows."""
@@ -146,71 +180,79 @@ class Separable:
             dataclasses.replace(self, source=between, rows=self.rows.identity(shape[1])),
         ]
 
-    def _bands(self, target: Target) -> Launch:
-        rows, columns, walk = self.rows.taps, self.columns.taps, self._walk
-        # A CPU gains nothing from more loads in flight, and is slow to build each program.
+    def _rolling(self, target: Target, walk: Walk) -> Launch:
+        rows, columns, reach = self.rows.taps, self.columns.taps, self.rows.reach()
+        (output, source, bits), ends = self.rows.entries(), self.rows.ends()
+        words = np.zeros((rows.outputs, 4 if reach < 4 else 8), np.int32)
+        words[:, 0], words[output, 1 + reach + source - ends[output]] = ends, bits
+        height, table = band_rows(target, walk, rows.outputs, columns.outputs), _Table()
+        fields = [table.add_filter(self.columns), rows.outputs, height, table.add(words)]
+        shrinks = reach > 1 and 2 * rows.inputs > 3 * rows.outputs
+        depth = choice(target, "depth", 2 if shrinks else 1, (1, 2))
+        macros = {"ROWS": reach, "TAPS": columns.width, "DEPTH": depth}
+        return self._launch(
+            "filter_rolling", walk, ceil_div(rows.outputs, height), table, fields, macros
+        )
+
+    def _bands(self, target: Target, walk: Walk) -> Launch:
+        rows, columns = self.rows.taps, self.columns.taps
+        shrinks = rows.inputs >= 2 * rows.outputs
+        height = choice(target, "rows", 2 if shrinks and walk.lanes > 4 else 4, (2, 4, 8))
+        depth = choice(target, "depth", 1 if target.is_cpu else 2, (1, 2))
         taps = 2 if target.is_cpu else min(columns.width, 4)
-        height = target.choose("rows", [4, 2, 8, 1])
-        depth = target.choose("depth", [1, 2, 4] if target.is_cpu or taps > 2 else [2, 1, 4])
         table = _Table()
         fields = [
             table.add_filter(self.columns),
             rows.outputs,
-            *map(table.add, _entries(self.rows, height, depth)),
+            *map(table.add, _band_entries(self.rows, height, depth)),
         ]
-        bands = ceil_div(rows.outputs, height)
         macros = {"ROWS": height, "TAPS": taps, "DEPTH": depth}
-        items = walk.items(bands, columns.outputs)
-        return self._launch("filter_bands", items, bands, table, fields, macros)
+        return self._launch(
+            "filter_bands", walk, ceil_div(rows.outputs, height), table, fields, macros
+        )
 
-    def _windows(self, target: Target) -> Launch:
-        rows, columns, walk = self.rows.taps, self.columns.taps, self._walk
+    def _windows(self, target: Target, walk: Walk) -> Launch:
+        rows, columns = self.rows.taps, self.columns.taps
         group = _power_below(min(_GROUP, target.largest_group, target.local_bytes // 64))
-        outputs = walk.items(rows.outputs, columns.outputs)
-        # Neighbouring items should read neighbouring addresses: channels, taps or outputs.
-        is_along_taps = walk.channels < 8 and columns.width >= 4
-        neighbours = _power_below(walk.channels if is_along_taps else 8)
-        wanted = max(
-            32 // neighbours if is_along_taps else 1, 4 * _ITEMS_PER_UNIT * target.units // outputs
-        )
-        useful = ceil_div(self._area, _TAPS_PER_WORKER)
-        workers = _power_below(min(wanted, 2 * useful - 1, group // neighbours))
-        workers = min(
-            group,
-            target.choose("workers", list(dict.fromkeys([workers, 4, 8, 16, 32, 64, 128, 256]))),
-        )
-        spacing = min(neighbours if is_along_taps else group, group // workers)
+        outputs, neighbours = walk.items(rows.outputs, columns.outputs), _neighbours(walk, columns)
+        # A worker is worth its set-up only with a dozen taps, unless the device would be idle.
+        for_idle = min(enough_items(target) // outputs, self._area // 2)
+        for_balance = min(8 * enough_items(target) // outputs, self._area // 12)
+        for_lines = min(32 // neighbours, self._area // 12) if neighbours < 4 else 1
+        usual = _power_below(min(max(for_idle, for_balance, for_lines), group // neighbours))
+        workers = min(group, choice(target, "workers", usual, (2, 4, 8, 16, 32, 64, 128, 256)))
+        spacing = min(neighbours if neighbours < 4 else group, group // workers)
         table = _Table()
         fields = [
             *map(table.add_filter, (self.rows, self.columns)),
             *map(divisor, (columns.width, workers, spacing)),
         ]
-        launch = self._launch(
-            "filter_windows", outputs * workers, rows.outputs, table, fields, {"GROUP": group}
-        )
-        return launch.replace(group=group)
+        macros = {"GROUP": group, "TAPS": target.choose("taps", (4, 8))}
+        launch = self._launch("filter_windows", walk, rows.outputs, table, fields, macros)
+        return launch.replace(items=launch.items * workers, group=group)
 
     def _launch(
         self,
         kernel: str,
-        items: int,
+        walk: Walk,
         bands: int,
         table: _Table,
         fields: Any,
         macros: dict[str, int],
     ) -> Launch:
-        walk, source, result = self._walk, self.source, self.result
+        source, result, columns = self.source, self.result, self.columns.taps.outputs
         is_integer = source.dtype.kind in "iu"
         limits = np.iinfo(result.dtype if is_integer else np.int32)
         plan = {
-            "walk": walk.fields(bands, self.columns.taps.outputs),
+            "walk": walk.fields(bands, columns),
             "images": walk.images,
             "strides": walk.strides,
             "rounding": (self.shift, limits.min, limits.max),
             "constants": list(map(np.float32, self.constants)),
             "kernel's own": fields,
         }
-        sizes = [math.prod(each.image[1:5]) for each in (source, result)]
+        words = table.array()
+        sizes = [words.size, *(math.prod(each.image[1:5]) for each in (source, result))]
         program = Program.of(
             kernel,
             max(largest_buffer(self.call), *sizes),
@@ -220,17 +262,16 @@ class Separable:
             INTEGERS=is_integer,
             **walk.macros | macros | dict(self.macros),
         )
-        return Launch(program, kernel, items, [source.buffer, table.array(), result.buffer], plan)
+        buffers = [source.buffer, words, result.buffer]
+        return Launch(program, kernel, walk.items(bands, columns), buffers, plan)
 
 
-def _entries(rows: Filter, height: int, depth: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _band_entries(
+    rows: Filter, height: int, depth: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each band's first entry, and each entry's input row and weights; see `filter_bands.cl`."""
-    taps, weights = rows
-    output, tap = np.nonzero(np.arange(taps.width) < taps.count[:, None])
-    bits = weights.view(np.int32)[output, tap]
-    if weights.dtype == np.float32:
-        bits = np.where(bits == 0, np.float32(-0.0).view(np.int32), bits)  # still a tap, to a NaN
-    keys = output // height * taps.inputs + taps.first[output] + tap
+    taps, (output, source, bits) = rows.taps, rows.entries()
+    keys = output // height * taps.inputs + source
     used, entry = np.unique(keys, return_inverse=True)
     band, row = np.divmod(used, taps.inputs)
     counts = np.bincount(band, minlength=ceil_div(taps.outputs, height))
@@ -240,6 +281,11 @@ def _entries(rows: Filter, height: int, depth: int) -> tuple[np.ndarray, np.ndar
     inputs[np.minimum(places + 1, len(inputs) - 1)] = row  # a filler reads a row that is cached
     inputs[places], table[places[entry], output % height] = row, bits
     return np.cumsum(np.r_[0, padded]), inputs, table
+
+
+def _neighbours(walk: Walk, columns: Taps) -> int:
+    """Outputs whose workers stay side by side. With fewer than four, taps fill the cache lines."""
+    return _power_below(min(walk.channels, 4)) if columns.width >= 4 else 4
 
 
 def _power_below(limit: int) -> int:

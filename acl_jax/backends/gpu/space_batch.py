@@ -29,8 +29,8 @@ def plan_space_batch(call: Call, target: Target) -> list[Launch]:
     walk = Walk.in_units([space, blocks], source.dtype.itemsize)
     unit, area = walk.pack * source.dtype.itemsize, blocks.n // space.n
     count = steps(target, unit)
-    phase_runs = ceil_div(area, count)
-    extent = (blocks.h * phase_runs, blocks.w) if to_batch else (ceil_div(space.h, count), space.w)
+    rows, columns = (blocks.h * area, blocks.w) if to_batch else (space.h, space.w)
+    extent = ceil_div(rows, count), columns
     if len(call.operands) == 2:
         geometry = call.operands[1]
     else:
@@ -39,9 +39,8 @@ def plan_space_batch(call: Call, target: Target) -> list[Launch]:
         "walk": walk.fields(*extent),
         "strides": walk.strides,
         "sizes": (space.h, space.w, blocks.h, blocks.w),
-        "block_area": area,
+        "block_area": divisor(area),
         "phase_stride": space.n * blocks.n_stride // walk.pack,
-        "phase_runs": divisor(phase_runs),
         "fill": fill_pattern(call.options["fill"]),
     }
     return [

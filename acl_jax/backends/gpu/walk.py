@@ -1,15 +1,21 @@
-"""How work-items are laid over batches of images: `walk.cl` and `image_lanes.cl`."""
+"""How work-items are laid over batches of images: `walk.cl` and `image_lanes.cl`.
+
+A CPU gains little from loads in flight and is slow to build a program, so it gets few variants.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from acl_jax.backends.gpu.program import divisor, widest_unit
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.plan import Image, ceil_div
 
-_IMAGE_LANES = 4
+_T = TypeVar("_T")
+_ITEMS_PER_UNIT = 1024
+_LONGEST_BAND = 16
+_LANES = 4
 _MOST_LANES = 8  # each takes registers, however narrow it is in memory
 
 
@@ -50,12 +56,13 @@ class Walk(NamedTuple):
         return cls.of(batches, _widest_pack(batches, element_bytes))
 
     @classmethod
-    def in_lanes(cls, batches: Sequence[Image], element_bytes: int) -> Walk:
+    def in_lanes(cls, target: Target, batches: Sequence[Image], element_bytes: int) -> Walk:
         """For a kernel that computes: adjacent channels if it can have them, or else images."""
-        if (pack := min(_widest_pack(batches, element_bytes), _MOST_LANES)) >= 4:
-            return cls.of(batches, pack)
+        pack = min(_widest_pack(batches, element_bytes), _MOST_LANES)
+        if pack >= _LANES:
+            return cls.of(batches, _LANES if target.is_cpu else pack)
         walk = cls.of(batches)
-        return walk._replace(image_lanes=_IMAGE_LANES if walk.images >= _IMAGE_LANES - 1 else 1)
+        return walk if target.is_cpu or walk.images < 3 else walk._replace(image_lanes=_LANES)
 
     @property
     def lanes(self) -> int:
@@ -83,4 +90,20 @@ def _widest_pack(batches: Sequence[Image], element_bytes: int) -> int:
 
 def steps(target: Target, unit_bytes: int) -> int:
     """How many units an item of a data-movement kernel has in flight."""
-    return target.choose("steps", (2, 4, 1, 8) if unit_bytes == 16 else (8, 4, 16, 2))
+    usual = 2 if target.is_cpu or unit_bytes == 16 else 8 if unit_bytes == 8 else 16
+    return choice(target, "steps", usual, (1, 2, 4, 8, 16))
+
+
+def band_rows(target: Target, walk: Walk, rows: int, columns: int) -> int:
+    """For an item that goes down a band: as many as leave the device enough items."""
+    longest = max(1, min(_LONGEST_BAND, walk.items(rows, columns) // (2 * enough_items(target))))
+    return choice(target, "band", ceil_div(rows, ceil_div(rows, longest)), (2, 4, 8, 16, 32, 64))
+
+
+def enough_items(target: Target) -> int:
+    """With fewer, a GPU waits for memory."""
+    return _ITEMS_PER_UNIT * target.units
+
+
+def choice(target: Target, name: str, usual: _T, others: Iterable[_T]) -> _T:
+    return target.choose(name, list(dict.fromkeys([usual, *others])))
