@@ -75,10 +75,10 @@ def test_models_stay_close_at_another_batch_size(name):
     assert products and all(row.computes.startswith("int8") for row in products)
 
 
-def test_every_back_end_gives_the_same_bits(calibration, cpu_backend):
+def test_every_back_end_gives_the_same_bits(calibration, backend):
     got, want = (
         jax.jit(acl.accelerate(block, calibration=calibration, backend=name))(images(2, seed=5))
-        for name in (cpu_backend, "xla")
+        for name in (backend, "xla")
     )
     np.testing.assert_array_equal(got, want)
 

@@ -61,6 +61,16 @@ def test_int8_prints_the_error_and_the_speed_up(folder):
         assert part in done.stdout
 
 
+def test_opencl_gives_the_same_labels_in_one_call(small, folder, opencl):
+    done = classify("coffee", "--weights", folder, "--backend", opencl)
+    assert done.returncode == 0, done.stderr
+    logits = jax.jit(small.apply)(small.weights, photos.preprocess(photos.load("coffee")))
+    report, _, rest = done.stdout.partition("coffee is:\n")
+    labels = [int(line.split()[-1]) for line in rest.splitlines()[:5]]
+    assert labels == np.argsort(-logits[0])[:5].tolist()
+    assert "Nothing was left in XLA" in report and "Split by" not in report
+
+
 def test_offline_it_says_so_and_succeeds(tmp_path):
     done = classify(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert done.returncode == 0 and done.stdout.startswith("Skipping the classifier")

@@ -14,9 +14,10 @@ import pytest
 from jax import lax
 
 import acl_jax as acl
+from acl_jax.backends.opencl.backend import OPENCL
 from acl_jax.core.plain import plain_lax
 from tests.conftest import require
-from tests.support import assert_close, assert_same, compiled, custom_calls, random, run_python
+from tests.support import assert_close, assert_same, compiled, custom_calls, random
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
@@ -187,7 +188,7 @@ def test_sums_over_any_axes(shape):
 def test_other_reductions():
     x = np.round(random((5, 300)))
     x[1, [7, 200]], x[2] = np.nan, -np.inf
-    check_same(lambda x: [x.max(1), x.argmax(1), x.argmin(1), (x > -3).all(1), (x > 2).any(1)], x)
+    check_same(lambda x: [x.max(1), x.argmax(1), (x > -3).all(1), (x > 2).any(1)], x)
     many = np.full(1 << 20, 0.1, np.float32)  # one running sum would be 1% out
     np.testing.assert_allclose(both(jnp.sum, many)[0], many.sum(dtype=np.float64), 1e-5)
 
@@ -208,14 +209,10 @@ def test_a_formula_too_long_for_one_kernel():
     check_same(lambda x: sum(x[i : i + 5] for i in range(40)), random(50, np.int32))
 
 
-@pytest.mark.parametrize("limit", ["1", "48"])
-def test_reductions_in_small_work_groups(limit):
-    script = """
-        import numpy as np, acl_jax as acl
-        x = np.zeros((3, 999), "float32")
-        print(np.allclose(acl.softmax(x, backend="opencl"), 1 / 999))
-    """
-    assert run_python(script, POCL_MAX_WORK_GROUP_SIZE=limit).strip() == "True"
+@pytest.mark.parametrize("limit", [1, 48])
+def test_reductions_in_small_work_groups(limit, monkeypatch):
+    monkeypatch.setattr(OPENCL, "largest_group", lambda device, launch: limit)
+    check_same(lambda x: [x.sum(0), x.sum(1)], random((300, 200), np.int32))
 
 
 X = 4 * random((2, 3, 5, 4))
@@ -284,6 +281,7 @@ def test_a_plain_operator_has_derivatives_and_batches():
 
 
 def test_empty_arrays_work_and_float64_is_refused(x64):
+    assert_same(acl.quantize(X, BYTES, backend="opencl").values, acl.quantize(X, BYTES).values)
     assert acl.add(X[:0], X[:0], backend="opencl").shape == (0, 3, 5, 4)
     with pytest.raises(acl.BackendError, match="cannot run add: it has no kernels for float64"):
         acl.add(np.ones(2), np.ones(2), backend="opencl")

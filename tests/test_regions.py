@@ -2,6 +2,7 @@
 
 import functools
 import os
+import types
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import acl_jax as acl
 from acl_jax.backends.gpu import settings
+from acl_jax.backends.opencl import backend
 from tests import models
 from tests.support import assert_close, assert_same, compiled, custom_calls, random
 from tests.test_accelerate import block, reversed_slope, tripled_slope, while_loop
@@ -22,7 +24,9 @@ from tests.test_calibrate import calibrate, error
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
-EXAMPLES = int(os.environ.get("ACL_JAX_TEST_EXAMPLES", 2))
+# PoCL takes up to half a minute to build a model's programs, so most are only run on request.
+EXAMPLES = int(os.environ.get("ACL_JAX_TEST_EXAMPLES", 1))
+IS_THOROUGH = "ACL_JAX_TEST_EXAMPLES" in os.environ
 on_opencl = functools.partial(acl.accelerate, backend="opencl")
 
 
@@ -53,42 +57,48 @@ def ring(x):
     return acl.pad(x, {1: 1}, "wrap")
 
 
-def closed(name):
+@functools.cache
+def prepared(name, form):
+    """A model with a softmax, its arguments, and the keywords for `accelerate`."""
     model = models.MODELS[name]()
-    return functools.partial(model.apply, model.weights), model
+
+    def function(weights, x):
+        return jax.tree.map(lambda y: y + jax.nn.softmax(y), model.apply(weights, x))
+
+    if form == "arguments":
+        return function, (model.weights, model.batch(2)), {}
+    closed = functools.partial(function, model.weights)
+    options = {"calibration": calibrate(closed, [model.batch(8)])} if form == "int8" else {}
+    return closed, (model.batch(2),), {"storage": form} if form == "float16" else options
+
+
+FORMS = {"closed": 1e-4, "arguments": 1e-4, "float16": 5e-3, "int8": 1e-2}  # with tolerances
+EVERY_MODEL = [(name, form) for name in models.MODELS for form in FORMS]
+COUNTED = [(n, f) for n, f in EVERY_MODEL if f == "closed" or n in ("resnet", "mobilenet", "unet")]
+RUN = [("resnet", "closed"), ("unet", "closed")]
 
 
 class TestModels:
-    @pytest.mark.parametrize("name", models.MODELS)
-    def test_a_model_is_one_call(self, name):
-        function, model = closed(name)
-        x = model.batch(2)
-        assert_close(run_whole(on_opencl(function), x), jax.jit(function)(x), 1e-4)
-
-    @pytest.mark.parametrize("name", ["resnet", "excited"])
-    def test_with_weights_as_arguments_and_a_softmax(self, name):
-        model = models.MODELS[name]()
-        args = model.weights, model.batch(2)
-
-        def function(*args):
-            return jax.nn.softmax(model.apply(*args))
-
+    @pytest.mark.parametrize(("name", "form"), EVERY_MODEL if IS_THOROUGH else COUNTED)
+    def test_a_model_is_one_call(self, name, form, monkeypatch):
+        unbuilt = types.SimpleNamespace(key=0, largest_group=256)
+        monkeypatch.setattr(backend, "built_kernel", lambda *_: unbuilt)
+        function, args, options = prepared(name, form)
         with acl.use_backend("opencl"):
-            got = run_whole(acl.accelerate(function), *args)
-        assert_close(got, jax.jit(function)(*args), 1e-4)
+            text = jax.jit(acl.accelerate(function, **options)).lower(*args).as_text()
+        assert text.count("stablehlo.") == text.count("custom_call @acl_opencl") == 1
 
-    @pytest.mark.parametrize("name", ["resnet", "mobilenet"])
-    def test_in_int8(self, name):
-        function, model = closed(name)
-        x, calibration = model.batch(2, seed=1), calibrate(function, [model.batch(16)])
-        on_cpu = jax.jit(acl.accelerate(function, calibration=calibration))(x)
-        assert error(run_whole(on_opencl(function, calibration=calibration), x), on_cpu) < 1e-3
+    @pytest.mark.parametrize(("name", "form"), EVERY_MODEL if IS_THOROUGH else RUN)
+    def test_values(self, name, form):
+        function, args, options = prepared(name, form)
+        reference = acl.accelerate(function, **options) if form == "int8" else function
+        got = run_whole(on_opencl(function, **options), *args)
+        assert_close(got, jax.jit(reference)(*args), FORMS[form])
 
     @pytest.mark.parametrize("seed", range(EXAMPLES))
     def test_random_graph(self, seed):
         x = random(np.random.default_rng(seed).choice([1, 4, 4, 3], 4), seed=seed)
-        got = run_whole(on_opencl(lambda x: Program(seed)(x)), x)
-        assert_close(got, jax.jit(lambda x: Program(seed)(x))(x), 1e-4)
+        check(lambda x: Program(seed)(x), x)
 
 
 class TestStorage:

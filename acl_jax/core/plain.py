@@ -10,7 +10,7 @@ import jax
 
 from acl_jax.core.backend import NO_KERNEL, backends, cannot_run, choose
 from acl_jax.core.region import enclosed, traced
-from acl_jax.core.steps import Program, Request, opened
+from acl_jax.core.steps import Program, Request, Step, opened
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -32,11 +32,17 @@ def plain_lax(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
         closed, structure = traced(lambda: function(*args, **kwargs))
         for step in Program.of(closed, request).steps:
-            is_empty = any(0 in x.shape for x in (*step.inputs, *step.outputs))
-            if not (is_empty or "invocation" in step.params) and (why := backend.objection(step)):
-                raise cannot_run(backend, request.operator, why)
+            if _needs_glue(step) and (reason := backend.objection(step)):
+                raise cannot_run(backend, request.operator, reason)
         jaxpr, arrays = opened(closed)  # every array that it read becomes an operand
         run = functools.partial(jax.core.eval_jaxpr, jaxpr)
         return structure.unflatten(enclosed(request, run, list(arrays)))
 
     return operator
+
+
+def _needs_glue(step: Step) -> bool:
+    """An operator has its own kernel, an empty array needs none, and scalars are folded."""
+    is_empty = any(0 in x.shape for x in (*step.inputs, *step.outputs))
+    is_folded = all(x.value is not None and not x.shape for x in step.inputs)
+    return not (is_empty or is_folded or "invocation" in step.params)

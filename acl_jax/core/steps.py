@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
@@ -75,6 +77,11 @@ class Step:
         )
         with origin, self.eqn.ctx.manager:
             return self.bind(arrays)
+
+
+def is_plain(dtype: Any) -> bool:
+    """Whether arrays of it hold numbers, as keys and the tangents of integers do not."""
+    return isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:

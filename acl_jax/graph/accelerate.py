@@ -58,7 +58,7 @@ class Settings:
         request = self.request()
         if self.calibration:
             return placed(in_int8(traced.graph(), self.calibration, self.keep_float), request)
-        return placed(fused_layers(traced.graph()), request)
+        return placed(fused_layers(traced.graph(), has_regions(request.backend)), request)
 
 
 _accelerated: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.sharding import no_mesh
+from acl_jax.core.steps import is_plain
 from acl_jax.graph.ir import Equation, Recipe, Shape, Value
 from acl_jax.graph.primitives import (
     FOLDABLE,
@@ -26,7 +27,7 @@ _REPEATING = ("broadcast_in_dim", "reshape", "transpose", "squeeze", *IDENTITIES
 
 
 def of_array(array: Any, aval: Any) -> Recipe | None:
-    if not isinstance(aval, jax.core.ShapedArray) or not _is_plain(aval.dtype):
+    if not isinstance(aval, jax.core.ShapedArray) or not is_plain(aval.dtype):
         return None
     if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
         return None
@@ -38,15 +39,11 @@ def of_result(
 ) -> Recipe | None:
     if op.kind in PLACEMENTS:
         return inputs[index].known
-    if op.kind not in FOLDABLE or not all(value.known for value in inputs) or not _is_plain(dtype):
+    if op.kind not in FOLDABLE or not all(value.known for value in inputs) or not is_plain(dtype):
         return None
     return Recipe(
         shape, dtype, None, op, tuple(value.known for value in inputs if value.known), index
     )
-
-
-def _is_plain(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0
 
 
 def _steps(recipe: Recipe) -> list[Recipe]:

@@ -25,27 +25,26 @@ from acl_jax.graph.regions import in_regions
 
 Pass = Callable[[Graph], Graph]
 
-FINDING: tuple[Pass, ...] = (
-    find_resampling,
-    find_convolutions,
-    keep_one_layout,
-    find_windows,
-    fuse,
-    fuse_normalization,
-)
-PLACING: tuple[Pass, ...] = (pack_weights, concatenate_in_place)
 
-
-def fused_layers(graph: Graph) -> Graph:
+def fused_layers(graph: Graph, for_regions: bool = False) -> Graph:
     """The graph with one named node for each fused layer, and its weights still plain values."""
-    return _named(rewritten(graph, FINDING))
+    passes = (
+        find_resampling,
+        functools.partial(find_convolutions, every_dense=for_regions),
+        keep_one_layout,
+        find_windows,
+        fuse,
+        fuse_normalization,
+    )
+    return _named(rewritten(graph, passes))
 
 
 def placed(graph: Graph, request: Request) -> Graph:
     """The graph that is run, from one whose layers are fused."""
+    graph = rewritten(graph, (pack_weights, concatenate_in_place))
     if has_regions(request.backend):
-        return in_regions(rewritten(graph, PLACING), request)
-    return rewritten(graph, (*PLACING, chain_depthwise))
+        return in_regions(graph, request)
+    return rewritten(graph, (chain_depthwise,))
 
 
 def rewritten(graph: Graph, passes: Sequence[Pass]) -> Graph:

@@ -24,14 +24,15 @@ class _Refused(Exception):
     """The equation stays in XLA, for this reason."""
 
 
-def find_convolutions(graph: Graph) -> Graph:
+def find_convolutions(graph: Graph, every_dense: bool) -> Graph:
+    """`every_dense` also takes the products at which XLA is as fast."""
     builder, producers = Builder(), graph.producers()
     for node in builder.visit(graph):
         try:
             if node.kind == "conv_general_dilated":
                 builder.replace(node.output, _convolution(builder, node, producers))
             elif node.kind == "dot_general" and not node.output.known:
-                builder.replace(node.output, _dense(builder, node))
+                builder.replace(node.output, _dense(builder, node, every_dense))
             else:
                 builder.keep(node)
         except _Refused as reason:
@@ -154,7 +155,7 @@ def _weight_gradient(builder: Builder, node: Node, written: Geometry) -> Value:
     return _add_layer(builder, layer, (x, cotangent), node.output, axes)
 
 
-def _dense(builder: Builder, node: Node) -> Value:
+def _dense(builder: Builder, node: Node, every_dense: bool) -> Value:
     contracted, batched = node.op.params["dimension_numbers"]
     matrices = [side for side in (1, 0) if node.inputs[side].ndim == 2]
     if batched[0] or len(contracted[0]) != 1 or not matrices:
@@ -162,7 +163,7 @@ def _dense(builder: Builder, node: Node) -> Value:
     _require_plain_floats(node)
     side = next((side for side in matrices if node.inputs[side].known), matrices[0])
     w, x = node.inputs[side], node.inputs[1 - side]
-    if not w.known and x.ndim <= 2:
+    if not w.known and x.ndim <= 2 and not every_dense:
         raise _Refused("XLA is as fast unless the weights are closed over")
 
     (x_axis,), (w_axis,) = contracted[1 - side], contracted[side]

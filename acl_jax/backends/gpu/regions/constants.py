@@ -8,12 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from acl_jax.backends.gpu.regions.translation import IDENTITIES, is_supported, objection
+from acl_jax.backends.gpu.regions.translation import IDENTITIES, has_rule, objection
 from acl_jax.core.sharding import no_mesh
-from acl_jax.core.steps import Step, Variable, needed
+from acl_jax.core.steps import Step, Variable, is_plain, needed
 
 # Besides glue. Others may be slow, or may have to run on each call, as a callback does.
-_FOLDED = ("gather", "dynamic_slice", "dot_general", "cumsum", "sort", "reduce_window_sum")
+_FOLDED = ("gather", "cumsum", "sort", "reduce_window_sum")
+# Glue that takes a launch of its own.
+_STORING = ("concatenate", "stack", "pad", "tile", "dot_general")
 
 
 class Constants:
@@ -28,12 +30,13 @@ class Constants:
                 self._add(step)
 
     def _add(self, step: Step) -> None:
-        is_glue, largest = objection(step) is None, max(x.size for x in step.outputs)
-        if not is_glue and not (step.name in _FOLDED and all(map(is_supported, step.inputs))):
+        has_numbers = all(is_plain(x.dtype) for x in (*step.inputs, *step.outputs))
+        if not has_numbers or not (has_rule(step) or step.name in _FOLDED):
             return
         stored = max((self._stored[x] for x in step.inputs), default=1)
-        if is_glue and largest > stored:  # a broadcast costs less than a table of it
-            self._lazy.add(step)
+        largest = max(x.size for x in step.outputs)
+        if largest > stored and step.name not in _STORING and objection(step) is None:
+            self._lazy.add(step)  # a broadcast costs less than a table of it
         self.steps[step] = None
         self._stored.update(dict.fromkeys(step.outputs, stored if step in self._lazy else largest))
 

@@ -18,11 +18,11 @@ from acl_jax.backends.gpu.regions.formula import Access, Formula, Number, Shape,
 from acl_jax.backends.gpu.regions.spellings import FLOATS, computed_as, spelled
 from acl_jax.backends.plan import ceil_div
 
-RANKS = (2, 4, 8)
+RANKS = (4, 8)
 _ARGUMENT_BYTES = 920  # of OpenCL's 1024, less what every plan has
 _MAX_TERMS = 96
 _LANES = 4  # adjacent elements that one item computes
-_WORTH_LANES = 1 << 14  # elements; below this, a further program is not worth building
+_LARGE = 1 << 14  # elements; for fewer, a more specialized program is not worth building
 _REDUCTION_GROUP = 128  # `partial` in glue.cl has room for this many
 _LONGEST_RUN = 128  # elements that one item adds up, which bounds both its time and its error
 
@@ -59,7 +59,7 @@ class Kernels:
         accesses = [*formula.accesses, *view.accesses]
         axes = merged_axes(formula.shape, [access.strides for access in accesses])
         packed = [_is_packed(access, index, axes) for index, access in enumerate(accesses)]
-        lanes = _LANES if packed[-1] and formula.size >= _WORTH_LANES else 1
+        lanes = _LANES if packed[-1] and formula.size >= _LARGE else 1
         source, plan = _generated(formula, accesses, axes, packed if lanes > 1 else None)
         items = formula.size // lanes
         launch = Launch(source, "map", items, _buffers(accesses), {"items": items, **plan})
@@ -164,6 +164,8 @@ def _generated(
         statements.append(f"const {kind} t{place} = {value};")
 
     rank, walkers = _rank(len(axes)), max(len(accesses), 1)
+    if packed and len(axes) <= 2:
+        rank = 2
     axes = [(1, (0,) * len(accesses))] * (rank - len(axes)) + list(axes)
     sizes = [a.buffer.nbytes // a.dtype.itemsize for a in accesses if a.buffer]
     result = formula.dtype if total is None else total

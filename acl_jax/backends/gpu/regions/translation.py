@@ -32,16 +32,16 @@ Rule = Callable[..., Formula | list[Formula]]  # of the kernels, the step and it
 _RULES: dict[str, Rule] = {}
 
 
-def is_supported(x: Variable) -> bool:
-    return isinstance(x.dtype, np.dtype) and x.dtype in spellings.DTYPES
+def has_rule(step: Step) -> bool:
+    return step.name in _RULES
 
 
 def objection(step: Step) -> str | None:
     """Why the step is not glue."""
-    if step.name not in _RULES:
+    if not has_rule(step):
         return f"it has no kernel for {step.name}"
     for x in (*step.inputs, *step.outputs):
-        if not is_supported(x):
+        if not isinstance(x.dtype, np.dtype) or x.dtype not in spellings.DTYPES:
             return f"it has no kernels for {x.dtype}"
         if 0 in x.shape:
             return "an array is empty"
@@ -326,7 +326,7 @@ def _product_objection(step: Step) -> str | None:
     if step.outputs[0].dtype == bool or len(shape) > RANKS[-1]:
         return "it has no kernel for this product"
     if math.prod(shape) >= _MAX_PRODUCTS:
-        return "the product is large, and is not with one matrix of closed-over weights"
+        return "the product is large, and is not with one matrix"
     return None
 
 
