@@ -53,7 +53,7 @@ def _batches(row: str) -> list[int]:
 
 
 @functools.cache
-def _twins(name: str) -> tuple[Any, Any, Any]:
+def twins(name: str) -> tuple[Any, Any, Any]:
     """torchvision's model with seeded weights, and a Flax module and variables that equal it."""
     import torchvision
 
@@ -142,7 +142,7 @@ def inference() -> Results:
     table, results = Table("Inference, float32, weights closed over", columns), {}
     for name, target in TARGETS.items():
         for batch in _batches(f"inference {name}"):
-            twin, module, variables = _twins(name)
+            twin, module, variables = twins(name)
             x, predict = random((batch, 224, 224, 3)), functools.partial(module.apply, variables)
             with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
                 contenders = {
@@ -212,7 +212,7 @@ def training() -> None:
     table = Table("A training step: batch statistics, gradients and SGD (target: 1x)", columns)
     for name in "ResNet-18", "MobileNetV2":
         for batch in _batches(f"training {name}"):
-            twin, module, variables = _twins(name)
+            twin, module, variables = twins(name)
             x, labels = random((batch, 224, 224, 3)), np.arange(batch)
             step = models.training_step(acl.accelerate(module.apply))
             contenders = {
