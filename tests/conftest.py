@@ -10,6 +10,10 @@ from hypothesis import HealthCheck, settings
 
 # The suite's time goes into compiling, most of it into LLVM's optimiser.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# PoCL builds ten times as fast without optimising. The tests that run whole networks undo this.
+os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 os.environ.setdefault("ACL_JAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), "acl_jax_tests"))

@@ -6,7 +6,6 @@ import pytest
 
 from acl_jax.backends.gpu import settings
 from acl_jax.backends.gpu.conv_tiles import TILES, Cut, Tile
-from acl_jax.core.backend import backends
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.convolution import convolve
 from tests.support import assert_close, random
@@ -14,7 +13,6 @@ from tests.test_convolution import lax_conv
 from tests.test_int8_kernels import check_layer
 
 SAME = ((1, 1), (1, 1))
-BUILT_ON_A_CPU = ("64x64x16 in 8x4", "4x8", "4x4")
 
 
 def offered(calls, name):
@@ -38,8 +36,6 @@ def check(gpu, choosing, x, w, geometry, dtype=np.float32, **chosen):
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_every_tile_with_ragged_edges(gpu, choosing, tile):
-    if backends()[gpu].target("0").is_cpu and str(tile) not in BUILT_ON_A_CPU:
-        pytest.skip("PoCL takes 15 s to build a large tile")
     for splits in 1, 3:
         shapes = (2, 9, 17, 24), (3, 3, 12, 2 * 140)
         check(gpu, choosing, *shapes, Geometry((1, 2), SAME, groups=2), cut=str(Cut(tile, splits)))

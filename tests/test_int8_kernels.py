@@ -190,7 +190,9 @@ def test_winograd_is_exact_on_the_worst_values_or_is_not_used(
         zero_point,
     )
     fits = tile_size == 2 or 255 * 128 * 9 * channels < 2**25
-    assert engine == "xla" or kernels == ["acl_cpu_int8_winograd" if fits else "acl_cpu_int8_conv"]
+    assert engine not in ISAS or kernels == [
+        "acl_cpu_int8_winograd" if fits else "acl_cpu_int8_conv"
+    ]
 
 
 @pytest.mark.parametrize(

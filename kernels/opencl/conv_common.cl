@@ -15,6 +15,10 @@ typedef float4 value4_t;
 #define multiply_add fma
 #endif
 
+#ifndef HAS_RESIDUAL
+#define HAS_RESIDUAL plan.has_residual
+#endif
+
 // A stored byte stands for (byte ^ flip) - zero.
 typedef struct {
   long flip, zero;
@@ -134,8 +138,7 @@ static inline STORED(Y) ended(int sum, int bias, int residual, Column column, Co
   if (plan.stage == SUMS) return sum;
   float real =
       plan.stage == FIXED_POINT ? fixed_point(sum, column) : fmin(sum * column.scale, FLT_MAX);
-  if (plan.has_residual)
-    real += fmin(decoded(residual, plan.residual_encoding) * plan.factor, FLT_MAX);
+  if (HAS_RESIDUAL) real += fmin(decoded(residual, plan.residual_encoding) * plan.factor, FLT_MAX);
   real = fmin(fmax(real, plan.low), plan.high);
   return plan.stage == REAL ? as_int(real) : (int)rint(real) + (int)plan.zero_point;
 }
@@ -174,7 +177,7 @@ typedef struct {
 
 static inline void read_residual_at(Addends* addends, Position at, index_t count, CONV_PARAMETERS) {
   const index_t offset = offset_of(plan.residual, at.n, at.y, at.x, 0) + at.c;
-  read_residual(addends->residual, residual + offset, plan.has_residual ? count : 0);
+  read_residual(addends->residual, residual + offset, HAS_RESIDUAL ? count : 0);
 }
 
 static inline Addends addends_at(Position at, index_t count, CONV_PARAMETERS) {
@@ -194,7 +197,8 @@ static inline void store_results(const value_t* sums, Addends addends, Position 
     results[i] = ended(sums[i], addends.bias[i], addends.residual[i],
                        columns[at.c + (i < count ? i : 0)], plan);
 #else
-    results[i] = NARROW(Y)(activated(sums[i] + addends.bias[i] + addends.residual[i], plan));
+    const float sum = sums[i] + addends.bias[i];
+    results[i] = NARROW(Y)(activated(HAS_RESIDUAL ? sum + addends.residual[i] : sum, plan));
 #endif
   }
   __global STORED(Y)* to = y + offset_of(plan.y, at.n, at.y, at.x, 0) + at.c;

@@ -77,7 +77,7 @@ __kernel void depthwise(CONV_PARAMETERS) {
   for (int i = 0; i < COLUMNS * ROWS; ++i) {
     const Position at = {first.n, first.y + i / COLUMNS, first.x + i % COLUMNS, first.c};
     if (at.y >= (index_t)plan.y.h || at.x >= (index_t)plan.y.w) continue;
-    if (i > 0 && plan.has_residual) read_residual_at(&addends, at, count, CONV_ARGUMENTS);
+    if (i > 0 && HAS_RESIDUAL) read_residual_at(&addends, at, count, CONV_ARGUMENTS);
     store_results(sums[i % COLUMNS][i / COLUMNS], addends, at, count, CONV_ARGUMENTS);
   }
 }

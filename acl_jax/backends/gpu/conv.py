@@ -217,10 +217,11 @@ def _depthwise(part: _Part, target: Target) -> list[Launch]:
     quads, macros = ceil_div(channels, 4), {"WINDOW": 0, "STRIDE": 1}
     rows = columns = 1
     steps = {(axis.stride, axis.dilation) for axis in (down, across)}
-    if filter.h == filter.w in (3, 5, 7) and steps in ({(1, 1)}, {(2, 1)}):
+    if channels % 4 == 0 and filter.h == filter.w in (3, 5, 7) and steps in ({(1, 1)}, {(2, 1)}):
         macros = {"WINDOW": filter.h, "STRIDE": down.stride}
         patches = depthwise_patches(filter.h, down.stride, part.product.rows * quads, target)
         rows, columns = target.choose("patch", patches)
+    macros |= {} if part.call.operands[3] else {"HAS_RESIDUAL": 0}
     source = part.program("depthwise", channels, channels, ROWS=rows, COLUMNS=columns, **macros)
     tiles = quads, ceil_div(across.outputs, columns), ceil_div(down.outputs, rows)
     return [part.launch(source, "depthwise", part.x.n * math.prod(tiles), tiles)]

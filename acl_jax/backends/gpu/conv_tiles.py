@@ -72,6 +72,7 @@ TILES = {
     Tile(4, 4, 4, 4): 0.16,
 }
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
+_PATCHES = ((3, 2), (4, 2), (2, 1), (4, 1), (2, 2), (4, 4), (8, 1), (1, 1))
 _SHORTEST_SPLIT = 32
 _PARTIAL_SUMS = 1 << 24
 _LANES, _REGISTERS = 128, 1 << 16  # of a compute unit
@@ -117,21 +118,9 @@ def depthwise_patches(
     window: int, stride: int, quads: int, target: Target
 ) -> list[tuple[int, int]]:
     """The rows and columns that an item may have, best first. `quads` counts the results."""
-    patches = [
-        (4, 2),
-        (4, 1),
-        (2, 2),
-        (2, 1),
-        (7, 1),
-        (7, 2),
-        (1, 1),
-        (2, 4),
-        (4, 4),
-        (1, 2),
-        (8, 1),
-        (3, 2),
-    ]
-    best = (4, 2)
-    if target.is_cpu or stride > 1 or quads < 4096 * target.units:
+    best = (3, 2) if window == 3 else (4, 2)
+    if stride > 1:
+        best = (2, 1) if window == 3 else (2, 2)
+    if target.is_cpu or quads < 4096 * target.units:
         best = (2, 1)
-    return sorted(patches, key=lambda patch: patch != best)
+    return sorted(_PATCHES, key=lambda patch: patch != best)

@@ -94,7 +94,7 @@ class Session:
             is_cpu=not device.type & cl.device_type.GPU,
         )
         is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self.build_options = "-cl-fp32-correctly-rounded-divide-sqrt" if is_exact else ""
+        self.build_options = "-w" + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(is_exact)
         try:
             self.context = self.cl.Context([self.device])
             self.queue = self.cl.CommandQueue(self.context)
