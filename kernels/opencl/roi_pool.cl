@@ -1,103 +1,86 @@
-// roi_pool and its derivatives. Values are compared as integers, so that every dtype works on
-// every device: VALUE is an integer type of the right size, and for floats INFINITY_BITS is set.
+// roi_pool on the bins that roi_bins.cl has placed. KEEPS says what becomes of each bin's first
+// maximum. FLOAT names the dtype if it is one that widens; float64 is compared as integers.
+#include "channel_packs.cl"
+#include "roi_tables.cl"
+
+#define MAXIMUM 0
+#define TANGENT 1  // the element of `tangent` at the same place
+#define PLACE 2    // the offset of its pixel, or -1 for an empty bin; channels are adjacent
 
 typedef struct {
   Image features, pooled;
-  float scale, unused;
-  long is_torchvision;
+  Walk walk;
   Fill fill;
 } RoiPoolPlan;
 
-static inline VALUE key_of(VALUE bits) {
-#ifdef INFINITY_BITS
-  const VALUE magnitude = bits & (VALUE)(~0UL >> (65 - 8 * sizeof(VALUE)));
-  if (magnitude > (VALUE)INFINITY_BITS) return (VALUE)INFINITY_BITS + 1;  // NaN is the largest
-  return bits < 0 ? -magnitude : magnitude;
+#ifdef IS_FLOAT64
+static inline long key_of(long bits) {
+  const long magnitude = bits & 0x7FFFFFFFFFFFFFFFL, infinity = 0x7FF0000000000000L;
+  return magnitude > infinity ? infinity + 1 : bits < 0 ? -magnitude : magnitude;
+}
+#endif
+
+// NaN is the largest.
+static inline bool exceeds(ELEMENT value, ELEMENT best) {
+#if defined(FLOAT)
+  return !(WIDEN(FLOAT)(value) <= WIDEN(FLOAT)(best)) & !isnan(WIDEN(FLOAT)(best));
+#elif defined(IS_FLOAT64)
+  return key_of(value) > key_of(best);
 #else
-  return bits;
+  return value > best;
 #endif
 }
 
-// The region's image, or -1 if it is unusable. Tested as floats, which a NaN fails.
-static inline index_t image_of(__global const float* roi, RoiPoolPlan plan) {
-  bool usable = roi[0] >= 0 && roi[0] < (float)plan.features.n;
-  for (int i = 1; i < 5; ++i) usable = usable && fabs(roi[i] * plan.scale) <= 16777216.0f;
-  return usable ? (index_t)roi[0] : -1;
-}
-
-typedef struct {
-  int begin, end;
-} Span;
-
-static inline Span bin_span(float first, float last, int bin, int bins, long length,
-                            __global const float* fractions, RoiPoolPlan plan) {
-  const float start = round(first * plan.scale);
-  float begin, end;
-  if (plan.is_torchvision) {
-    const float extent = fmax(round(last * plan.scale) - start + 1, 1.0f);
-    float size = extent / (float)bins;  // may be off by 2.5 ulp, which one Newton step repairs
-    size = fma(fma(-size, (float)bins, extent), 1.0f / (float)bins, size);
-    begin = (float)bin * size, end = ceil((float)(bin + 1) * size);
-  } else {
-    const float extent = fmax(round((last - first) * plan.scale), 1.0f);
-    begin = fractions[bin] * extent, end = fractions[bin + 1] * extent;
-  }
-  const Span span = {max((int)start + (int)begin, 0), (int)min((long)start + (long)end, length)};
-  return span;
-}
-
-// The offset of the first maximum in a bin, or -1 if the bin is empty.
-static inline index_t first_maximum(__global const VALUE* features, __global const float* rois,
-                                    __global const float* fractions, Position bin,
-                                    RoiPoolPlan plan) {
-  __global const float* roi = rois + 5 * bin.n;
-  const index_t image = image_of(roi, plan);
-  if (image < 0) return -1;
-  const Span rows =
-      bin_span(roi[2], roi[4], bin.y, plan.pooled.h, plan.features.h, fractions, plan);
-  const Span columns = bin_span(roi[1], roi[3], bin.x, plan.pooled.w, plan.features.w,
-                                fractions + plan.pooled.h + 1, plan);
-  index_t found = -1;
-  VALUE best = 0;
-  for (int y = rows.begin; y < rows.end; ++y) {
-    for (int x = columns.begin; x < columns.end; ++x) {
-      const index_t offset = offset_of(plan.features, image, y, x, bin.c);
-      const VALUE key = key_of(features[offset]);
-      if (found < 0 || key > best) best = key, found = offset;
+// Goes through a bin that is not empty, LOADS pixels at a time. Its last pixel may be read again.
+static inline Pack first_maxima(__global const ELEMENT* restrict channels, Image features,
+                                int image, Bin rows, Bin columns, Places* places) {
+  const index_t last = offset_of(features, image, rows.end - 1, columns.end - 1, 0);
+  const int width = columns.end - columns.begin;
+  const index_t step = features.w_stride, to_next_row = features.h_stride - (width - 1) * step;
+  index_t place = offset_of(features, image, rows.begin, columns.begin, 0);
+  Pack best = load_pack(channels + place);
+  EACH_CHANNEL(i) places->at[i] = place;
+  for (int x = 0; place < last;) {
+    Pack pixels[LOADS];
+    index_t read[LOADS];
+#pragma unroll
+    for (int j = 0; j < LOADS; ++j) {
+      x = x + 1 == width ? 0 : x + 1;
+      read[j] = place = min(place + (x ? step : to_next_row), last);
+      pixels[j] = load_pack(channels + place);
     }
-  }
-  return found;
-}
-
-// Copies `values` at each maximum: the features themselves, or their tangent.
-__kernel void roi_pool(__global const VALUE* features, __global const float* rois,
-                       __global const float* fractions, __global const VALUE* values,
-                       __global VALUE* pooled, const RoiPoolPlan plan) {
-  const Position bin = position_of(plan.pooled, get_global_id(0));
-  if (bin.n >= plan.pooled.n) return;
-  const index_t found = first_maximum(features, rois, fractions, bin, plan);
-  pooled[get_global_id(0)] = found < 0 ? (VALUE)plan.fill.low : values[found];
-}
-
-// One item for each channel of each image adds its terms in order, so sums need no atomics.
-__kernel void roi_pool_adjoint(__global const VALUE* features, __global const float* rois,
-                               __global const float* fractions, __global const float* pooled,
-                               __global float* sums, const RoiPoolPlan plan) {
-  index_t image = get_global_id(0);
-  Position bin;
-  bin.c = take_axis(&image, plan.features.c);
-  if (image >= plan.features.n) return;
-  for (index_t y = 0; y < plan.features.h; ++y) {
-    for (index_t x = 0; x < plan.features.w; ++x)
-      sums[offset_of(plan.features, image, y, x, bin.c)] = 0;
-  }
-  for (bin.n = 0; bin.n < plan.pooled.n; ++bin.n) {
-    if (image_of(rois + 5 * bin.n, plan) != image) continue;
-    for (bin.y = 0; bin.y < plan.pooled.h; ++bin.y) {
-      for (bin.x = 0; bin.x < plan.pooled.w; ++bin.x) {
-        const index_t found = first_maximum(features, rois, fractions, bin, plan);
-        if (found >= 0) sums[found] += pooled[offset_of(plan.pooled, bin.n, bin.y, bin.x, bin.c)];
+#pragma unroll
+    for (int j = 0; j < LOADS; ++j) {
+      EACH_CHANNEL(i) {
+        const bool is_better = exceeds(pixels[j].at[i], best.at[i]);
+        best.at[i] = is_better ? pixels[j].at[i] : best.at[i];
+        places->at[i] = is_better ? read[j] : places->at[i];
       }
     }
+  }
+  return best;
+}
+
+__kernel void roi_pool(__global const Region* restrict regions, __global const Bin* restrict bins,
+                       __global const ELEMENT* restrict features,
+                       __global const ELEMENT* restrict tangent, __global ELEMENT* restrict pooled,
+                       const RoiPoolPlan plan) {
+  const Position at = walk_to(plan.walk, get_global_id(0));
+  if (at.c >= plan.pooled.c) return;
+  bins += at.n * (index_t)(plan.pooled.h + plan.pooled.w);
+  const Bin rows = bins[at.y], columns = bins[(index_t)plan.pooled.h + at.x];
+  const int image = regions[at.n].image;
+  const index_t channel = at.c * (index_t)plan.features.c_stride;
+  Pack kept;
+  Places places;
+  EACH_CHANNEL(i) kept.at[i] = (ELEMENT)plan.fill.low, places.at[i] = -1;
+  if (rows.begin < rows.end && columns.begin < columns.end) {
+    kept = first_maxima(features + channel, plan.features, image, rows, columns, &places);
+    if (KEEPS == TANGENT) EACH_CHANNEL(i) kept.at[i] = tangent[places.at[i] + channel + i];
+  }
+  if (KEEPS == PLACE) {
+    ((__global Places*)pooled)[offset_of(plan.pooled, at.n, at.y, at.x, at.c) / PACK] = places;
+  } else {
+    store_pack(pooled, plan.pooled, at, kept);
   }
 }

@@ -7,20 +7,14 @@ from typing import Any
 import numpy as np
 
 from acl_jax.backends.cpu.launch import CPU, launch, scratch
+from acl_jax.backends.detection import refuses_nms
 from acl_jax.core.call import Call
 
 _SHELF_BOXES, _SHELF_BYTES = 64, 64 * 24  # the kernel's unit of kept boxes
 _LISTS = 256  # of kept boxes, so that a box is seldom compared with those of another class
 
 
-def _refuses(call: Call) -> str | None:
-    boxes, scores, _ = call.operands
-    if boxes.dtype == scores.dtype == np.float32:
-        return None
-    return "its kernel takes boxes and scores of up to 32 bits, not float64"
-
-
-@CPU.implements("nms", refuses=_refuses, views="none")
+@CPU.implements("nms", refuses=refuses_nms, views="none")
 def plan_nms(call: Call) -> Any:
     boxes, scores, classes = call.operands
     count, lists = scores.size, 1 if classes is None else _LISTS

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from acl_jax.backends import detection
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch, scratch, threads
 from acl_jax.backends.plan import Image, ceil_div, round_up
 from acl_jax.backends.refusals import FLOATS, unless_dtype
@@ -14,17 +15,9 @@ from acl_jax.core.call import Call, Operand
 
 _DTYPES = ("float32", "int8", "uint8")  # in the order of the kernel's switch
 _DIRECT, _STAGED, _PLANES = range(3)
-_MAX_LEVELS = 8
 _STAGING_BYTES = 8 << 20  # shared by all threads, and meant to stay in the last-level cache
 _BAND_BYTES = 512 << 10  # one thread's sums, meant to stay in its second-level cache
 _ITEM_ELEMENTS = 1 << 14
-
-
-def _refuses(call: Call) -> str | None:
-    source, target = call.operands[0].dtype, call.result.dtype
-    if source != target:
-        return f"its kernel keeps the dtype, and cannot turn {source} into {target}"
-    return unless_dtype(*FLOATS, *_DTYPES[1:])(call)
 
 
 def _sampling(
@@ -41,11 +34,12 @@ def _sampling(
         (level, float(np.float32(scale)), rescaling[i][0] if rescaling else 0, blocks[i])
         for i, (level, scale) in enumerate(zip(levels, call.options["scales"], strict=True))
     ]
-    # Neighbouring bins share two pixels, or three after rounding.
-    taps = max(level.h + level.w for level in levels) + 3 * (pooled.h + pooled.w) + 16
-    taps = min(taps, 2 * samples * (pooled.h + pooled.w) or taps)
+    taps = max(
+        detection.most_taps(samples, pooled.h, x.h) + detection.most_taps(samples, pooled.w, x.w)
+        for x in levels
+    )
     fields = {
-        "levels": described + described[:1] * (_MAX_LEVELS - len(levels)),
+        "levels": described + described[:1] * (detection.MAX_LEVELS - len(levels)),
         "level_count": len(levels),
         "pooled": pooled,
         "samples": samples,
@@ -62,7 +56,7 @@ def _sampling(
 def _inputs(
     rois: Operand, chosen: Operand | None, sources: Sequence[Operand], multipliers: Any = None
 ) -> list[Any]:
-    unused = [None] * (_MAX_LEVELS - len(sources))
+    unused = [None] * (detection.MAX_LEVELS - len(sources))
     return [rois.array, chosen and chosen.array, *[x.array for x in sources], *unused, multipliers]
 
 
@@ -71,9 +65,7 @@ def _method(levels: Sequence[Image], pooled: Image, layout: str) -> int:
         return _PLANES
     if layout == "NHWC":
         return _DIRECT
-    pixels = sum(level.n * level.h * level.w for level in levels)
-    worth_staging = pooled.c >= 4 and 32 * pooled.n * pooled.h * pooled.w >= pixels
-    return _STAGED if worth_staging else _PLANES
+    return _STAGED if detection.repays_transposing(levels, pooled) else _PLANES
 
 
 def _staged_channels(level: Image, itemsize: int) -> int:
@@ -82,11 +74,10 @@ def _staged_channels(level: Image, itemsize: int) -> int:
     return round_up(ceil_div(level.c, ceil_div(level.c, fit)), 16)
 
 
-@CPU.implements("roi_align", "multiscale_roi_align", refuses=_refuses, widen=True)
+@CPU.implements("roi_align", "multiscale_roi_align", refuses=detection.refuses_roi_align, widen=True)
 def plan_roi_align(call: Call) -> Any:
-    first, rois = call.operands[:2]
-    chosen, others = next(iter(call.operands[2:]), None), call.operands[3:]
-    sources, layout, size = [first, *others], call.options["layout"], first.dtype.itemsize
+    sources, rois, chosen = detection.pyramid(call)
+    layout, size = call.options["layout"], call.result.dtype.itemsize
     levels, pooled = [Image.of(x, layout) for x in sources], Image.of(call.result, layout)
     method = _method(levels, pooled, layout)
     blocks = [_staged_channels(level, size) for level in levels]
@@ -100,14 +91,12 @@ def plan_roi_align(call: Call) -> Any:
     sampling, tables = _sampling(call, levels, blocks, pooled, strip_rows, sort_by_row)
     plan = {
         "sampling": sampling,
-        "dtype": _DTYPES.index(first.dtype.name),
-        "zero_point": int.from_bytes(call.options["fill"], signed=first.dtype == np.int8),
+        "dtype": _DTYPES.index(call.result.dtype.name),
+        "zero_point": detection.result_zero_point(call),
         "method": method,
         "strips_per_item": ceil_div(_ITEM_ELEMENTS, strip_rows * pooled.w * max(pooled.c, 16)),
     }
-    multipliers = call.options["rescaling"] and np.array(
-        [np.broadcast_to(level[1], pooled.c) for level in call.options["rescaling"]], np.float32
-    )
+    multipliers = detection.multipliers(call, pooled.c)
     results = [call.result, *tables, scratch(staging if method == _STAGED else 0)]
     return launch(call, "roi_align", plan, _inputs(rois, chosen, sources, multipliers), results)[0]
 
