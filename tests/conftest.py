@@ -39,6 +39,13 @@ ISAS = [device.backend for device in acl.devices() if device.backend.startswith(
 BACKENDS, FAMILIES = [*ISAS, GPU, "xla"], ["cpu", GPU, "xla"]
 
 
+def four_devices(name, **options):
+    """A mesh of CPU devices, which the `cuda` back end cannot use."""
+    if name == "cuda":
+        pytest.skip("needs four devices")
+    return jax.make_mesh((4,), ("batch",), devices=jax.devices("cpu"), **options)
+
+
 def require(backend):
     """Skips a test whose device is missing, unless the run was told that all must be present."""
     try:

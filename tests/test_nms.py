@@ -9,10 +9,10 @@ from jax.sharding import PartitionSpec as P
 
 import acl_jax as acl
 from tests import vectors
+from tests.conftest import four_devices
 from tests.support import assert_same, compiled, custom_calls, greedy_nms, seeds
 
 F = np.float32
-two_backends = pytest.mark.parametrize("name", ["cpu", "xla"])
 
 
 def kept(*args, **options):
@@ -32,14 +32,14 @@ def random_boxes(count, seed, field=30):
 
 
 @vectors.cases("non_maximum_suppression")
-def test_acl_vectors(case, cpu_backend):
+def test_acl_vectors(case, backend):
     indices, count = acl.nms(
         case.array("boxes"),
         case.array("scores"),
         case.params["iou_threshold"],
         max_output=case.params["max_output_size"],
         score_threshold=case.params["score_threshold"],
-        backend=cpu_backend,
+        backend=backend,
     )
     case.check(indices)
     assert count == (case.array("output") >= 0).sum()
@@ -53,38 +53,50 @@ def test_acl_vectors(case, cpu_backend):
     per_class=st.booleans(),
     seed=seeds,
 )
-def test_equals_the_greedy_rule(cpu_backend, count, overlap, limit, lowest, per_class, seed):
+def test_equals_the_greedy_rule(backend, count, overlap, limit, lowest, per_class, seed):
     boxes, scores = random_boxes(count, seed)
     classes = np.random.default_rng(seed).choice([-1, 0, 255, 256], count) if per_class else None
     want = greedy_nms(boxes, scores, overlap, classes)
     want = [i for i in want if lowest is None or scores[i] >= lowest][:limit]
     options = {"max_output": limit, "score_threshold": lowest, "classes": classes}
-    assert kept(boxes, scores, overlap, backend=cpu_backend, **options) == want
+    assert kept(boxes, scores, overlap, backend=backend, **options) == want
 
 
 @pytest.mark.parametrize("classes", [1, 3, 1000])
-def test_enough_boxes_to_share_among_threads(cpu_backend, classes):
+def test_enough_boxes_to_share_among_threads(backend, classes):
     boxes, scores = random_boxes(3000, 0, field=100)
     labels = np.arange(3000) % classes
     want = greedy_nms(boxes, scores, 0.25, labels)
     assert len(want) > 1024
     for limit in None, 1000:
-        got = kept(boxes, scores, 0.25, classes=labels, max_output=limit, backend=cpu_backend)
+        got = kept(boxes, scores, 0.25, classes=labels, max_output=limit, backend=backend)
         assert got == want[:limit]
 
 
 @pytest.mark.peers
 @given(overlap=st.sampled_from([0.3, 0.0, 0.1, 0.2, 0.5, 0.6, 0.7]), seed=seeds)
-def test_equals_torchvision(cpu_backend, overlap, seed):
+def test_equals_torchvision(backend, overlap, seed):
     import torch
     import torchvision
 
     boxes, scores = random_boxes(1100, seed)
     want = torchvision.ops.nms(torch.tensor(boxes), torch.tensor(scores), overlap)
-    assert kept(boxes, scores, overlap, backend=cpu_backend) == want.tolist()
+    assert kept(boxes, scores, overlap, backend=backend) == want.tolist()
     scores, classes = np.argsort(scores).astype(F), np.arange(1100) % 7
     want = torchvision.ops.batched_nms(*map(torch.tensor, (boxes, scores, classes)), overlap)
-    assert kept(boxes, scores, overlap, classes=classes, backend=cpu_backend) == want.tolist()
+    assert kept(boxes, scores, overlap, classes=classes, backend=backend) == want.tolist()
+
+
+def test_a_chain_in_which_each_box_depends_on_the_one_before(backend):
+    left = np.arange(1100, dtype=F)
+    boxes = np.column_stack([left, 0 * left, left + 4, 0 * left + 1])
+    assert kept(boxes, -left, 0.5, backend=backend) == list(range(0, 1100, 2))
+
+
+def test_a_long_sort_leaves_ties_in_order(native):
+    _, scores = random_boxes(4500, 0)
+    got = kept(np.zeros((4500, 4)), scores, 0.5, backend=native)
+    assert got == np.argsort(-scores, kind="stable").tolist()
 
 
 SQUARE, APART, NAN, INF = (0, 0, 4, 4), (9, 9, 12, 12), np.nan, np.inf
@@ -104,8 +116,8 @@ SQUARE, APART, NAN, INF = (0, 0, 4, 4), (9, 9, 12, 12), np.nan, np.inf
         ([(0, 0, 10, 1), (0, 0, 3, 1)], [2, 1], F(0.3), [0, 1]),
     ],
 )
-def test_known_answers(cpu_backend, boxes, scores, overlap, want):
-    assert kept(boxes, scores, overlap, backend=cpu_backend) == want
+def test_known_answers(backend, boxes, scores, overlap, want):
+    assert kept(boxes, scores, overlap, backend=backend) == want
 
 
 @pytest.mark.parametrize("dtype", [F, np.float16, jnp.bfloat16])
@@ -113,19 +125,18 @@ def test_a_score_at_the_threshold_stays(dtype):
     assert kept([SQUARE, APART], np.array([0.7, 0.6], dtype), 0.5, score_threshold=0.7) == [0]
 
 
-def test_64_bit_scores_and_classes_keep_their_differences(x64):
+def test_64_bit_scores_and_classes_keep_their_differences(family, x64):
     boxes = F([SQUARE, SQUARE, SQUARE])
     assert kept(boxes, np.array([1, 1 + 1e-12, 0]), 0.5) == [1]
-    assert kept(boxes, F([3, 2, 1]), 0.5, classes=[0, 2**32, 0], backend="cpu") == [0, 1]
+    assert kept(boxes, F([3, 2, 1]), 0.5, classes=[0, 2**32, 0], backend=family) == [0, 1]
 
 
-@two_backends
-def test_nothing_in_or_nothing_out(name):
-    assert kept(np.zeros((0, 4)), np.zeros(0), 0.5, backend=name) == []
-    indices, count = acl.nms(np.zeros((0, 4)), np.zeros(0), 0.5, max_output=2, backend=name)
+def test_nothing_in_or_nothing_out(family):
+    assert kept(np.zeros((0, 4)), np.zeros(0), 0.5, backend=family) == []
+    indices, count = acl.nms(np.zeros((0, 4)), np.zeros(0), 0.5, max_output=2, backend=family)
     assert (indices.tolist(), count) == ([-1, -1], 0)
-    assert kept([SQUARE], [1], 0.5, max_output=0, backend=name) == []
-    assert kept([SQUARE], [1], 0.5, score_threshold=2, backend=name) == []
+    assert kept([SQUARE], [1], 0.5, max_output=0, backend=family) == []
+    assert kept([SQUARE], [1], 0.5, score_threshold=2, backend=family) == []
 
 
 def test_reads_views_and_quantized_tensors():
@@ -136,10 +147,9 @@ def test_reads_views_and_quantized_tensors():
     assert got == greedy_nms(boxes, scores, 0.25)
 
 
-@two_backends
-def test_memory_is_linear_in_the_boxes(name):
+def test_memory_is_linear_in_the_boxes(family):
     shapes = jax.ShapeDtypeStruct((50_000, 4), F), jax.ShapeDtypeStruct((50_000,), F)
-    program = compiled(lambda b, s: acl.nms(b, s, 0.5, backend=name), *shapes)
+    program = compiled(lambda b, s: acl.nms(b, s, 0.5, backend=family), *shapes)
     assert program.memory_analysis().temp_size_in_bytes < 100 * 50_000
 
 
@@ -158,15 +168,14 @@ def test_refusals():
             acl.nms(*arguments, **options)
 
 
-@two_backends
 class TestTransformations:
     boxes, scores = map(np.stack, zip(*[random_boxes(40, seed) for seed in range(8)], strict=True))
     classes = np.arange(320, dtype=np.int32).reshape(8, 40) % 3
     args = boxes, scores, classes
 
     @pytest.fixture
-    def op(self, name):
-        return lambda b, s, c: acl.nms(b, s, 0.0, max_output=36, classes=c, backend=name)
+    def op(self, family):
+        return lambda b, s, c: acl.nms(b, s, 0.0, max_output=36, classes=c, backend=family)
 
     @staticmethod
     def check(got, boxes, scores, classes):
@@ -176,10 +185,12 @@ class TestTransformations:
         assert_same(got[0], np.int32([row + [-1] * (36 - len(row)) for row in each]))
         assert_same(got[1], np.int32([len(row) for row in each]))
 
-    def test_batch_axes_jit_and_eval_shape(self, op, name):
+    def test_batch_axes_jit_and_eval_shape(self, op, family):
         self.check(jax.jit(op)(*self.args), *self.args)
         assert [x.shape for x in jax.eval_shape(op, *self.args)] == [(8, 36), (8,)]
-        assert custom_calls(op, *self.args) == ["acl_cpu_nms"] * (name == "cpu")
+        assert custom_calls(op, *self.args) == {"cpu": ["acl_cpu_nms"], "xla": []}.get(
+            family, [f"acl_{family}"]
+        )
 
     @pytest.mark.parametrize("axes", [(0, None, None), (None, 0, None), (None, None, 0)])
     def test_vmap_over_one_operand(self, op, axes):
@@ -188,8 +199,8 @@ class TestTransformations:
         self.check(jax.vmap(op, axes)(*given), *whole)
 
     @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-    def test_sharding(self, op, kind):
-        mesh = jax.make_mesh((4,), ("batch",), axis_types=(kind,), devices=jax.devices("cpu"))
+    def test_sharding(self, op, family, kind):
+        mesh = four_devices(family, axis_types=(kind,))
         sharded = jax.device_put(self.args, NamedSharding(mesh, P("batch")))
         with jax.set_mesh(mesh):
             program = compiled(op, *sharded)

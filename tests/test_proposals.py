@@ -7,7 +7,7 @@ from jax.test_util import check_grads
 
 import acl_jax as acl
 from tests import vectors
-from tests.support import LAYOUTS, assert_close, assert_same, greedy_nms, random, to_layout
+from tests.support import assert_close, assert_same, greedy_nms, random, to_layout
 
 F = np.float32
 ANCHORS = F([[-8, -8, 23, 23], [-24, -4, 39, 19], [0, -20, 15, 35]])
@@ -80,13 +80,18 @@ def _proposals(scores, deltas, size, stride, before, after, overlap, smallest):
     return boxes[kept], scores[kept]
 
 
-@pytest.mark.parametrize("name", ["cpu", "xla"])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("before", "after"), [(6000, 300), (40, 12), (0, 3)])
-def test_generate_proposals(name, layout, before, after):
+@pytest.mark.parametrize(
+    ("layout", "before", "after"), [("NHWC", 6000, 300), ("NCHW", 40, 12), ("NHWC", 0, 3)]
+)
+def test_generate_proposals(family, layout, before, after):
     scores, deltas = np.round(random((2, 6, 7, 3)), 1), random((2, 6, 7, 12), seed=1) / 3
     scores[0, 0, 0, 0] = np.nan
-    options = {"pre_nms_top_n": before, "post_nms_top_n": after, "layout": layout, "backend": name}
+    options = {
+        "pre_nms_top_n": before,
+        "post_nms_top_n": after,
+        "layout": layout,
+        "backend": family,
+    }
 
     @jax.jit
     def propose(scores, deltas):

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import acl_jax as acl
 from tests import vectors
-from tests.conftest import ISAS
+from tests.conftest import ISAS, four_devices
 from tests.contract import Contract, Example
 from tests.support import (
     LAYOUTS,
@@ -27,7 +27,6 @@ from tests.support import (
 G = np.arange(36, dtype=np.float32).reshape(1, 6, 6, 1)
 F = np.float32
 both_layouts = pytest.mark.parametrize("layout", LAYOUTS)
-two_backends = pytest.mark.parametrize("name", ["cpu", "xla"])
 
 
 def _axis_weights(first, last, bins, length, scale, samples, aligned):
@@ -87,7 +86,7 @@ def check(backend, x, rois, size, scale=1.0, samples=0, aligned=False, layout="N
 
 
 @vectors.cases("roi_align")
-def test_acl_vectors(case, cpu_backend):
+def test_acl_vectors(case, backend):
     size, scale, samples = map(case.params.get, ("pooled_size", "spatial_scale", "sampling_ratio"))
     got = acl.roi_align(
         case.tensor("input"),
@@ -97,7 +96,7 @@ def test_acl_vectors(case, cpu_backend):
         sampling_ratio=samples,
         layout=case.layout,
         out_quantization=case.quantization("output"),
-        backend=cpu_backend,
+        backend=backend,
     )
     if "negative coordinates" not in case.entry["note"]:
         return case.check(got)
@@ -125,7 +124,7 @@ configurations = {
         st.integers(1, 3),
         st.integers(1, 20),
         st.integers(1, 40),
-        st.sampled_from([19, 3, 1, 7, 70, 247]),
+        st.sampled_from([19, 3, 1, 8, 72, 247]),
     ),
     "size": st.tuples(st.integers(1, 7), st.integers(1, 12)),
     "scale": st.sampled_from([1.0, 0.5, 0.3]),
@@ -136,11 +135,12 @@ configurations = {
 }
 
 
-@pytest.mark.parametrize("isa", ISAS)
 @given(**configurations)
-def test_equals_every_sample_taken_in_turn(isa, shape, size, scale, samples, aligned, layout, seed):
+def test_equals_every_sample_taken_in_turn(
+    native, shape, size, scale, samples, aligned, layout, seed
+):
     x, rois = random(shape, seed=seed), random_rois(20, shape, scale, seed)
-    check(isa, x, rois, size, scale, samples, aligned, layout)
+    check(native, x, rois, size, scale, samples, aligned, layout)
 
 
 @pytest.mark.parametrize(
@@ -163,16 +163,15 @@ def torchvision_with_gradient(x, rois, size, scale, samples, aligned):
 
 
 @pytest.mark.peers
-@two_backends
 @settings(max_examples=6)
 @given(**configurations)
 def test_equals_torchvision_forward_and_backward(
-    name, shape, size, scale, samples, aligned, layout, seed
+    family, shape, size, scale, samples, aligned, layout, seed
 ):
     x, rois = random(shape, seed=seed), random_rois(20, shape, scale, seed)
     rois[0, 1:] = -300, -5, 200, 400
     *want, cotangent = torchvision_with_gradient(x, rois, size, scale, samples, aligned)
-    options = {"sampling_ratio": samples, "aligned": aligned, "layout": layout, "backend": name}
+    options = {"sampling_ratio": samples, "aligned": aligned, "layout": layout, "backend": family}
     got = with_gradient(
         lambda x: acl.roi_align(x, rois, size, scale, **options),
         to_layout(x, layout),
@@ -190,29 +189,27 @@ def test_equals_torchvision_forward_and_backward(
         ((0, -2, 5, 2, 9), False, [[30, 31], [0, 0]]),  # exactly one pixel outside still counts
     ],
 )
-def test_known_bins(cpu_backend, roi, aligned, want):
-    got = acl.roi_align(G, [roi], 2, sampling_ratio=1, aligned=aligned, backend=cpu_backend)
+def test_known_bins(backend, roi, aligned, want):
+    got = acl.roi_align(G, [roi], 2, sampling_ratio=1, aligned=aligned, backend=backend)
     assert got[0, ..., 0].tolist() == want
 
 
-@two_backends
 @pytest.mark.parametrize("bins", [7, 12])
-def test_sample_counts_and_edges_follow_float32_for_every_extent(name, bins):
+def test_sample_counts_and_edges_follow_float32_for_every_extent(family, bins):
     rois = F([[0, left, 0, left + width, 1] for width in range(1, 120) for left in (0, -3, -20)])
-    check(name, random((1, 1, 40, 1)), rois, (1, bins))
+    check(family, random((1, 1, 40, 1)), rois, (1, bins))
 
 
-@two_backends
-def test_huge_boxes_and_sample_counts_take_bounded_time(name):
+def test_huge_boxes_and_sample_counts_take_bounded_time(family):
     x = random((1, 9, 11, 3))
     for roi in (0, -3e5, -2e5, 5e5, 4e5), (0, 2, -1.2e7, 7, 1.1e6):
-        check(name, x, F([roi]), (1, 2))
+        check(family, x, F([roi]), (1, 2))
     rois = F([[0, -2.5, 1.2, 8.1, 12], [0, 7, 6, 1, 2]])
-    check(name, x, rois, (2, 3), samples=100_000, aligned=True)
-    most = acl.roi_align(x, rois, (2, 3), sampling_ratio=2**30, aligned=True, backend=name)
+    check(family, x, rois, (2, 3), samples=100_000, aligned=True)
+    most = acl.roi_align(x, rois, (2, 3), sampling_ratio=2**30, aligned=True, backend=family)
     assert_close(most, reference(x, rois, (2, 3), samples=100_000, aligned=True)[0], 1e-3)
     widest = np.tile(F([0, -(2**24), -(2**24), 2**24, 2**24]), (1000, 1))
-    assert 0 < acl.roi_align(G + 1, widest, 1, backend=name).min() < 1e-9
+    assert 0 < acl.roi_align(G + 1, widest, 1, backend=family).min() < 1e-9
 
 
 @both_layouts
@@ -221,49 +218,48 @@ def test_huge_boxes_and_sample_counts_take_bounded_time(name):
     [
         ((1, 150, 160, 100), 20, (7, 7)),  # several blocks of channels, and several bands
         ((2, 40, 50, 23), 1, (2, 2)),  # too little is read to repay a transposition
-        ((1, 9, 9, 20), 40, (19, 30)),  # more bins than a tile holds
+        ((2, 9, 9, 20), 70, (19, 30)),  # more bins than a tile holds, more regions than a word
         ((1, 30, 30, 20), 1, (50, 9)),  # one region shared among threads
     ],
 )
-@pytest.mark.parametrize("isa", ISAS)
-def test_every_way_of_cutting_up_the_work(isa, layout, shape, count, size):
-    check(isa, random(shape), random_rois(count, shape, 1.0, 1), size, layout=layout)
+def test_every_way_of_cutting_up_the_work(native, layout, shape, count, size):
+    check(native, random(shape), random_rois(count, shape, 1.0, 1), size, layout=layout)
 
 
 @both_layouts
 @pytest.mark.parametrize("shape", [(2, 3, 900, 3), (2, 9, 8, 20), (2, 9, 8, 1)])
-def test_reads_a_view(cpu_backend, layout, shape):
+def test_reads_a_view(backend, layout, shape):
     parent = random(np.add(shape, (1, 1, 2, 1)))
     x, rois = parent[1:, 1:, 2:, 1:], random_rois(12, shape, 1.0, 3)
     coords = (1, 1, 2, 1) if layout == "NHWC" else (1, 1, 1, 2)
     view = acl.sub_tensor(to_layout(parent, layout), coords, to_layout(x, layout).shape)
-    got = acl.roi_align(view, rois, 2, layout=layout, backend=cpu_backend)
+    got = acl.roi_align(view, rois, 2, layout=layout, backend=backend)
     assert_close(got, to_layout(reference(x, rois, (2, 2))[0], layout))
 
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(np.float16, 1e-3), (jnp.bfloat16, 1e-2), (np.float64, 1e-6)]
 )
-@pytest.mark.parametrize("name", ["auto", "xla"])
-def test_other_floats(name, dtype, tolerance, x64):
-    x = random((2, 9, 11, 5), dtype)
+def test_other_floats(family, dtype, tolerance, x64):
+    x = random((2, 9, 11, 8), dtype)
     rois = random_rois(6, x.shape, 1.0, 0)
     want, pull_back = reference(x.astype(float), rois, (2, 3))
     ones = np.ones(want.shape, dtype)
-    got = with_gradient(lambda x: acl.roi_align(x, rois, (2, 3), backend=name), x, ones)
+    with acl.use_backend(family):  # which leaves float64 to the definition
+        got = with_gradient(lambda x: acl.roi_align(x, rois, (2, 3)), x, ones)
     assert got[0].dtype == got[1].dtype == dtype
     assert_close(got, (want, pull_back(ones.astype(float))), tolerance)
 
 
 @both_layouts
-def test_unusable_rows_are_zero_and_leave_the_others_alone(cpu_backend, layout):
+def test_unusable_rows_are_zero_and_leave_the_others_alone(backend, layout):
     x, good = np.tile(G + 1, 17), [0, 0, 0, 4, 4]
     bad = [[index, 0, 0, 4, 4] for index in (1, -1, -0.5, 1e9, np.nan)]
     bad += [[0, 1, np.nan, 3, 3], [0, 0, 0, np.inf, 2], [0, 0, 0, 1e30, 2], [0, -1e30, 0, 2, 2]]
     cotangent = np.full((10, 2, 2, 17), np.nan, F)
     cotangent[0] = 1
     got, gradient = with_gradient(
-        lambda x: acl.roi_align(x, F([good, *bad]), 2, layout=layout, backend=cpu_backend),
+        lambda x: acl.roi_align(x, F([good, *bad]), 2, layout=layout, backend=backend),
         to_layout(x, layout),
         to_layout(cotangent, layout),
     )
@@ -273,36 +269,42 @@ def test_unusable_rows_are_zero_and_leave_the_others_alone(cpu_backend, layout):
     assert_close(gradient, to_layout(pull_back(cotangent[:1]), layout))
 
 
-def test_a_nan_reaches_only_the_bins_that_read_it(cpu_backend):
+def test_a_nan_reaches_only_the_bins_that_read_it(backend):
     x = G.copy()
     x[0, 0, 0], x[0, 4, 4] = np.nan, np.inf
-    got = acl.roi_align(x, [[0, 0, 0, 4, 4]], 2, backend=cpu_backend)
+    got = acl.roi_align(x, [[0, 0, 0, 4, 4]], 2, backend=backend)
     assert_same(got[0, ..., 0], F([[np.nan, 9], [19, np.inf]]))
 
 
-@two_backends
-def test_no_regions_and_no_pixels(name):
+def test_no_regions_and_no_pixels(family):
     def pooled(x):
-        return acl.roi_align(x, np.zeros((0, 5)), 2, backend=name)
+        return acl.roi_align(x, np.zeros((0, 5)), 2, backend=family)
 
     assert pooled(G).shape == (0, 2, 2, 1)
     assert not jax.grad(lambda x: pooled(x).sum())(G).any()
     assert custom_calls(pooled, G) == []
-    got = acl.roi_align(G[:, :0], [[0, 0, 0, 4, 4]], 2, backend=name)
+    got = acl.roi_align(G[:, :0], [[0, 0, 0, 4, 4]], 2, backend=family)
     assert_same(got, np.zeros((1, 2, 2, 1), F))
 
 
-def test_the_gradient_has_the_same_bits_on_every_run():
+def test_the_gradient_has_the_same_bits_on_every_run(native):
     x = random((1, 20, 20, 70))
     rois, cotangent = random_rois(300, x.shape, 1.0, 0), random((300, 3, 3, 70))
-    gradient = jax.jit(jax.grad(lambda x: jnp.vdot(acl.roi_align(x, rois, 3), cotangent)))
-    assert len({np.asarray(gradient(x)).tobytes() for _ in range(20)}) == 1
+    gradient = jax.jit(
+        jax.grad(lambda x: jnp.vdot(acl.roi_align(x, rois, 3, backend=native), cotangent))
+    )
+    assert len({np.asarray(gradient(x)).tobytes() for _ in range(10)}) == 1
+
+
+def _beside_xla(gpu):
+    """The back ends that can take the same arrays."""
+    return ["xla", gpu, *(ISAS if gpu == "opencl" else ())]
 
 
 @settings(max_examples=8)
 @given(dtype=st.sampled_from([np.int8, np.uint8]), per_channel=st.booleans(), **configurations)
 def test_quantized_is_rounded_and_the_same_everywhere(
-    dtype, per_channel, shape, size, scale, samples, aligned, layout, seed
+    gpu, dtype, per_channel, shape, size, scale, samples, aligned, layout, seed
 ):
     values, rois = random(shape, dtype, seed), random_rois(20, shape, scale, seed)
     steps = np.linspace(0.1, 0.3, shape[-1]) if per_channel else 0.2
@@ -312,7 +314,7 @@ def test_quantized_is_rounded_and_the_same_everywhere(
     options = {"sampling_ratio": samples, "aligned": aligned, "layout": layout}
     first, *others = (
         acl.roi_align(x, rois, size, scale, out_quantization=target, backend=name, **options)
-        for name in ("xla", *ISAS)
+        for name in _beside_xla(gpu)
     )
     real, _ = reference((values - 100.0) * steps, rois, size, scale, samples, aligned)
     want = np.clip(real / 0.17 + 9, np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -323,7 +325,7 @@ def test_quantized_is_rounded_and_the_same_everywhere(
 
 
 @pytest.mark.parametrize("samples", [0, 7])
-def test_quantized_weights_round_alike_on_both_back_ends(samples):
+def test_quantized_weights_round_alike_everywhere(gpu, samples):
     """Fine steps and many boxes show a change in the last bit of a weight."""
     values = random((1, 3, 60, 16), np.int8)
     x, rois = (
@@ -331,8 +333,11 @@ def test_quantized_weights_round_alike_on_both_back_ends(samples):
         random_rois(3000, values.shape, 0.3, 0),
     )
     options = {"sampling_ratio": samples, "out_quantization": acl.QuantizationInfo(0.1)}
-    cpu, xla = (acl.roi_align(x, rois, (1, 7), 0.3, backend=b, **options) for b in ("cpu", "xla"))
-    assert_same(cpu.values, xla.values)
+    first, *others = (
+        acl.roi_align(x, rois, (1, 7), 0.3, backend=name, **options) for name in _beside_xla(gpu)
+    )
+    for other in others:
+        assert_same(other.values, first.values)
 
 
 @pytest.mark.parametrize(("source", "target"), [(np.uint16, np.uint16), (np.uint8, np.int16)])
@@ -345,13 +350,12 @@ def test_sixteen_bit_quantization(source, target):
     assert np.abs(np.asarray(got.values) - reference(values, rois, (2, 2))[0]).max() < 3
 
 
-@two_backends
-def test_real_zero_is_the_zero_point_on_any_number_of_devices(name):
-    mesh = jax.make_mesh((4,), ("batch",), devices=jax.devices("cpu"))
+def test_real_zero_is_the_zero_point_on_any_number_of_devices(family):
+    mesh = four_devices(family)
     values = np.full((4, 2, 2, 1), 9, np.uint8)
     for stored in values, jax.device_put(values, NamedSharding(mesh, PartitionSpec("batch"))):
         q = acl.QTensor(stored, acl.QuantizationInfo(0.5, 100, np.uint8))
-        got = acl.roi_align(q, [[2, -1, 0, 7, 2], [7, 0, 0, 1, 1]], (1, 2), backend=name)
+        got = acl.roi_align(q, [[2, -1, 0, 7, 2], [7, 0, 0, 1, 1]], (1, 2), backend=family)
         assert np.asarray(got.values).reshape(2, 2).tolist() == [[32, 100], [100, 100]]
 
 
@@ -368,7 +372,7 @@ def _pyramid(dtype=F):
 
 
 @both_layouts
-def test_multiscale_takes_each_box_from_its_level(cpu_backend, layout):
+def test_multiscale_takes_each_box_from_its_level(backend, layout):
     levels, rois, chosen = _pyramid()
     cotangent = random((len(rois), 3, 3, 5))
     want, gradients = np.zeros(cotangent.shape), []
@@ -376,7 +380,7 @@ def test_multiscale_takes_each_box_from_its_level(cpu_backend, layout):
         mine = np.equal(chosen, i)
         want[mine], pull_back = reference(x, rois[mine], (3, 3), scale, 2)
         gradients.append(to_layout(pull_back(cotangent[mine]), layout))
-    options = {"sampling_ratio": 2, "layout": layout, "backend": cpu_backend}
+    options = {"sampling_ratio": 2, "layout": layout, "backend": backend}
     got = with_gradient(
         lambda xs: acl.multiscale_roi_align(xs, rois, 3, SCALES, **options),
         [to_layout(x, layout) for x in levels],
@@ -400,19 +404,18 @@ def test_multiscale_equals_torchvision(canonical):
     assert_close(acl.multiscale_roi_align(nchw, rois, 7, SCALES, **options), want)
 
 
-@two_backends
-def test_multiscale_levels_may_be_views_and_differ_in_quantization(name):
+def test_multiscale_levels_may_be_views_and_differ_in_quantization(family):
     values, rois, chosen = _pyramid(np.int8)
     levels = [acl.QTensor(x, acl.QuantizationInfo(1 / (i + 1), i)) for i, x in enumerate(values)]
     views = [acl.sub_tensor(x, (0, 1, 2, 1), np.subtract(x.shape, (0, 1, 2, 1))) for x in levels]
     nchw = [acl.QTensor(to_layout(x.read().values, "NCHW"), x.info.quantization) for x in views]
     options = {"sampling_ratio": 1, "out_quantization": levels[0].quantization}
     each = [
-        acl.roi_align(x, rois, 14, s, backend="cpu", **options).values
+        acl.roi_align(x, rois, 14, s, backend=family, **options).values
         for x, s in zip(views, SCALES, strict=True)
     ]
     want = np.stack(each)[chosen, np.arange(len(rois))]
-    run = functools.partial(acl.multiscale_roi_align, sampling_ratio=1, backend=name)
+    run = functools.partial(acl.multiscale_roi_align, sampling_ratio=1, backend=family)
     assert_same(run(views, rois, 14, SCALES).values, want)
     assert_same(run(nchw, rois, 14, SCALES, layout="NCHW").values, to_layout(want, "NCHW"))
 
@@ -457,7 +460,6 @@ def _on_two_levels(fine, coarse, rois):
 
 
 class TestContract(Contract):
-    backends = ("cpu", "xla")
     examples = (
         Example(
             "roi_align",

@@ -8,6 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import acl_jax as acl
 from tests import vectors
+from tests.conftest import four_devices
 from tests.contract import Contract, Example
 from tests.support import (
     LAYOUTS,
@@ -232,7 +233,7 @@ def test_no_regions(family):
 
 
 def test_an_empty_bin_is_the_zero_point_on_any_number_of_devices(family):
-    mesh = jax.make_mesh((4,), ("batch",), devices=jax.devices("cpu"))
+    mesh = four_devices(family)
     values = np.full((4, 2, 2, 1), 9, np.uint8)
     for stored in values, jax.device_put(values, NamedSharding(mesh, PartitionSpec("batch"))):
         q = acl.QTensor(stored, acl.QuantizationInfo(0.5, 100, np.uint8))

@@ -59,9 +59,12 @@ __kernel void roi_align(__global const Region* restrict regions, __global const 
   const Region region = regions[at.n];
   const int n = region.level, zero_point = levels[n].zero_point;
   const Image features = levels[n].features;
-  __global const ELEMENT* channels =
-      n < 4 ? n < 2 ? n < 1 ? level0 : level1 : n < 3 ? level2 : level3
-            : n < 6 ? n < 5 ? level4 : level5 : n < 7 ? level6 : level7;
+  __global const ELEMENT* channels = n < 4   ? n < 2   ? n < 1 ? level0 : level1
+                                               : n < 3 ? level2
+                                                       : level3
+                                     : n < 6 ? n < 5 ? level4 : level5
+                                     : n < 7 ? level6
+                                             : level7;
   channels += offset_of(features, region.image, 0, 0, at.c);
 
   sum_t sums[PACK] = {0};

@@ -5,7 +5,7 @@
 typedef struct {
   long regions, rows, columns;
   Divisor bins;  // rows + columns
-  long has_levels;
+  long last_level;
 } Grid;
 
 // One axis of a region, and the place of an item's bin along it.
@@ -152,7 +152,7 @@ __kernel void roi_align_bins(__global const float* rois, __global const int* cho
   index_t k = get_global_id(0);
   const int number = take(&k, plan.grid.bins);
   if (k >= plan.grid.regions) return;
-  const int level = plan.grid.has_levels ? chosen[k] : 0;
+  const int level = plan.grid.last_level ? clamp(chosen[k], 0, (int)plan.grid.last_level) : 0;
   const Axis axis = axis_of(rois + 5 * k, levels, level, number, plan.grid);
   if (number == 0) regions[k] = axis.region;
   const float shift = plan.aligned ? 0.5f : 0.0f, start = axis.first * axis.scale - shift;
@@ -167,8 +167,12 @@ __kernel void roi_align_bins(__global const float* rois, __global const int* cho
       bin.first_tap = min(bin.first_tap + most_taps(samples, axis.length), limit);
       samples.start = start + (float)i * samples.step;
     }
-    TapList list = {
-        taps + k * plan.region_taps, bin.first_tap, limit, samples.count, plan.is_quantized != 0, 0};
+    TapList list = {taps + k * plan.region_taps,
+                    bin.first_tap,
+                    limit,
+                    samples.count,
+                    plan.is_quantized != 0,
+                    0};
     append_samples(&list, samples, axis.length);
     bin.end_tap = list.end;
     if (bin.end_tap > bin.first_tap) {

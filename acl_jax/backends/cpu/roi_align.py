@@ -74,7 +74,9 @@ def _staged_channels(level: Image, itemsize: int) -> int:
     return round_up(ceil_div(level.c, ceil_div(level.c, fit)), 16)
 
 
-@CPU.implements("roi_align", "multiscale_roi_align", refuses=detection.refuses_roi_align, widen=True)
+@CPU.implements(
+    "roi_align", "multiscale_roi_align", refuses=detection.refuses_roi_align, widen=True
+)
 def plan_roi_align(call: Call) -> Any:
     sources, rois, chosen = detection.pyramid(call)
     layout, size = call.options["layout"], call.result.dtype.itemsize

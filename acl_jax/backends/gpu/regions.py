@@ -37,7 +37,12 @@ class RegionPlanner:
     """Collects the launches of one call. `features` are its levels, or their cotangent."""
 
     def __init__(
-        self, call: Call, target: Target, features: Sequence[Operand], pooled: Operand, taps: int = 0
+        self,
+        call: Call,
+        target: Target,
+        features: Sequence[Operand],
+        pooled: Operand,
+        taps: int = 0,
     ) -> None:
         self.call, self.target, self.region_taps = call, target, taps
         self.launches: list[Launch] = []
@@ -67,10 +72,10 @@ class RegionPlanner:
         source = Program.of(file, self.largest, **macros)
         self.launches.append(Launch(source, kernel, items, buffers, plan))
 
-    def grid(self, has_levels: bool = False) -> tuple[Any, ...]:
+    def grid(self, levels: int = 1) -> tuple[Any, ...]:
         """The `Grid` of roi_bins.cl."""
         n, h, w = self.pooled[1:4]
-        return n, h, w, divisor(h + w), has_levels
+        return n, h, w, divisor(h + w), levels - 1
 
     def pack(self, images: Sequence[Image]) -> int:
         """How many channels of these images an item loads at once."""
@@ -119,7 +124,10 @@ class RegionPlanner:
         """`maxima` are the places that `roi_pool` found, and the features that they are in."""
         result, (count, rows, columns) = self.pixels(self.call.result).image, self.pooled[1:4]
         lines, words = self._lines, ceil_div(count, 64)
-        readers, marks = Buffer(_READERS_BYTES * count * lines), Buffer(8 * result.n * lines * words)
+        readers, marks = (
+            Buffer(_READERS_BYTES * count * lines),
+            Buffer(8 * result.n * lines * words),
+        )
         plan: dict[str, Any] = {
             "bins": (count, rows, columns, self.region_taps),
             "marks": (result.n, result.h, words),
@@ -147,4 +155,4 @@ def level_table(
     images: Sequence[Image], scales: Sequence[float], zero_points: Sequence[int] = ()
 ) -> np.ndarray:
     """The `Level`s of roi_tables.cl."""
-    return encode(zip(images, np.float32(scales), zero_points or [0] * len(images), strict=True))
+    return encode(zip(images, map(np.float32, scales), zero_points or [0] * len(images), strict=True))

@@ -29,9 +29,9 @@ def _most_taps(call: Call, levels: Sequence[Operand]) -> tuple[int, int]:
 
 
 def _add_bins(planner: RegionPlanner, levels: np.ndarray, row_taps: int) -> None:
-    options, (_, rois, chosen) = planner.call.options, detection.pyramid(planner.call)
+    options, (sources, rois, chosen) = planner.call.options, detection.pyramid(planner.call)
     plan = {
-        "grid": planner.grid(has_levels=chosen is not None),
+        "grid": planner.grid(len(sources)),
         "room": (row_taps, planner.region_taps),
         "samples": options["samples"],
         "aligned": options["aligned"],
