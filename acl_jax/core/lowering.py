@@ -88,7 +88,7 @@ def expand(selection: Selection | None, invocation: Invocation, args: Sequence[A
     if all(0 in result.shape for result in results):
         empty = [jnp.zeros(result.shape, result.dtype) for result in results]
         return empty if invocation.parent is None else [args[invocation.parent]]
-    if any(0 in operand.shape for operand in invocation.operand_types(args) if operand is not None):
+    if any(0 in x.shape for x in (*invocation.operand_types(args), *results) if x is not None):
         selection = None  # no kernel is ever launched on an empty buffer
     if invocation.has_windows and not _handles_windows(selection, invocation, args):
         return invocation.without_windows(run, args)

@@ -104,7 +104,6 @@ __kernel void nms_compare(__global const Candidate* restrict sorted,
   if (word >= WORDS) {
     const int share = (so_far + (int)plan.slices - 1) / (int)plan.slices;
     const int begin = (word - WORDS) * share, end = min(begin + share, so_far);
-#pragma unroll 4
     for (int j = begin; j < end; ++j) bits |= clash(ours, kept + j, plan);
     if (bits) atomic_or(dropped + plan.step + i, 1U);
   } else if (word <= i / 32) {

@@ -30,9 +30,8 @@ static inline float weight_of(Readers readers, int bin, __global const Bin* bins
 
 // Adds one region's terms, from two by two bins at a time so that their loads overlap.
 static inline void add_region(float* sums, index_t k, Position at, Readers down, Readers across,
-                              __global const Bin* restrict bins,
-                              __global const Source* restrict sources,
-                              __global const ELEMENT* restrict change, RoiAdjointPlan plan) {
+                              __global const Bin* bins, __global const Source* sources,
+                              __global const ELEMENT* change, RoiAdjointPlan plan) {
   const index_t rows = plan.change.h, columns = plan.change.w;
   const index_t place = offset_of(plan.features, at.n, at.y, at.x, 0);
   bins += k * (rows + columns);

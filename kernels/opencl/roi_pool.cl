@@ -32,8 +32,8 @@ static inline bool exceeds(ELEMENT value, ELEMENT best) {
 }
 
 // Goes through a bin that is not empty, LOADS pixels at a time. Its last pixel may be read again.
-static inline Pack first_maxima(__global const ELEMENT* restrict channels, Image features,
-                                int image, Bin rows, Bin columns, Places* places) {
+static inline Pack first_maxima(__global const ELEMENT* channels, Image features, int image,
+                                Bin rows, Bin columns, Places* places) {
   const index_t last = offset_of(features, image, rows.end - 1, columns.end - 1, 0);
   const int width = columns.end - columns.begin;
   const index_t step = features.w_stride, to_next_row = features.h_stride - (width - 1) * step;

@@ -155,4 +155,6 @@ def level_table(
     images: Sequence[Image], scales: Sequence[float], zero_points: Sequence[int] = ()
 ) -> np.ndarray:
     """The `Level`s of roi_tables.cl."""
-    return encode(zip(images, map(np.float32, scales), zero_points or [0] * len(images), strict=True))
+    return encode(
+        zip(images, map(np.float32, scales), zero_points or [0] * len(images), strict=True)
+    )
