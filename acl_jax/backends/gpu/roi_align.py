@@ -10,7 +10,7 @@ from acl_jax.backends import detection
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.job import Launch
 from acl_jax.backends.gpu.program import element
-from acl_jax.backends.gpu.regions import RegionPlanner, level_table
+from acl_jax.backends.gpu.rois import RoiPlanner, level_table
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.plan import Image
 from acl_jax.backends.refusals import FLOATS, unless_dtype
@@ -28,7 +28,7 @@ def _most_taps(call: Call, levels: Sequence[Operand]) -> tuple[int, int]:
     return rows, rows + columns
 
 
-def _add_bins(planner: RegionPlanner, levels: np.ndarray, row_taps: int) -> None:
+def _add_bins(planner: RoiPlanner, levels: np.ndarray, row_taps: int) -> None:
     options, (sources, rois, chosen) = planner.call.options, detection.pyramid(planner.call)
     plan = {
         "grid": planner.grid(len(sources)),
@@ -45,7 +45,7 @@ def _add_bins(planner: RegionPlanner, levels: np.ndarray, row_taps: int) -> None
 def plan_roi_align(call: Call, target: Target) -> list[Launch]:
     sources, rescaling = detection.pyramid(call)[0], call.options["rescaling"] or ()
     row_taps, taps = _most_taps(call, sources)
-    planner = RegionPlanner(call, target, sources, call.result, taps)
+    planner = RoiPlanner(call, target, sources, call.result, taps)
     features, images = zip(*planner.to_read(sources), strict=True)
     levels = level_table(images, call.options["scales"], [level[0] for level in rescaling])
     _add_bins(planner, levels, row_taps)
@@ -75,7 +75,7 @@ def plan_roi_align(call: Call, target: Target) -> list[Launch]:
 @implements("roi_align_adjoint", refuses=unless_dtype(*FLOATS), views="none")
 def plan_adjoint(call: Call, target: Target) -> list[Launch]:
     change, (row_taps, taps) = call.operands[0], _most_taps(call, [call.result])
-    planner = RegionPlanner(call, target, [call.result], change, taps)
+    planner = RoiPlanner(call, target, [call.result], change, taps)
     levels = level_table([planner.pixels(call.result).image], call.options["scales"])
     _add_bins(planner, levels, row_taps)
     planner.add_adjoint(change)

@@ -7,7 +7,7 @@ import numpy as np
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.job import Buffer, Launch
 from acl_jax.backends.gpu.program import element, index_bytes
-from acl_jax.backends.gpu.regions import Pixels, RegionPlanner, interleaved, level_table
+from acl_jax.backends.gpu.rois import Pixels, RoiPlanner, interleaved, level_table
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.plan import bin_fractions, fill_pattern
 from acl_jax.backends.refusals import FLOATS, INTEGERS, unless_dtype
@@ -26,7 +26,7 @@ def _element_macros(dtype: np.dtype) -> dict[str, int | str]:
 
 
 def _add_pooling(
-    planner: RegionPlanner, keeps: str, features: Pixels, tangent: Pixels, result: Pixels
+    planner: RoiPlanner, keeps: str, features: Pixels, tangent: Pixels, result: Pixels
 ) -> None:
     call, tables = planner.call, (planner.regions, planner.bins)
     levels = level_table([features.image], [call.options["scale"]])
@@ -57,7 +57,7 @@ def _add_pooling(
 
 @implements("roi_pool", refuses=unless_dtype(*FLOATS, "float64", *INTEGERS))
 def plan_roi_pool(call: Call, target: Target) -> list[Launch]:
-    planner = RegionPlanner(call, target, call.operands[:1], call.result)
+    planner = RoiPlanner(call, target, call.operands[:1], call.result)
     (features,) = planner.to_read(call.operands[:1])
     _add_pooling(planner, "MAXIMUM", features, features, planner.pixels(call.result))
     return planner.launches
@@ -65,7 +65,7 @@ def plan_roi_pool(call: Call, target: Target) -> list[Launch]:
 
 @implements("roi_pool_tangent", refuses=unless_dtype(*FLOATS, "float64"), views="none")
 def plan_tangent(call: Call, target: Target) -> list[Launch]:
-    planner = RegionPlanner(call, target, call.operands[:1], call.result)
+    planner = RoiPlanner(call, target, call.operands[:1], call.result)
     features, tangent = planner.to_read(call.operands[::2])
     _add_pooling(planner, "TANGENT", features, tangent, planner.pixels(call.result))
     return planner.launches
@@ -74,7 +74,7 @@ def plan_tangent(call: Call, target: Target) -> list[Launch]:
 @implements("roi_pool_adjoint", refuses=unless_dtype(*FLOATS), views="none")
 def plan_adjoint(call: Call, target: Target) -> list[Launch]:
     x, _, change = call.operands
-    planner = RegionPlanner(call, target, [x], change)
+    planner = RoiPlanner(call, target, [x], change)
     (features,) = planner.to_read([x])
     places = Buffer(change.size * index_bytes(planner.largest))
     _add_pooling(planner, "PLACE", features, features, Pixels(places, interleaved(planner.pooled)))

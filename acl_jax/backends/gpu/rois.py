@@ -33,7 +33,7 @@ def interleaved(image: Image) -> Image:
     return Image(0, n, h, w, c, h * w * c, w * c, c, 1)
 
 
-class RegionPlanner:
+class RoiPlanner:
     """Collects the launches of one call. `features` are its levels, or their cotangent."""
 
     def __init__(
