@@ -30,7 +30,7 @@ from benchmarks.harness import (
 
 torch = torch_module()
 LAYOUTS = ("NHWC", "NCHW")
-_CALLS = 20  # in a stream
+_CALLS = 30  # in a stream
 # Features, spatial scale, boxes, bins along a side, and samples along a side of a bin.
 POOL_CASES = (
     ((1, 256, 38, 50), 1 / 16, 300, 7, None),
@@ -49,18 +49,21 @@ ALIGN_CASES = (
 GRADIENT_CASES = (*POOL_CASES[:3:2], *ALIGN_CASES[2::2])
 
 
+def _wait_for_torch(result: Any) -> None:
+    torch.cuda.synchronize()
+
+
 def _streamed(contenders: Mapping[str, Contender]) -> dict[str, float]:
     """Seconds per call: the median over interleaved streams."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for name, run in contenders.items():
+            wait = jax.block_until_ready if name != "torchvision" else _wait_for_torch
+            wait(run())
             start = time.perf_counter()
             for _ in range(_CALLS):
                 result = run()
-            if name == "torchvision":
-                torch.cuda.synchronize()
-            else:
-                jax.block_until_ready(result)
+            wait(result)
             times[name].append((time.perf_counter() - start) / _CALLS)
     return {name: statistics.median(each) for name, each in times.items()}
 
@@ -87,11 +90,12 @@ def _report(table: Table, name: str, contenders: Mapping[str, Contender]) -> Non
 
 
 def _report_layouts(table: Table, name: str, contenders: Mapping[str, Contender]) -> None:
-    wanted = [x.detach().cpu().numpy() for x in jax.tree.leaves(contenders["torchvision"]())]
+    wanted = jax.tree.leaves(contenders["torchvision"]())
     for layout in LAYOUTS:
-        for got, want in zip(jax.tree.leaves(contenders[layout]()), wanted, strict=True):
-            nchw = np.moveaxis(np.asarray(got), layout.index("C"), 1)
-            require_agreement(f"{name}, {layout}", nchw, want, 1e-4)
+        results = jax.tree.leaves(jax.block_until_ready(contenders[layout]()))
+        for got, want in zip(results, wanted, strict=True):  # compared on the GPU, which is quicker
+            nchw = torch.from_dlpack(got).movedim(layout.index("C"), 1)
+            torch.testing.assert_close(nchw, want, rtol=0, atol=1e-4 * want.abs().max().item())
     _report(table, name, contenders)
 
 
@@ -182,6 +186,8 @@ def main() -> None:
     if "cuda" not in gpu_backends() or not torch.cuda.is_available():
         print("\nDetection on a GPU is left out: it needs CUDA in both JAX and PyTorch.")
         return
+    least = _streamed({"ours": _ours(lambda x: x + 1, np.zeros(1))})["ours"]
+    print(f"\nA jitted call that adds two numbers takes {least * 1e6:.0f} us in such a stream.")
     ours = [f"{layout} {cell}" for layout in LAYOUTS for cell in ("us", "vs torchvision")]
     table = Table("Regions on CUDA", ["Case", *ours, "torchvision us"])
     for case in POOL_CASES + ALIGN_CASES:

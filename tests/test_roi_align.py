@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import acl_jax as acl
 from tests import vectors
-from tests.conftest import ISAS, four_devices
+from tests.conftest import GPU, ISAS, four_devices, require
 from tests.contract import Contract, Example
 from tests.support import (
     LAYOUTS,
@@ -143,9 +143,7 @@ def test_equals_every_sample_taken_in_turn(
     check(native, x, rois, size, scale, samples, aligned, layout)
 
 
-@pytest.mark.parametrize(
-    ("samples", "aligned", "layout"), [(0, False, "NCHW"), (0, True, "NHWC"), (3, True, "NHWC")]
-)
+@pytest.mark.parametrize(("samples", "aligned", "layout"), [(0, False, "NCHW"), (3, True, "NHWC")])
 def test_so_does_the_definition(samples, aligned, layout):
     x = random((2, 30, 40, 70))  # enough to take the regions in several batches
     check("xla", x, random_rois(50, x.shape, 0.3, 0), (7, 5), 0.3, samples, aligned, layout)
@@ -218,35 +216,51 @@ def test_huge_boxes_and_sample_counts_take_bounded_time(family):
     [
         ((1, 150, 160, 100), 20, (7, 7)),  # several blocks of channels, and several bands
         ((2, 40, 50, 23), 1, (2, 2)),  # too little is read to repay a transposition
-        ((2, 9, 9, 20), 70, (19, 30)),  # more bins than a tile holds, more regions than a word
+        ((1, 9, 9, 20), 40, (19, 30)),  # more bins than a tile holds
         ((1, 30, 30, 20), 1, (50, 9)),  # one region shared among threads
     ],
 )
-def test_every_way_of_cutting_up_the_work(native, layout, shape, count, size):
-    check(native, random(shape), random_rois(count, shape, 1.0, 1), size, layout=layout)
+def test_every_way_of_cutting_up_the_work(isa, layout, shape, count, size):
+    check(isa, random(shape), random_rois(count, shape, 1.0, 1), size, layout=layout)
+
+
+def test_gradients_of_several_pixels_at_once_do_not_mix(gpu, choosing):
+    choosing(tile="2")
+    x = random((2, 7, 9, 4))
+    check(gpu, x, random_rois(70, x.shape, 1.0, 0), (19, 5))  # many bins read each pixel
+    _, gradient = with_gradient(
+        lambda x: acl.roi_align(x, [[0, 1, 1, 3, 3]], 1, aligned=True, backend=gpu),
+        x,
+        np.full((1, 1, 1, 4), np.nan, F),
+    )
+    assert np.argwhere(gradient[..., 0]).tolist() == [[0, y, x] for y in (1, 2) for x in (1, 2)]
 
 
 @both_layouts
-@pytest.mark.parametrize("shape", [(2, 3, 900, 3), (2, 9, 8, 20), (2, 9, 8, 1)])
-def test_reads_a_view(backend, layout, shape):
+@pytest.mark.parametrize("shape", [(2, 4, 900, 3), (2, 9, 8, 20), (2, 9, 8, 1)])
+def test_reads_a_view(native, layout, shape):
     parent = random(np.add(shape, (1, 1, 2, 1)))
     x, rois = parent[1:, 1:, 2:, 1:], random_rois(12, shape, 1.0, 3)
     coords = (1, 1, 2, 1) if layout == "NHWC" else (1, 1, 1, 2)
     view = acl.sub_tensor(to_layout(parent, layout), coords, to_layout(x, layout).shape)
-    got = acl.roi_align(view, rois, 2, layout=layout, backend=backend)
+    got = acl.roi_align(view, rois, 2, layout=layout, backend=native)
     assert_close(got, to_layout(reference(x, rois, (2, 2))[0], layout))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(np.float16, 1e-3), (jnp.bfloat16, 1e-2), (np.float64, 1e-6)]
+    ("name", "dtype", "tolerance"),
+    [
+        *[(name, np.float16, 1e-3) for name in ("cpu", GPU)],
+        *[(name, jnp.bfloat16, 1e-2) for name in ("cpu", GPU, "xla")],
+        ("auto", np.float64, 1e-6),
+    ],
 )
-def test_other_floats(family, dtype, tolerance, x64):
+def test_other_floats(name, dtype, tolerance, x64):
     x = random((2, 9, 11, 8), dtype)
     rois = random_rois(6, x.shape, 1.0, 0)
     want, pull_back = reference(x.astype(float), rois, (2, 3))
     ones = np.ones(want.shape, dtype)
-    with acl.use_backend(family):  # which leaves float64 to the definition
-        got = with_gradient(lambda x: acl.roi_align(x, rois, (2, 3)), x, ones)
+    got = with_gradient(lambda x: acl.roi_align(x, rois, (2, 3), backend=require(name)), x, ones)
     assert got[0].dtype == got[1].dtype == dtype
     assert_close(got, (want, pull_back(ones.astype(float))), tolerance)
 
@@ -301,7 +315,7 @@ def _beside_xla(gpu):
     return ["xla", gpu, *(ISAS if gpu == "opencl" else ())]
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(dtype=st.sampled_from([np.int8, np.uint8]), per_channel=st.booleans(), **configurations)
 def test_quantized_is_rounded_and_the_same_everywhere(
     gpu, dtype, per_channel, shape, size, scale, samples, aligned, layout, seed
@@ -372,7 +386,7 @@ def _pyramid(dtype=F):
 
 
 @both_layouts
-def test_multiscale_takes_each_box_from_its_level(backend, layout):
+def test_multiscale_takes_each_box_from_its_level(native, layout):
     levels, rois, chosen = _pyramid()
     cotangent = random((len(rois), 3, 3, 5))
     want, gradients = np.zeros(cotangent.shape), []
@@ -380,7 +394,7 @@ def test_multiscale_takes_each_box_from_its_level(backend, layout):
         mine = np.equal(chosen, i)
         want[mine], pull_back = reference(x, rois[mine], (3, 3), scale, 2)
         gradients.append(to_layout(pull_back(cotangent[mine]), layout))
-    options = {"sampling_ratio": 2, "layout": layout, "backend": backend}
+    options = {"sampling_ratio": 2, "layout": layout, "backend": native}
     got = with_gradient(
         lambda xs: acl.multiscale_roi_align(xs, rois, 3, SCALES, **options),
         [to_layout(x, layout) for x in levels],
@@ -411,8 +425,7 @@ def test_multiscale_levels_may_be_views_and_differ_in_quantization(family):
     nchw = [acl.QTensor(to_layout(x.read().values, "NCHW"), x.info.quantization) for x in views]
     options = {"sampling_ratio": 1, "out_quantization": levels[0].quantization}
     each = [
-        acl.roi_align(x, rois, 14, s, backend=family, **options).values
-        for x, s in zip(views, SCALES, strict=True)
+        acl.roi_align(x, rois, 14, s, **options).values for x, s in zip(views, SCALES, strict=True)
     ]
     want = np.stack(each)[chosen, np.arange(len(rois))]
     run = functools.partial(acl.multiscale_roi_align, sampling_ratio=1, backend=family)

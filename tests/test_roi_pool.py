@@ -124,6 +124,21 @@ def test_equals_torchvision_forward_and_backward(backend, shape, size, scale, la
     assert_close(pull_back(cotangent)[0], theirs.grad.numpy())
 
 
+@pytest.mark.parametrize(("tile", "layout", "dtype"), [("1", "NHWC", np.float16), ("2", "NCHW", F)])
+def test_the_gpu_gradient_goes_to_each_first_maximum(gpu, choosing, tile, layout, dtype):
+    choosing(tile=tile)
+    x = np.round(2 * random((2, 7, 9, 8))).astype(dtype)  # with ties
+    rois, cotangent = random_rois(70, x.shape, 1.0, 0), np.round(4 * random((70, 2, 3, 8)))
+    order = np.arange(x.size, 0, -1).reshape(x.shape)
+    keys = acl_roi_pool((x.astype(int) + 99) * 2000 + order, rois, (2, 3), 1.0)
+    want = np.bincount(x.size - keys[keys > 0] % 2000, cotangent[keys > 0], x.size)
+    _, pull_back = jax.vjp(
+        lambda x: acl.roi_pool(x, rois, (2, 3), layout=layout, backend=gpu), to_layout(x, layout)
+    )
+    (got,) = pull_back(to_layout(cotangent.astype(dtype), layout))
+    assert_same(got, to_layout(want.reshape(x.shape).astype(dtype), layout))
+
+
 @pytest.mark.parametrize("bins", [3, 7, 12, 14])
 def test_bin_edges_follow_float32_for_every_extent(backend, bins):
     extents = np.arange(1, 400, dtype=F)

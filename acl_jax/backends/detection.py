@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from acl_jax.backends.plan import Image
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
 
@@ -48,9 +45,3 @@ def multipliers(call: Call, channels: int) -> np.ndarray | None:
 
 def result_zero_point(call: Call) -> int:
     return int.from_bytes(call.options["fill"], signed=call.result.dtype == np.int8)
-
-
-def repays_transposing(levels: Sequence[Image], pooled: Image) -> bool:
-    """Whether the regions read enough of planar features for it to pay to interleave them."""
-    pixels = sum(level.n * level.h * level.w for level in levels)
-    return pooled.c >= 4 and 32 * pooled.n * pooled.h * pooled.w >= pixels

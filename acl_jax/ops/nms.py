@@ -15,7 +15,7 @@ from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops.boxes import parse_boxes, real_values
-from acl_jax.ops.rois import unfused
+from acl_jax.ops.rois import divided, unfused
 from acl_jax.tensor.arguments import entry_point, integer, real
 from acl_jax.tensor.view import unpack
 
@@ -111,7 +111,7 @@ def _suppress(
             for near, far in ((x1, x2), (y1, y2))
         )
         shared = unfused(width * height)
-        dropped = shared / (area[best] + area - shared) > overlap
+        dropped = divided(shared, area[best] + area - shared) > overlap
         if labels is not None:
             dropped &= labels == labels[best]
         return (left & ~dropped).at[best].set(False), indices.at[count].set(order[best]), count + 1

@@ -108,8 +108,7 @@ def _weights(
     count = samples or jnp.maximum(jnp.ceil(step), 0).astype(jnp.int32)
 
     def per_sample(values: jax.Array) -> jax.Array:
-        # XLA would multiply by the rounded reciprocal of a divisor that it could see is uniform.
-        return values / jnp.where(jnp.isnan(values), 1, jnp.maximum(count, 1)).astype(jnp.float32)
+        return divided(values, samples or jnp.maximum(count, 1))
 
     def position(index: jax.Array) -> jax.Array:
         rising = jnp.where(step < 0, count - 1 - index, index).astype(jnp.float32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import jax
@@ -44,8 +45,22 @@ def unfused(product: jax.Array) -> jax.Array:
     return jnp.maximum(product, np.finfo(product.dtype).min)
 
 
-def divided(extent: jax.Array, bins: int) -> jax.Array:
-    """The correctly rounded quotient. XLA multiplies by reciprocals, which moves some bin edges."""
-    estimate = unfused(extent / np.float32(bins))
-    high = lax.reduce_precision(estimate, 8, 11)  # both halves times `bins` are exact
-    return estimate + ((extent - high * bins) - (estimate - high) * bins) / np.float32(bins)
+def divided(value: jax.Array, by: jax.Array | int) -> jax.Array:
+    """The correctly rounded quotient, which bin edges and thresholds depend on.
+
+    In float32 XLA multiplies by reciprocals, or on a GPU approximates. The remainder repairs that.
+    """
+    if value.dtype != np.float32 or (isinstance(by, int) and by.bit_count() == 1):
+        return value / by
+    divisor = jnp.asarray(by, np.float32)
+    estimate, remainder = unfused(value / divisor), value
+    parts = [divisor] if isinstance(by, int) and by < 2**12 else _halves(divisor)
+    for half, part in itertools.product(_halves(estimate), parts):
+        remainder -= half * part
+    return estimate + remainder / divisor
+
+
+def _halves(value: jax.Array) -> list[jax.Array]:
+    """Of twelve bits each, so that the product of two is exact."""
+    high = lax.reduce_precision(value, 8, 11)
+    return [high, value - high]

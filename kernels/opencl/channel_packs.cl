@@ -9,7 +9,8 @@ typedef struct ALIGNED(PACK * sizeof(index_t)) {
   index_t at[PACK];
 } Places;
 
-#define EACH_CHANNEL(i) _Pragma("unroll") for (int i = 0; i < PACK; ++i)
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
+#define EACH_CHANNEL(i) EACH(i, PACK)
 
 // The order of the items, fastest first. `lanes` packs make a block of channels, and the blocks
 // past `blocks` come after all the images.

@@ -1,5 +1,5 @@
-// The adjoints of roi_pool and roi_align. Each pixel gathers from the bins that read it, in the
-// regions' order, so the sums need no atomics and have the same bits on every run.
+// The adjoints of roi_pool and roi_align. Each square of TILE x TILE pixels gathers from the bins
+// that read it, in the regions' order, so sums need no atomics and have the same bits on every run.
 #define ELEMENT STORED(DTYPE)
 #include "channel_packs.cl"
 #include "roi_tables.cl"
@@ -16,56 +16,72 @@ typedef index_t Source;  // the place of each bin's maximum, with adjacent chann
 typedef Tap Source;
 #endif
 
-// Zero for a bin that does not read the pixel.
-static inline float weight_of(Readers readers, int bin, __global const Bin* bins,
-                              __global const Source* taps, int pixel) {
-  if (bin >= readers.end) return 0;
-#if IS_POOL
-  return 1;
-#else
-  if (bin > readers.begin + 1) return weight_in(bins[bin], taps, pixel);
-  return bin == readers.begin ? readers.first_weight : readers.second_weight;
-#endif
+// The bins of one region that read a tile's rows, or its columns.
+typedef struct {
+  Readers lines[TILE];
+  int begin, end;
+} Side;
+
+// Lines past the last repeat it.
+static inline Side side_of(__global const Readers* readers, index_t first, index_t length) {
+  Side side;
+  side.begin = INT_MAX, side.end = 0;
+  EACH(i, TILE) {
+    const Readers line = side.lines[i] = readers[min(first + i, length - 1)];
+    if (line.end) side.begin = min(side.begin, line.begin), side.end = max(side.end, line.end);
+  }
+  return side;
 }
 
-// Adds one region's terms, from two by two bins at a time so that their loads overlap.
-static inline void add_region(float* sums, index_t k, Position at, Readers down, Readers across,
-                              __global const Bin* bins, __global const Source* sources,
-                              __global const ELEMENT* change, RoiAdjointPlan plan) {
+#if !IS_POOL
+static inline float weight_of(Readers line, int bin, __global const Bin* bins,
+                              __global const Tap* taps, int pixel) {
+  if (bin < line.begin || bin >= line.end) return 0;
+  if (bin > line.begin + 1) return weight_in(bins[bin], taps, pixel);
+  return bin == line.begin ? line.first_weight : line.second_weight;
+}
+#endif
+
+// Adds the terms of up to two by two bins from `bin` on, whose loads overlap.
+static inline void add_bins(float sums[TILE * TILE][PACK], Position at, Position bin, Side down,
+                            Side across, __global const Bin* bins, __global const Source* sources,
+                            __global const ELEMENT* change, RoiAdjointPlan plan) {
   const index_t rows = plan.change.h, columns = plan.change.w;
-  const index_t place = offset_of(plan.features, at.n, at.y, at.x, 0);
-  bins += k * (rows + columns);
-  sources += k * (index_t)plan.region_taps;
-  for (int y = down.begin; y < down.end; y += 2) {
-    for (int x = across.begin; x < across.end; x += 2) {
-      float row_weights[2], column_weights[2];
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        row_weights[j] = weight_of(down, y + j, bins, sources, at.y);
-        column_weights[j] = weight_of(across, x + j, bins + rows, sources, at.x);
-      }
-      Pack terms[4] = {0};
-      Places maxima[4] = {0};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        if (row_weights[j / 2] == 0 || column_weights[j % 2] == 0) continue;
-        terms[j] = load_pack(change + offset_of(plan.change, k, y + j / 2, x + j % 2, at.c));
-        const index_t bin = (k * rows + y + j / 2) * columns + x + j % 2;
-        if (IS_POOL) {
-          maxima[j] = *(__global const Places*)(sources + (bin * (index_t)plan.change.c + at.c));
-        }
-      }
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float weight = row_weights[j / 2] * column_weights[j % 2];
-        EACH_CHANNEL(i) {
-          const float term = WIDEN(DTYPE)(terms[j].at[i]);
-          if (!IS_POOL) sums[i] = fma(term, weight, sums[i]);
-          if (IS_POOL && maxima[j].at[i] == place) sums[i] += term;
-        }
-      }
+  Pack terms[4] = {0};
+  Places maxima[4] = {0};
+  bool exists[4];
+  EACH(j, 4) {
+    const index_t y = bin.y + j / 2, x = bin.x + j % 2, number = (bin.n * rows + y) * columns + x;
+    exists[j] = y < down.end && x < across.end;
+    if (exists[j]) terms[j] = load_pack(change + offset_of(plan.change, bin.n, y, x, at.c));
+    if (exists[j] && IS_POOL) {
+      maxima[j] = *(__global const Places*)(sources + (number * (index_t)plan.change.c + at.c));
     }
   }
+#if IS_POOL
+  EACH(j, 4) {
+    if (!exists[j]) continue;
+    EACH(p, TILE * TILE) {
+      const index_t place = offset_of(plan.features, at.n, at.y + p / TILE, at.x + p % TILE, 0);
+      EACH_CHANNEL(i) if (maxima[j].at[i] == place) sums[p][i] += WIDEN(DTYPE)(terms[j].at[i]);
+    }
+  }
+#else
+  bins += bin.n * (rows + columns), sources += bin.n * (index_t)plan.region_taps;
+  float row_weights[2][TILE], column_weights[2][TILE];
+  EACH(j, 2) EACH(i, TILE) {
+    row_weights[j][i] = weight_of(down.lines[i], bin.y + j, bins, sources, at.y + i);
+    column_weights[j][i] = weight_of(across.lines[i], bin.x + j, bins + rows, sources, at.x + i);
+  }
+  EACH(j, 4) {
+    if (!exists[j]) continue;
+    EACH(p, TILE * TILE) {
+      const float weight = row_weights[j / 2][p / TILE] * column_weights[j % 2][p % TILE];
+      if (weight == 0) continue;  // so that a NaN reaches only the pixels that its bin read
+      EACH_CHANNEL(i) sums[p][i] = fma(WIDEN(DTYPE)(terms[j].at[i]), weight, sums[p][i]);
+    }
+  }
+#endif
 }
 
 __kernel void roi_adjoint(__global const ulong* restrict marks,
@@ -74,22 +90,33 @@ __kernel void roi_adjoint(__global const ulong* restrict marks,
                           __global const Source* restrict sources,
                           __global const ELEMENT* restrict change,
                           __global ELEMENT* restrict result, const RoiAdjointPlan plan) {
-  const Position at = walk_to(plan.walk, get_global_id(0));
+  Position at = walk_to(plan.walk, get_global_id(0)), bin;
   if (at.c >= plan.result.c) return;
-  const index_t lines = plan.result.h + plan.result.w, column = plan.result.h + at.x;
-  const index_t words = plan.words;
-  marks += at.n * lines * words;
-  float sums[PACK] = {0};
+  at.y *= TILE, at.x *= TILE;
+  const index_t height = plan.result.h, width = plan.result.w, words = plan.words;
+  marks += at.n * (height + width) * words;
+  float sums[TILE * TILE][PACK] = {0};
   for (index_t word = 0; word < words; ++word) {
-    for (ulong bits = marks[at.y * words + word] & marks[column * words + word]; bits;) {
-      const int bit = clz(bits);
-      const index_t k = word * 64 + bit;
-      bits ^= 1UL << (63 - bit);
-      add_region(sums, k, at, readers[k * lines + at.y], readers[k * lines + column], bins, sources,
-                 change, plan);
+    ulong in_rows = 0, in_columns = 0;
+    EACH(i, TILE) {
+      in_rows |= marks[min(at.y + i, height - 1) * words + word];
+      in_columns |= marks[(height + min(at.x + i, width - 1)) * words + word];
+    }
+    for (ulong bits = in_rows & in_columns; bits; bits ^= 1UL << (63 - clz(bits))) {
+      bin.n = word * 64 + clz(bits);
+      __global const Readers* lines = readers + bin.n * (height + width);
+      const Side down = side_of(lines, at.y, height), across = side_of(lines + height, at.x, width);
+      for (bin.y = down.begin; bin.y < down.end; bin.y += 2) {
+        for (bin.x = across.begin; bin.x < across.end; bin.x += 2) {
+          add_bins(sums, at, bin, down, across, bins, sources, change, plan);
+        }
+      }
     }
   }
-  Pack pack;
-  EACH_CHANNEL(i) pack.at[i] = NARROW(DTYPE)(sums[i]);
-  store_pack(result, plan.result, at, pack);
+  EACH(p, TILE * TILE) {
+    const Position pixel = {at.n, at.y + p / TILE, at.x + p % TILE, at.c};
+    Pack pack;
+    EACH_CHANNEL(i) pack.at[i] = NARROW(DTYPE)(sums[p][i]);
+    if (pixel.y < height && pixel.x < width) store_pack(result, plan.result, pixel, pack);
+  }
 }

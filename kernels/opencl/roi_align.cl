@@ -75,15 +75,13 @@ __kernel void roi_align(__global const Region* restrict regions, __global const 
     for (int y = rows.first_tap; y < rows.end_tap; y += LOADS) {
       Pack pixels[LOADS] = {0};
       sum_t weights[LOADS];
-#pragma unroll
-      for (int j = 0; j < LOADS; ++j) {
+      EACH(j, LOADS) {
         const Tap down = taps[min(y + j, rows.end_tap - 1)];
         const index_t place = top + down.pixel * (index_t)features.h_stride;
         weights[j] = y + j < rows.end_tap ? down.weight : 0;
         if (y + j < rows.end_tap) pixels[j] = load_pack(channels + place);
       }
-#pragma unroll
-      for (int j = 0; j < LOADS; ++j) {
+      EACH(j, LOADS) {
         EACH_CHANNEL(i) column[i] = add_pixel(column[i], pixels[j].at[i], zero_point, weights[j]);
       }
     }

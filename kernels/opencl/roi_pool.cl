@@ -7,6 +7,8 @@
 #define TANGENT 1  // the element of `tangent` at the same place
 #define PLACE 2    // the offset of its pixel, or -1 for an empty bin; channels are adjacent
 
+#define LOADS (PACK > 1 ? 4 : 8)  // in flight
+
 typedef struct {
   Image features, pooled;
   Walk walk;
@@ -43,14 +45,12 @@ static inline Pack first_maxima(__global const ELEMENT* channels, Image features
   for (int x = 0; place < last;) {
     Pack pixels[LOADS];
     index_t read[LOADS];
-#pragma unroll
-    for (int j = 0; j < LOADS; ++j) {
+    EACH(j, LOADS) {
       x = x + 1 == width ? 0 : x + 1;
       read[j] = place = min(place + (x ? step : to_next_row), last);
       pixels[j] = load_pack(channels + place);
     }
-#pragma unroll
-    for (int j = 0; j < LOADS; ++j) {
+    EACH(j, LOADS) {
       EACH_CHANNEL(i) {
         const bool is_better = exceeds(pixels[j].at[i], best.at[i]);
         best.at[i] = is_better ? pixels[j].at[i] : best.at[i];

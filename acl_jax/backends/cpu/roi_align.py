@@ -65,7 +65,9 @@ def _method(levels: Sequence[Image], pooled: Image, layout: str) -> int:
         return _PLANES
     if layout == "NHWC":
         return _DIRECT
-    return _STAGED if detection.repays_transposing(levels, pooled) else _PLANES
+    pixels = sum(level.n * level.h * level.w for level in levels)
+    worth_staging = pooled.c >= 4 and 32 * pooled.n * pooled.h * pooled.w >= pixels
+    return _STAGED if worth_staging else _PLANES
 
 
 def _staged_channels(level: Image, itemsize: int) -> int:

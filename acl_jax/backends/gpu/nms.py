@@ -15,6 +15,7 @@ from acl_jax.backends.plan import ceil_div
 from acl_jax.core.call import Call
 
 _RUNS, _CANDIDATE_BYTES = 16, 32  # as in the kernels
+_ROUND = 1024  # boxes; on an H200, half and twice as many are both slower
 _KEPT_PER_ITEM, _MOST_SLICES = 16, 256
 
 
@@ -22,9 +23,8 @@ _KEPT_PER_ITEM, _MOST_SLICES = 16, 256
 def plan_nms(call: Call, target: Target) -> list[Launch]:
     (boxes, scores, classes), (indices, count) = call.operands, call.results
     total, limit, overlap = scores.size, call.options["limit"], np.float32(call.options["overlap"])
-    per_round = target.choose("round", (1024, 2048, 512))
-    group = min(per_round, target.largest_group, 64 if target.is_cpu else 1024)
-    source = program(call, "nms", ROUND=per_round, GROUP=group)
+    group = min(64 if target.is_cpu else _ROUND, target.largest_group)
+    source = program(call, "nms", ROUND=_ROUND, GROUP=group)
     plan = {
         "boxes": total,
         "max_output": limit,
@@ -44,11 +44,11 @@ def plan_nms(call: Call, target: Target) -> list[Launch]:
         launches.append(launch("nms_merge", total, keys, merged, step=run))
         keys, run = merged, run * _RUNS
     ranked, kept = (Buffer(_CANDIDATE_BYTES * size) for size in (total, min(total, limit)))
-    dropped, rivals = Buffer(4 * total), Buffer(per_round**2 // 8)
+    dropped, rivals = Buffer(4 * total), Buffer(_ROUND**2 // 8)
     launches.append(launch("nms_gather", total, keys, boxes, classes or scores, ranked, dropped))
-    for first in range(0, total, per_round):
+    for first in range(0, total, _ROUND):
         slices = min(ceil_div(min(first, limit), _KEPT_PER_ITEM), _MOST_SLICES)
-        items = per_round * (per_round // 32 + slices)
+        items = _ROUND * (_ROUND // 32 + slices)
         compared = ranked, kept, count, rivals, dropped
         settled = ranked, rivals, dropped, kept, indices, count
         launches += [

@@ -50,7 +50,6 @@ def _add_pooling(
         },
         KEEPS=keeps,
         PACK=pack,
-        LOADS=planner.target.choose("loads", (4, 2, 8) if pack > 1 else (8, 4, 16)),
         **_element_macros(planner.dtype),
     )
 

@@ -6,12 +6,12 @@ adjacent channels of one bin, so planar features are interleaved first if enough
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from acl_jax.backends.detection import repays_transposing
 from acl_jax.backends.gpu.job import Buffer, Launch
 from acl_jax.backends.gpu.program import Program, divisor, element
 from acl_jax.backends.gpu.target import Target
@@ -20,6 +20,9 @@ from acl_jax.core.call import Call, Operand
 
 _REGION_BYTES, _BIN_BYTES, _READERS_BYTES = 8, 16, 16  # of the structs in roi_tables.cl
 _TAP_BYTES = 8
+# These, and the lanes of each walk, were measured on an H200.
+_PIXELS_COPIED_PER_BIN = 128  # that take about as long as reading one bin from planes
+_ITEMS_PER_UNIT = 2048  # that keep it busy
 
 
 class Pixels(NamedTuple):
@@ -31,6 +34,22 @@ def interleaved(image: Image) -> Image:
     """A dense NHWC image of the same size."""
     n, h, w, c = image[1:5]
     return Image(0, n, h, w, c, h * w * c, w * c, c, 1)
+
+
+def _walk(image: Image, pack: int, lanes: int, blocks_last: bool = True) -> tuple[int, Any]:
+    """The number of items that cover `image`, and their `Walk`.
+
+    With `blocks_last`, a block of channels stays in the cache while all the regions read it.
+    """
+    blocks = ceil_div(image.c // pack, lanes)
+    sizes = (
+        ceil_div(image.c // pack, blocks),
+        image.w,
+        image.h,
+        1 if blocks_last else blocks,
+        image.n,
+    )
+    return math.prod(image[1:4]) * blocks * sizes[0], list(map(divisor, sizes))
 
 
 class RoiPlanner:
@@ -85,36 +104,29 @@ class RoiPlanner:
         )
         return size if fits else 1
 
-    def walk(self, name: str, image: Image, pack: int, lanes: Sequence[int]) -> tuple[int, Any]:
-        """The number of items that cover `image`, and their `Walk`. `lanes` are candidates."""
-        packs = image.c // pack
-        fitting = dict.fromkeys(ceil_div(packs, ceil_div(packs, most)) for most in lanes)
-        width = self.target.choose(f"{name}_lanes", list(fitting))
-        blocks = ceil_div(packs, width)
-        inner = self.target.choose(f"{name}_blocks", list(dict.fromkeys([blocks, 1])))
-        items = image.n * image.h * image.w * blocks * width
-        return items, [divisor(size) for size in (width, image.w, image.h, inner, image.n)]
-
     def walk_bins(self, images: Sequence[Image]) -> tuple[int, Any]:
-        """Items that read the same cache line are adjacent, and then those of adjacent bins."""
+        """Adjacent items take adjacent channels, unless they read or write planes."""
         pack = self.pack(images)
-        line = 128 // (pack * self.dtype.itemsize)
-        lanes = (line, line // 2, 2 * line, 4 * line) if images[0].c_stride == 1 else (1,)
-        return self.walk("bin", self.pooled, pack, lanes)
+        if images[0].c_stride != 1:
+            return _walk(self.pooled, pack, lanes=1)
+        if self.pooled.c_stride != 1:
+            return _walk(self.pooled, pack, lanes=8, blocks_last=False)
+        return _walk(self.pooled, pack, lanes=32)
 
     def to_read(self, operands: Sequence[Operand]) -> list[Pixels]:
         """Features as the bins should read them."""
         given = list(map(self.pixels, operands))
-        if not repays_transposing([x.image for x in given], self.pooled):
+        pixels = sum(math.prod(x.image[1:4]) for x in given)
+        if pixels > _PIXELS_COPIED_PER_BIN * math.prod(self.pooled[1:4]):
             return given
         return list(map(self.channels_last, given))
 
     def channels_last(self, source: Pixels) -> Pixels:
-        if source.image.c_stride == 1:
+        if source.image.c_stride == 1 or source.image.c == 1:
             return source
         image, size = interleaved(source.image), self.dtype.itemsize
         copy, pack = Buffer(image.n * image.n_stride * size), self.pack([image])
-        items, walk = self.walk("copy", image, pack, (4, 2, 8))
+        items, walk = _walk(image, pack, lanes=4, blocks_last=False)
         plan = {"source": source.image, "target": image, "walk": walk}
         buffers = source.buffer, copy
         self.add("channels_last", "channels_last", items, buffers, plan, UNIT_BYTES=size, PACK=pack)
@@ -139,7 +151,11 @@ class RoiPlanner:
         self.add("roi_readers", "mark_readers", result.n * lines * words, buffers, plan)
         terms = self.channels_last(self.pixels(change))
         pack = self.pack([terms.image])
-        items, walk = self.walk("pixel", result, pack, (8, 32, 16, 4))
+        # Neighbouring pixels mostly read the same bins, but larger tiles leave fewer items.
+        is_large = self.call.result.size // (4 * pack) >= _ITEMS_PER_UNIT * self.target.units
+        tile = self.target.choose("tile", (2, 1) if is_large else (1, 2))
+        tiles = result._replace(h=ceil_div(result.h, tile), w=ceil_div(result.w, tile))
+        items, walk = _walk(tiles, pack, lanes=32, blocks_last=False)
         plan = {
             "images": ((maxima or terms).image, terms.image, result),
             "walk": walk,
@@ -148,7 +164,7 @@ class RoiPlanner:
         }
         buffers = marks, readers, self.bins, sources, terms.buffer, self.call.result
         macros: dict[str, Any] = {"DTYPE": element(self.dtype), "IS_POOL": bool(maxima)}
-        self.add("roi_adjoint", "roi_adjoint", items, buffers, plan, PACK=pack, **macros)
+        self.add("roi_adjoint", "roi_adjoint", items, buffers, plan, PACK=pack, TILE=tile, **macros)
 
 
 def level_table(
