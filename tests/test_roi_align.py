@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import acl_jax as acl
 from tests import vectors
-from tests.conftest import GPU, ISAS, four_devices, require
+from tests.conftest import GPU, four_devices, require
 from tests.contract import Contract, Example
 from tests.support import (
     LAYOUTS,
@@ -310,15 +310,10 @@ def test_the_gradient_has_the_same_bits_on_every_run(native):
     assert len({np.asarray(gradient(x)).tobytes() for _ in range(10)}) == 1
 
 
-def _beside_xla(gpu):
-    """The back ends that can take the same arrays."""
-    return ["xla", gpu, *(ISAS if gpu == "opencl" else ())]
-
-
 @settings(max_examples=5)
 @given(dtype=st.sampled_from([np.int8, np.uint8]), per_channel=st.booleans(), **configurations)
 def test_quantized_is_rounded_and_the_same_everywhere(
-    gpu, dtype, per_channel, shape, size, scale, samples, aligned, layout, seed
+    everywhere, dtype, per_channel, shape, size, scale, samples, aligned, layout, seed
 ):
     values, rois = random(shape, dtype, seed), random_rois(20, shape, scale, seed)
     steps = np.linspace(0.1, 0.3, shape[-1]) if per_channel else 0.2
@@ -326,10 +321,8 @@ def test_quantized_is_rounded_and_the_same_everywhere(
     target = acl.QuantizationInfo(0.17, 9, dtype)
     x = acl.QTensor(to_layout(values, layout), source)
     options = {"sampling_ratio": samples, "aligned": aligned, "layout": layout}
-    first, *others = (
-        acl.roi_align(x, rois, size, scale, out_quantization=target, backend=name, **options)
-        for name in _beside_xla(gpu)
-    )
+    pool = functools.partial(acl.roi_align, output_size=size, spatial_scale=scale, **options)
+    first, *others = everywhere(functools.partial(pool, out_quantization=target), x, rois)
     real, _ = reference((values - 100.0) * steps, rois, size, scale, samples, aligned)
     want = np.clip(real / 0.17 + 9, np.iinfo(dtype).min, np.iinfo(dtype).max)
     assert first.quantization == target
@@ -339,7 +332,7 @@ def test_quantized_is_rounded_and_the_same_everywhere(
 
 
 @pytest.mark.parametrize("samples", [0, 7])
-def test_quantized_weights_round_alike_everywhere(gpu, samples):
+def test_quantized_weights_round_alike_everywhere(everywhere, samples):
     """Fine steps and many boxes show a change in the last bit of a weight."""
     values = random((1, 3, 60, 16), np.int8)
     x, rois = (
@@ -347,9 +340,8 @@ def test_quantized_weights_round_alike_everywhere(gpu, samples):
         random_rois(3000, values.shape, 0.3, 0),
     )
     options = {"sampling_ratio": samples, "out_quantization": acl.QuantizationInfo(0.1)}
-    first, *others = (
-        acl.roi_align(x, rois, (1, 7), 0.3, backend=name, **options) for name in _beside_xla(gpu)
-    )
+    pool = functools.partial(acl.roi_align, output_size=(1, 7), spatial_scale=0.3, **options)
+    first, *others = everywhere(pool, x, rois)
     for other in others:
         assert_same(other.values, first.values)
 

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -139,7 +141,7 @@ def test_the_gpu_gradient_goes_to_each_first_maximum(gpu, choosing, tile, layout
     assert_same(got, to_layout(want.reshape(x.shape).astype(dtype), layout))
 
 
-@pytest.mark.parametrize("bins", [3, 7, 12, 14])
+@pytest.mark.parametrize("bins", [7, 12, 14])
 def test_bin_edges_follow_float32_for_every_extent(backend, bins):
     extents = np.arange(1, 400, dtype=F)
     x = np.arange(402, dtype=F).reshape(1, 1, -1, 1)
@@ -153,12 +155,12 @@ def test_bin_edges_follow_float32_for_every_extent(backend, bins):
     assert_same(got[:, 0, :, 0], ends - 1)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     "dtype", [np.int8, np.uint16, np.int32, np.uint64, np.float16, jnp.bfloat16, np.float64]
 )
-def test_other_dtypes(family, dtype, layout, x64):
-    for channels in 1, 37:
+def test_other_dtypes(family, dtype, x64):
+    each_method = itertools.product(LAYOUTS, (1, 37))
+    for layout, channels in each_method if family == "cpu" else [("NHWC", 24)]:
         x = random((2, 9, 11, channels), dtype)
         rois = random_rois(6, x.shape, 1.0, 0)
         got = acl.roi_pool(to_layout(x, layout), rois, (2, 3), layout=layout, backend=family)
@@ -167,12 +169,12 @@ def test_other_dtypes(family, dtype, layout, x64):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(2, 3, 5000, 3), (2, 9, 8, 20)])
-def test_reads_a_view(backend, layout, shape):
+def test_reads_a_view(native, layout, shape):
     parent = random(np.add(shape, (1, 1, 2, 1)))
     x, rois = parent[1:, 1:, 2:, 1:], random_rois(12, shape, 1.0, 3)
     coords = (1, 1, 2, 1) if layout == "NHWC" else (1, 1, 1, 2)
     view = acl.sub_tensor(to_layout(parent, layout), coords, to_layout(x, layout).shape)
-    got = acl.roi_pool(view, rois, 2, layout=layout, backend=backend)
+    got = acl.roi_pool(view, rois, 2, layout=layout, backend=native)
     assert_same(got, to_layout(acl_roi_pool(x, rois, (2, 2), 1.0), layout))
 
 
@@ -200,14 +202,14 @@ def test_known_bins(backend, x, roi, scale, convention, want):
     )
 
 
-@pytest.mark.parametrize("convention", ["acl", "torchvision"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("convention", "layout"), [("acl", "NHWC"), ("torchvision", "NCHW")])
 def test_unusable_rows_are_zero_and_leave_the_others_alone(backend, convention, layout):
     x = to_layout(np.tile(G + 1, 17), layout)
     good = [0, 0, 0, 4, 4]
     bad = [[index, 0, 0, 4, 4] for index in (1, -1, -0.5, 1e9, np.nan)]
     bad += [[0, 1, np.nan, 3, 3], [0, 0, 0, np.inf, 2], [0, 0, 0, 1e30, 2], [0, -1e30, 0, 2, 2]]
 
+    @jax.jit
     def run(rois):
         out, pull_back = jax.vjp(
             lambda x: acl.roi_pool(

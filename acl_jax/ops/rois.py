@@ -52,8 +52,8 @@ def divided(value: jax.Array, by: jax.Array | int) -> jax.Array:
     """
     if value.dtype != np.float32 or (isinstance(by, int) and by.bit_count() == 1):
         return value / by
-    divisor = jnp.asarray(by, np.float32)
-    estimate, remainder = unfused(value / divisor), value
+    remainder, divisor = unfused(value), jnp.asarray(by, np.float32)
+    estimate = unfused(remainder / divisor)
     parts = [divisor] if isinstance(by, int) and by < 2**12 else _halves(divisor)
     for half, part in itertools.product(_halves(estimate), parts):
         remainder -= half * part

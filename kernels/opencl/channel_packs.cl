@@ -9,9 +9,6 @@ typedef struct ALIGNED(PACK * sizeof(index_t)) {
   index_t at[PACK];
 } Places;
 
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
-#define EACH_CHANNEL(i) EACH(i, PACK)
-
 // The order of the items, fastest first. `lanes` packs make a block of channels, and the blocks
 // past `blocks` come after all the images.
 typedef struct {
@@ -38,6 +35,6 @@ static inline void store_pack(__global ELEMENT* elements, Image image, Position 
   if (image.c_stride == 1) {
     *(__global Pack*)elements = pack;
   } else {
-    EACH_CHANNEL(i) elements[i * (index_t)image.c_stride] = pack.at[i];
+    EACH (i, PACK) elements[i * (index_t)image.c_stride] = pack.at[i];
   }
 }

@@ -12,6 +12,6 @@ __kernel void channels_last(__global const ELEMENT* restrict source,
   const Position at = walk_to(plan.walk, get_global_id(0));
   if (at.c >= plan.target.c) return;
   Pack pack;
-  EACH_CHANNEL(i) pack.at[i] = source[offset_of(plan.source, at.n, at.y, at.x, at.c + i)];
+  EACH (i, PACK) pack.at[i] = source[offset_of(plan.source, at.n, at.y, at.x, at.c + i)];
   store_pack(target, plan.target, at, pack);
 }

@@ -26,7 +26,7 @@ typedef struct {
 static inline Side side_of(__global const Readers* readers, index_t first, index_t length) {
   Side side;
   side.begin = INT_MAX, side.end = 0;
-  EACH(i, TILE) {
+  EACH (i, TILE) {
     const Readers line = side.lines[i] = readers[min(first + i, length - 1)];
     if (line.end) side.begin = min(side.begin, line.begin), side.end = max(side.end, line.end);
   }
@@ -50,7 +50,7 @@ static inline void add_bins(float sums[TILE * TILE][PACK], Position at, Position
   Pack terms[4] = {0};
   Places maxima[4] = {0};
   bool exists[4];
-  EACH(j, 4) {
+  EACH (j, 4) {
     const index_t y = bin.y + j / 2, x = bin.x + j % 2, number = (bin.n * rows + y) * columns + x;
     exists[j] = y < down.end && x < across.end;
     if (exists[j]) terms[j] = load_pack(change + offset_of(plan.change, bin.n, y, x, at.c));
@@ -59,26 +59,28 @@ static inline void add_bins(float sums[TILE * TILE][PACK], Position at, Position
     }
   }
 #if IS_POOL
-  EACH(j, 4) {
+  EACH (j, 4) {
     if (!exists[j]) continue;
-    EACH(p, TILE * TILE) {
+    EACH (p, TILE * TILE) {
       const index_t place = offset_of(plan.features, at.n, at.y + p / TILE, at.x + p % TILE, 0);
-      EACH_CHANNEL(i) if (maxima[j].at[i] == place) sums[p][i] += WIDEN(DTYPE)(terms[j].at[i]);
+      EACH (i, PACK)
+        if (maxima[j].at[i] == place) sums[p][i] += WIDEN(DTYPE)(terms[j].at[i]);
     }
   }
 #else
   bins += bin.n * (rows + columns), sources += bin.n * (index_t)plan.region_taps;
   float row_weights[2][TILE], column_weights[2][TILE];
-  EACH(j, 2) EACH(i, TILE) {
-    row_weights[j][i] = weight_of(down.lines[i], bin.y + j, bins, sources, at.y + i);
-    column_weights[j][i] = weight_of(across.lines[i], bin.x + j, bins + rows, sources, at.x + i);
-  }
-  EACH(j, 4) {
+  EACH (j, 2)
+    EACH (i, TILE) {
+      row_weights[j][i] = weight_of(down.lines[i], bin.y + j, bins, sources, at.y + i);
+      column_weights[j][i] = weight_of(across.lines[i], bin.x + j, bins + rows, sources, at.x + i);
+    }
+  EACH (j, 4) {
     if (!exists[j]) continue;
-    EACH(p, TILE * TILE) {
+    EACH (p, TILE * TILE) {
       const float weight = row_weights[j / 2][p / TILE] * column_weights[j % 2][p % TILE];
       if (weight == 0) continue;  // so that a NaN reaches only the pixels that its bin read
-      EACH_CHANNEL(i) sums[p][i] = fma(WIDEN(DTYPE)(terms[j].at[i]), weight, sums[p][i]);
+      EACH (i, PACK) sums[p][i] = fma(WIDEN(DTYPE)(terms[j].at[i]), weight, sums[p][i]);
     }
   }
 #endif
@@ -98,7 +100,7 @@ __kernel void roi_adjoint(__global const ulong* restrict marks,
   float sums[TILE * TILE][PACK] = {0};
   for (index_t word = 0; word < words; ++word) {
     ulong in_rows = 0, in_columns = 0;
-    EACH(i, TILE) {
+    EACH (i, TILE) {
       in_rows |= marks[min(at.y + i, height - 1) * words + word];
       in_columns |= marks[(height + min(at.x + i, width - 1)) * words + word];
     }
@@ -113,10 +115,10 @@ __kernel void roi_adjoint(__global const ulong* restrict marks,
       }
     }
   }
-  EACH(p, TILE * TILE) {
+  EACH (p, TILE * TILE) {
     const Position pixel = {at.n, at.y + p / TILE, at.x + p % TILE, at.c};
     Pack pack;
-    EACH_CHANNEL(i) pack.at[i] = NARROW(DTYPE)(sums[p][i]);
+    EACH (i, PACK) pack.at[i] = NARROW(DTYPE)(sums[p][i]);
     if (pixel.y < height && pixel.x < width) store_pack(result, plan.result, pixel, pack);
   }
 }

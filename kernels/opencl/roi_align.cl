@@ -75,20 +75,20 @@ __kernel void roi_align(__global const Region* restrict regions, __global const 
     for (int y = rows.first_tap; y < rows.end_tap; y += LOADS) {
       Pack pixels[LOADS] = {0};
       sum_t weights[LOADS];
-      EACH(j, LOADS) {
+      EACH (j, LOADS) {
         const Tap down = taps[min(y + j, rows.end_tap - 1)];
         const index_t place = top + down.pixel * (index_t)features.h_stride;
         weights[j] = y + j < rows.end_tap ? down.weight : 0;
         if (y + j < rows.end_tap) pixels[j] = load_pack(channels + place);
       }
-      EACH(j, LOADS) {
-        EACH_CHANNEL(i) column[i] = add_pixel(column[i], pixels[j].at[i], zero_point, weights[j]);
+      EACH (j, LOADS) {
+        EACH (i, PACK) column[i] = add_pixel(column[i], pixels[j].at[i], zero_point, weights[j]);
       }
     }
-    EACH_CHANNEL(i) sums[i] = add_column(sums[i], column[i], across.weight);
+    EACH (i, PACK) sums[i] = add_column(sums[i], column[i], across.weight);
   }
   Pack means;
   multipliers += n * (index_t)plan.pooled.c + at.c;
-  EACH_CHANNEL(i) means.at[i] = finish(sums[i], multipliers + i, plan);
+  EACH (i, PACK) means.at[i] = finish(sums[i], multipliers + i, plan);
   store_pack(pooled, plan.pooled, at, means);
 }

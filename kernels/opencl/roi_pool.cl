@@ -41,17 +41,17 @@ static inline Pack first_maxima(__global const ELEMENT* channels, Image features
   const index_t step = features.w_stride, to_next_row = features.h_stride - (width - 1) * step;
   index_t place = offset_of(features, image, rows.begin, columns.begin, 0);
   Pack best = load_pack(channels + place);
-  EACH_CHANNEL(i) places->at[i] = place;
+  EACH (i, PACK) places->at[i] = place;
   for (int x = 0; place < last;) {
     Pack pixels[LOADS];
     index_t read[LOADS];
-    EACH(j, LOADS) {
+    EACH (j, LOADS) {
       x = x + 1 == width ? 0 : x + 1;
       read[j] = place = min(place + (x ? step : to_next_row), last);
       pixels[j] = load_pack(channels + place);
     }
-    EACH(j, LOADS) {
-      EACH_CHANNEL(i) {
+    EACH (j, LOADS) {
+      EACH (i, PACK) {
         const bool is_better = exceeds(pixels[j].at[i], best.at[i]);
         best.at[i] = is_better ? pixels[j].at[i] : best.at[i];
         places->at[i] = is_better ? read[j] : places->at[i];
@@ -73,10 +73,11 @@ __kernel void roi_pool(__global const Region* restrict regions, __global const B
   const index_t channel = at.c * (index_t)plan.features.c_stride;
   Pack kept;
   Places places;
-  EACH_CHANNEL(i) kept.at[i] = (ELEMENT)plan.fill.low, places.at[i] = -1;
+  EACH (i, PACK) kept.at[i] = (ELEMENT)plan.fill.low, places.at[i] = -1;
   if (rows.begin < rows.end && columns.begin < columns.end) {
     kept = first_maxima(features + channel, plan.features, image, rows, columns, &places);
-    if (KEEPS == TANGENT) EACH_CHANNEL(i) kept.at[i] = tangent[places.at[i] + channel + i];
+    if (KEEPS == TANGENT)
+      EACH (i, PACK) kept.at[i] = tangent[places.at[i] + channel + i];
   }
   if (KEEPS == PLACE) {
     ((__global Places*)pooled)[offset_of(plan.pooled, at.n, at.y, at.x, at.c) / PACK] = places;
