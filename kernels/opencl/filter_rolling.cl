@@ -1,5 +1,7 @@
 // A separable filter whose windows fit in ROWS rows of TAPS columns, and never move up. An item
 // goes down a band of outputs, and keeps the last ROWS input rows, already filtered, in registers.
+//
+// With DEPTH 2 it loads two rows at once. With DEPTH 1 it loads each row before it is needed.
 
 #include "reduction.cl"
 
@@ -10,36 +12,37 @@
 typedef struct {
   Reduction reduction;
   Filter columns;
-  long rows, band_rows, row_words;
+  long input_rows, rows, band_rows, row_words;
 } RollingPlan;
 
 typedef struct {
   Lanes lanes;
   index_t offsets[TAPS], row_stride;
   int count, weights[TAPS];
+  source_t fetched[DEPTH][TAPS];
   Total rows[ROWS][LANES];
 } Window;
 
-// The loads of all `count` rows are in flight together.
-static inline void roll(Window* window, __global const STORED(SOURCE) * source, index_t row,
-                        const int count) {
-  source_t packs[DEPTH][TAPS];
-  EACH (d, count)
+static inline void fetch(Window* window, int slot, __global const STORED(SOURCE) * source,
+                         int row) {
+  EACH (k, TAPS) {
+    const index_t at = window->offsets[k] + row * window->row_stride;
+    window->fetched[slot][k] = load_source(source, at, window->lanes);
+  }
+}
+
+// Filters a fetched row, which takes the place of the oldest.
+static inline void roll(Window* window, int slot) {
+  EACH (l, LANES) {
+    Total across = nothing();
     EACH (k, TAPS) {
-      const index_t at = window->offsets[k] + (row + d) * window->row_stride;
-      packs[d][k] = load_source(source, at, window->lanes);
-    }
-  EACH (d, count)
-    EACH (l, LANES) {
-      Total across = nothing();
-      EACH (k, TAPS) {
-        if (REPEATS_ARE_HARMLESS || k == 0 || k < window->count) {
-          across = added(across, term_of(packs[d][k].lane[l]), window->weights[k]);
-        }
+      if (REPEATS_ARE_HARMLESS || k == 0 || k < window->count) {
+        across = added(across, term_of(window->fetched[slot][k].lane[l]), window->weights[k]);
       }
-      EACH (r, ROWS - 1) window->rows[r][l] = window->rows[r + 1][l];
-      window->rows[ROWS - 1][l] = across;
     }
+    EACH (r, ROWS - 1) window->rows[r][l] = window->rows[r + 1][l];
+    window->rows[ROWS - 1][l] = across;
+  }
 }
 
 __kernel void filter_rolling(__global const STORED(SOURCE) * source,
@@ -63,15 +66,36 @@ __kernel void filter_rolling(__global const STORED(SOURCE) * source,
 
   const int top = at.band * (int)plan.band_rows;
   const int bottom = min(top + (int)plan.band_rows, (int)plan.rows);
+  __global const uint* rows = (__global const uint*)table + (index_t)plan.row_words;
+  uint coming[WORDS];
+  load_words(coming, rows + top * WORDS, WORDS);
+  int next = max((int)coming[0] - ROWS, 0);
+  if (DEPTH == 1) fetch(&window, 0, source, next);
 #pragma unroll 1
-  for (int row = top, next = 0; row < bottom; ++row) {
+  for (int row = top; row < bottom; ++row) {
     uint words[WORDS];
-    load_words(words, (__global const uint*)table + (index_t)plan.row_words + row * WORDS, WORDS);
+    EACH (i, WORDS) words[i] = coming[i];
+    load_words(coming, rows + min(row + 1, bottom - 1) * WORDS, WORDS);
     const int end = words[0];
-    next = max(next, end - ROWS);
+#if DEPTH == 1
+    if (next < end - ROWS) fetch(&window, 0, source, next = end - ROWS);
 #pragma unroll 1
-    for (; next + DEPTH <= end; next += DEPTH) roll(&window, source, next, DEPTH);
-    if (DEPTH > 1 && next < end) roll(&window, source, next++, 1);
+    while (next < end) {
+      roll(&window, 0);
+      ++next;
+      fetch(&window, 0, source, min(next, (int)plan.input_rows - 1));
+    }
+#else
+#pragma unroll 1
+    for (next = max(next, end - ROWS); next + 2 <= end; next += 2) {
+      EACH (slot, 2) fetch(&window, slot, source, next + slot);
+      EACH (slot, 2) roll(&window, slot);
+    }
+    if (next < end) {
+      fetch(&window, 0, source, next++);
+      roll(&window, 0);
+    }
+#endif
 
     Total totals[LANES];
     EACH (l, LANES) totals[l] = nothing();

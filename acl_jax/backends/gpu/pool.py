@@ -8,7 +8,14 @@ from acl_jax.backends import filters
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.job import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element, largest_buffer
-from acl_jax.backends.gpu.separable import MOST_ROLLING, Filter, Images, Separable, filtered
+from acl_jax.backends.gpu.separable import (
+    BAND_INPUTS,
+    MOST_ROLLING,
+    Filter,
+    Images,
+    Separable,
+    filtered,
+)
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, band_rows
 from acl_jax.backends.plan import ceil_div
@@ -65,7 +72,8 @@ def plan_max_pool_derivative(call: Call, target: Target) -> list[Launch]:
     methods = ["rolling", "bands"][:: -1 if target.is_cpu else 1] if rolls else ["bands"]
     if kernel == "max_pool_adjoint" and target.choose("gradient", methods) == "rolling":
         windows = ceil_div(rows.before + rows.inputs, rows.stride)
-        kernel, band = "max_pool_rolling_adjoint", band_rows(target, walk, windows, columns.inputs)
+        kernel = "max_pool_rolling_adjoint"
+        band = band_rows(target, walk, windows, columns.inputs, BAND_INPUTS / rows.stride)
         extent = ceil_div(windows, band), columns.inputs
         macros = {"ROWS": rows.window, "STRIDE": rows.stride, "TAPS": taps}
     elif kernel == "max_pool_adjoint":

@@ -25,6 +25,7 @@ from acl_jax.tensor.layout import in_layout
 from acl_jax.tensor.taps import Taps
 
 MOST_ROLLING = 5  # rows or columns
+BAND_INPUTS = 8  # rows that an item goes down; on an H200, more spread its reads too far
 _SMALL_WINDOW = 25  # taps
 _WIDEST_BAND = 32  # taps in a row
 _MOST_REREADS = {"bands": 36, "windows": 4}  # of an input, before two passes cost less
@@ -185,10 +186,18 @@ class Separable:
         (output, source, bits), ends = self.rows.entries(), self.rows.ends()
         words = np.zeros((rows.outputs, 4 if reach < 4 else 8), np.int32)
         words[:, 0], words[output, 1 + reach + source - ends[output]] = ends, bits
-        height, table = band_rows(target, walk, rows.outputs, columns.outputs), _Table()
-        fields = [table.add_filter(self.columns), rows.outputs, height, table.add(words)]
-        shrinks = reach > 1 and 2 * rows.inputs > 3 * rows.outputs
-        depth = choice(target, "depth", 2 if shrinks else 1, (1, 2))
+        # Each band filters again the rows that it shares with the one above.
+        step = rows.inputs / rows.outputs
+        longest = max(BAND_INPUTS, 4 * (reach - step)) / min(step, reach)
+        height, table = band_rows(target, walk, rows.outputs, columns.outputs, longest), _Table()
+        fields = [
+            table.add_filter(self.columns),
+            rows.inputs,
+            rows.outputs,
+            height,
+            table.add(words),
+        ]
+        depth = choice(target, "depth", 2 if step > 1.5 else 1, (1, 2))
         macros = {"ROWS": reach, "TAPS": columns.width, "DEPTH": depth}
         return self._launch(
             "filter_rolling", walk, ceil_div(rows.outputs, height), table, fields, macros
@@ -215,9 +224,9 @@ class Separable:
         rows, columns = self.rows.taps, self.columns.taps
         group = _power_below(min(_GROUP, target.largest_group, target.local_bytes // 64))
         outputs, neighbours = walk.items(rows.outputs, columns.outputs), _neighbours(walk, columns)
-        # A worker is worth its set-up only with a dozen taps, unless the device would be idle.
+        # A worker is worth its set-up only with many taps, unless the device would be idle.
         for_idle = min(enough_items(target) // outputs, self._area // 2)
-        for_balance = min(8 * enough_items(target) // outputs, self._area // 12)
+        for_balance = min(8 * enough_items(target) // outputs, self._area // 24)
         for_lines = min(32 // neighbours, self._area // 12) if neighbours < 4 else 1
         usual = _power_below(min(max(for_idle, for_balance, for_lines), group // neighbours))
         workers = min(group, choice(target, "workers", usual, (2, 4, 8, 16, 32, 64, 128, 256)))

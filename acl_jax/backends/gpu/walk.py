@@ -14,7 +14,7 @@ from acl_jax.backends.plan import Image, ceil_div
 
 _T = TypeVar("_T")
 _ITEMS_PER_UNIT = 1024
-_LONGEST_BAND = 16
+_LONGEST_BAND = 32
 _LANES = 4
 _MOST_LANES = 8  # each takes registers, however narrow it is in memory
 
@@ -94,9 +94,10 @@ def steps(target: Target, unit_bytes: int) -> int:
     return choice(target, "steps", usual, (1, 2, 4, 8, 16))
 
 
-def band_rows(target: Target, walk: Walk, rows: int, columns: int) -> int:
-    """For an item that goes down a band: as many as leave the device enough items."""
-    longest = max(1, min(_LONGEST_BAND, walk.items(rows, columns) // (2 * enough_items(target))))
+def band_rows(target: Target, walk: Walk, rows: int, columns: int, wanted: float) -> int:
+    """For an item that goes down a band: fewer than `wanted` if the device would lack items."""
+    affordable = walk.items(rows, columns) // (2 * enough_items(target))
+    longest = max(1, min(round(wanted), _LONGEST_BAND, affordable))
     return choice(target, "band", ceil_div(rows, ceil_div(rows, longest)), (2, 4, 8, 16, 32, 64))
 
 
