@@ -5,6 +5,7 @@
 #define __local
 #define restrict __restrict__
 #define GROUP_OF(items) __launch_bounds__(items)
+#define MANY_LOADS __launch_bounds__(256, 1)
 #define SHARED __shared__
 
 #define get_local_id(axis) threadIdx.x

@@ -5,6 +5,8 @@
 
 // Follows __kernel where the kernel depends on the size of its work-group.
 #define GROUP_OF(items) __attribute__((reqd_work_group_size(items, 1, 1)))
+// Follows __kernel where loads should go out together, however many registers that takes.
+#define MANY_LOADS
 // Declares an array in local memory. A pointer to it is __local.
 #define SHARED __local
 

@@ -33,9 +33,8 @@ static inline Geometry geometry_of(__global const int* given, SpaceBatchPlan pla
 static inline bool is_below(unsigned_index_t index, unsigned_index_t end) { return index < end; }
 
 // An item takes the pixels of a block, and then of the one below, so the source is read once.
-__kernel void space_to_batch(__global const unit_t* restrict space,
-                             __global const int* restrict given, __global unit_t* restrict blocks,
-                             const SpaceBatchPlan plan) {
+__kernel void space_to_batch(__global const unit_t* space, __global const int* restrict given,
+                             __global unit_t* blocks, const SpaceBatchPlan plan) {
   if (get_global_id(0) >= plan.walk.items) return;
   const Place at = place_of(plan.walk, get_global_id(0));
   const Geometry block = geometry_of(given, plan);
@@ -44,26 +43,26 @@ __kernel void space_to_batch(__global const unit_t* restrict space,
   const index_t down = phase == 0 ? 0 : phase / block.width;
   const index_t left = at.column * block.width - block.left, right = left + block.width;
   index_t y = row * block.height + down - block.top, x = left + phase - down * block.width;
-  const index_t height = block.fits ? plan.height : 0;
+  const index_t height = block.fits ? plan.height : 0, area = plan.block_area.value;
+  __global const unit_t* image = space + pixel_at(plan.space, at, 0, 0);
   unit_t units[STEPS];
   EACH (k, STEPS) {
+    const bool is_inside = is_below(y, height) && is_below(x, plan.width);
     units[k] = fill_unit(plan.fill);
-    if (is_below(y, height) && is_below(x, plan.width))
-      units[k] = space[pixel_at(plan.space, at, y, x)];
+    if (is_inside) units[k] = image[y * (index_t)plan.space.row + x * (index_t)plan.space.column];
     if (++x == right) x = left, ++y;
   }
+  const index_t count = (index_t)plan.block_rows * area - at.band * STEPS, step = plan.phase_stride;
+  index_t to = pixel_at(plan.blocks, at, row, at.column) + phase * step;
   EACH (k, STEPS) {
-    if (row < (index_t)plan.block_rows) {
-      blocks[pixel_at(plan.blocks, at, row, at.column) + phase * (index_t)plan.phase_stride] =
-          units[k];
-    }
-    if (++phase == (index_t)plan.block_area.value) phase = 0, ++row;
+    if (k < count) blocks[to] = units[k];
+    to += step;
+    if (++phase == area) phase = 0, to += (index_t)plan.blocks.row - area * step;
   }
 }
 
-__kernel void batch_to_space(__global const unit_t* restrict blocks,
-                             __global const int* restrict given, __global unit_t* restrict space,
-                             const SpaceBatchPlan plan) {
+__kernel void batch_to_space(__global const unit_t* blocks, __global const int* restrict given,
+                             __global unit_t* space, const SpaceBatchPlan plan) {
   if (get_global_id(0) >= plan.walk.items) return;
   const Place at = place_of(plan.walk, get_global_id(0));
   const Geometry block = geometry_of(given, plan);
@@ -71,16 +70,19 @@ __kernel void batch_to_space(__global const unit_t* restrict blocks,
   index_t row = top + block.top, column = at.column + block.left;
   index_t down = take_axis(&row, block.height);
   const index_t across = take_axis(&column, block.width);
+  const index_t step = block.width * (index_t)plan.phase_stride, count = block.fits ? rows : 0;
+  index_t from =
+      pixel_at(plan.blocks, at, row, column) + down * step + across * (index_t)plan.phase_stride;
   unit_t units[STEPS];
   EACH (k, STEPS) {
     units[k] = fill_unit(plan.fill);
-    if (block.fits && k < rows) {
-      const index_t part = (down * block.width + across) * (index_t)plan.phase_stride;
-      units[k] = blocks[part + pixel_at(plan.blocks, at, row, column)];
-    }
-    if (++down == block.height) down = 0, ++row;
+    if (k < count) units[k] = blocks[from];
+    from += step;
+    if (++down == block.height) down = 0, from += (index_t)plan.blocks.row - block.height * step;
   }
+  index_t to = pixel_at(plan.space, at, top, at.column);
   EACH (k, STEPS) {
-    if (k < rows) space[pixel_at(plan.space, at, top + k, at.column)] = units[k];
+    if (k < rows) space[to] = units[k];
+    to += (index_t)plan.space.row;
   }
 }
