@@ -77,10 +77,10 @@ def test_relayout(everywhere, shape, dtype):
 
 
 @pytest.mark.parametrize("op", [acl.space_to_depth, acl.depth_to_space, acl.channel_shuffle])
-def test_views_scales_and_empty_arrays(op):
+def test_views_scales_and_empty_arrays(op, family):
     x = random((2, 7, 8, 11), np.int8)
     view = acl.sub_tensor(x, (1, 1, 2, 3), (1, 4, 6, 8))
-    assert_same(op(view, 2, backend="cpu"), op(x[1:, 1:5, 2:, 3:], 2, backend="xla"))
+    assert_same(op(view, 2, backend=family), op(x[1:, 1:5, 2:, 3:], 2, backend="xla"))
     q = acl.QTensor(view.read(), acl.QuantizationInfo([1.0, 3.0] * 4, [5, -2] * 4, axis=-1))
     assert_same(acl.dequantize(op(q, 2)), op(acl.dequantize(q), 2))
     assert op(np.zeros((0, 2, 2, 4)), 2).size == 0

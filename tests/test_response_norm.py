@@ -81,14 +81,19 @@ def test_extreme_energies(everywhere):
         np.testing.assert_allclose(got, want, rtol=1e-5)
 
 
+def test_a_view_of_halves(backend):
+    x, options = random((2, 4, 5, 9), np.float16), {"size": 3, "alpha": 0.8, "beta": 0.75}
+    view = acl.sub_tensor(x, (0, 1, 1, 2), (2, 2, 3, 6))
+    want = normalized(x[:, 1:3, 1:4, 2:8].astype(np.float64), **options)
+    assert_close(acl.local_response_norm(view, **options, backend=backend), want, 1e-3)
+
+
 def test_other_inputs(x64):
     x, options = 300 * random((1, 3, 4, 9)), {"size": 5, "alpha": 1e-4, "beta": 0.5}
     for dtype, tolerance in (np.float16, 1e-3), (jnp.bfloat16, 5e-3), (np.float64, 1e-14):
         got = acl.local_response_norm(x.astype(dtype))
         assert got.dtype == dtype
         assert_close(got, normalized(x.astype(dtype).astype(np.float64), **options), tolerance)
-    view = acl.sub_tensor(x, (0, 1, 1, 2), (1, 2, 2, 6))
-    assert_close(acl.local_response_norm(view), normalized(x[:, 1:, 1:3, 2:8], **options))
     q = acl.quantize(x, acl.QuantizationInfo(8.0))
     got = acl.local_response_norm(q, out_quantization=acl.QuantizationInfo(2.0))
     assert_close(acl.dequantize(got), normalized(np.asarray(acl.dequantize(q)), **options), 0.01)
