@@ -101,7 +101,7 @@ def test_conversions(source):
         return lambda x: lax.convert_element_type(x, jnp.dtype(dtype)).astype(np.float32)
 
     targets = ["bool", *INTEGERS, "float16", "bfloat16"]
-    rows, x = in_rows(list(map(through, targets))), extremes(source)
+    rows, x = in_rows(list(map(through, targets))), jnp.asarray(extremes(source))
     # XLA may skip a rounding inside a program, so here it gets one conversion at a time.
     assert_same(both(rows, x)[0], np.stack([through(dtype)(x) for dtype in targets]))
 

@@ -6,7 +6,7 @@ This is imported first, and refuses an old jaxlib before anything trips over a m
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jaxlib
@@ -48,3 +48,10 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carried, _ = params["ft_in"].unpack()
     return len(constants), len(carried)
+
+
+def register_dead_code_rule(primitive: Primitive, rule: Callable[[Any, Any], Any]) -> None:
+    """`rule` takes the used results and the equation. Newer JAX passes more between the two."""
+    from jax.interpreters import partial_eval
+
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])

@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from acl_jax.core import compat
 from acl_jax.core.backend import backends, cannot_run, wrong_platform
 from acl_jax.core.invocation import overlaid
 from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
@@ -214,4 +215,4 @@ mlir.register_lowering(_region, _lower)
 batching.primitive_batchers[_region] = _batch
 ad.primitive_jvps[_region] = _jvp
 ad.primitive_transposes[_region] = _transpose
-partial_eval.dce_rules[_region] = _without_dead_code
+compat.register_dead_code_rule(_region, _without_dead_code)
