@@ -30,7 +30,7 @@ from benchmarks.harness import (
 
 torch = torch_module()
 LAYOUTS = ("NHWC", "NCHW")
-_CALLS = 30  # in a stream
+_CALLS, _STREAM_SECONDS = 30, 0.01  # a stream ends at whichever comes first
 # Features, spatial scale, boxes, bins along a side, and samples along a side of a bin.
 POOL_CASES = (
     ((1, 256, 38, 50), 1 / 16, 300, 7, None),
@@ -60,11 +60,11 @@ def _streamed(contenders: Mapping[str, Contender]) -> dict[str, float]:
         for name, run in contenders.items():
             wait = jax.block_until_ready if name != "torchvision" else _wait_for_torch
             wait(run())
-            start = time.perf_counter()
-            for _ in range(_CALLS):
-                result = run()
+            start, calls = time.perf_counter(), 0
+            while calls < _CALLS and time.perf_counter() < start + _STREAM_SECONDS:
+                result, calls = run(), calls + 1
             wait(result)
-            times[name].append((time.perf_counter() - start) / _CALLS)
+            times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -197,5 +197,6 @@ def main() -> None:
         _regions(table, case, gradient=True)
     table = Table("nms on CUDA, with its sort", ["Case", "us", "vs torchvision", "torchvision us"])
     for count in 1000, 5000, 20000:
-        for options in (0.5, 1), (0.7, 1), (0.5, 80):
-            _nms(table, count, *options)
+        for overlap in 0.5, 0.7:
+            _nms(table, count, overlap, classes=1)
+    _nms(table, 5000, 0.5, classes=80)
