@@ -3,9 +3,11 @@
 #include <string_view>
 #include <vector>
 
+#include "lowering/isolation.h"
 #include "lowering/pages.h"
 #include "lowering/pins.h"
 #include "lowering/scheduler.h"
+#include "lowering/seal.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace acl {
@@ -43,17 +45,18 @@ ffi::Error run_kernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
   const Header header{plan[0], plan[1], plan[2], plan[3]};
   const Kernel* kernel = find_kernel(header.isa, name);
   if (!kernel) return mismatch(name, "is not loaded");
-  if (plan.size() * sizeof(Index) != sizeof(Header) + kernel->plan_bytes || header.inputs < 0 ||
-      header.inputs + Index(results.size()) > kMaxBuffers) {
+  if ((plan.size() - kSealWords) * sizeof(Index) != sizeof(Header) + kernel->plan_bytes ||
+      header.inputs < 0 || header.inputs + Index(results.size()) > kMaxBuffers) {
     return mismatch(name, "got a plan of the wrong size");
   }
 
   void* buffers[kMaxBuffers] = {};
+  Isolation<> isolation;
   for (Index input = 0, next = 0; input < header.inputs; ++input) {
     if (header.absent >> input & 1) continue;
     const auto argument = args.get<ffi::AnyBuffer>(next++);
     if (!argument.has_value()) return argument.error();
-    buffers[input] = argument->untyped_data();
+    buffers[input] = isolation.input(argument->untyped_data(), argument->size_bytes());
   }
   for (std::size_t i = 1; i < held.size(); i += 2) {
     void* constant = find_held(held[i]).get();
@@ -63,7 +66,8 @@ ffi::Error run_kernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
   for (std::size_t i = 0; i < results.size(); ++i) {
     auto result = results.get<ffi::AnyBuffer>(i);
     if (!result.has_value()) return result.error();
-    buffers[header.inputs + i] = (*result)->untyped_data();
+    buffers[header.inputs + i] =
+        isolation.result((*result)->untyped_data(), (*result)->size_bytes());
     if (!(header.in_place >> i & 1)) {
       ask_for_huge_pages((*result)->untyped_data(), (*result)->size_bytes());
     }
@@ -77,6 +81,12 @@ ffi::Error run_kernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
                       "acl_jax: out of memory for the scratch space of " + std::string(name));
   }
   return ffi::Error::Success();
+}
+
+ffi::ErrorOr<std::unique_ptr<Pins>> instantiate(ffi::Dictionary attributes) {
+  if (const ffi::Error error = check_seal(attributes); error.failure())
+    return ffi::Unexpected(error);
+  return pin(attributes);
 }
 
 }  // namespace
@@ -96,7 +106,7 @@ ACL_EXPORT XLA_FFI_Error* acl_cpu_handler(XLA_FFI_CallFrame* frame) {
 
 ACL_EXPORT XLA_FFI_Error* acl_cpu_instantiate(XLA_FFI_CallFrame* frame) {
   if (XLA_FFI_Error* failure = register_pins(frame->api)) return failure;
-  static auto* handler = ffi::Ffi::BindInstantiate().Attrs().To(pin).release();
+  static auto* handler = ffi::Ffi::BindInstantiate().Attrs().To(instantiate).release();
   return handler->Call(frame);
 }
 

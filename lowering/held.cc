@@ -1,5 +1,6 @@
 #include "lowering/held.h"
 
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <unordered_map>
@@ -20,6 +21,9 @@ Shelf& shelf = *new Shelf;
 // Mapped, so that it goes back to the system when it is freed, and on huge pages, because at batch
 // 1 a network spends much of its time streaming weights.
 Held copy_of(const void* data, std::size_t bytes) {
+  if (void* exact; kSanitized && posix_memalign(&exact, 64, bytes) == 0) {
+    return Held(std::memcpy(exact, data, bytes), std::free);
+  }
   const std::size_t mapped = bytes + kHugePage;
   void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (base == MAP_FAILED) return nullptr;

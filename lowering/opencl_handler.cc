@@ -10,6 +10,7 @@
 #include "lowering/pages.h"
 #include "lowering/pins.h"
 #include "lowering/scheduler.h"
+#include "lowering/seal.h"
 
 namespace acl::cl {
 namespace {
@@ -153,6 +154,8 @@ bool has_kernels(Words words) {
 }
 
 ffi::ErrorOr<std::unique_ptr<Pins>> instantiate(ffi::Dictionary attributes) {
+  if (const ffi::Error error = check_seal(attributes); error.failure())
+    return ffi::Unexpected(error);
   const auto words = attributes.get<Words>("plan");
   const auto listing = attributes.get<std::string_view>("kernels");
   const ffi::Error error = reporting([&] {

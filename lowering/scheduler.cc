@@ -23,10 +23,10 @@ class ThreadScratch {
   ~ThreadScratch() { std::free(memory_); }
 
   void* at_least(Index bytes) {
-    if (bytes > size_ || !memory_) {
+    if (bytes > size_ || !memory_ || kSanitized) {
       std::free(memory_);
-      size_ = (bytes / 4096 + 1) * 4096;
-      memory_ = std::aligned_alloc(4096, size_);
+      size_ = kSanitized ? bytes : (bytes / 4096 + 1) * 4096;
+      if (posix_memalign(&memory_, 4096, size_) != 0) memory_ = nullptr;
     }
     return memory_;
   }

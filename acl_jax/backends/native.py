@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import hashlib
 import importlib.metadata
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,6 +22,8 @@ _HANDLERS = "acl_lowering.so"
 @functools.cache
 def directory() -> Path:
     """Where the build put the native files: in the package, or beside an editable install."""
+    if chosen := os.environ.get("ACL_JAX_NATIVE_DIR"):  # for `make sanitize`
+        return Path(chosen)
     candidates = [Path(__file__).parents[1] / "_native"]
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         installed = importlib.metadata.distribution("acl_jax").locate_file("acl_jax/_native")
@@ -34,10 +38,21 @@ def directory() -> Path:
 
 
 @functools.cache
+def fingerprint() -> int:
+    """Tells this build's libraries and kernel sources from those of any other."""
+    summed = hashlib.sha256()
+    for file in sorted(directory().rglob("*")):
+        if file.suffix in (".so", ".cl", ".comp"):
+            summed.update(file.read_bytes())
+    return int.from_bytes(summed.digest()[:8], signed=True)
+
+
+@functools.cache
 def handlers() -> ctypes.CDLL:
     library = ctypes.CDLL(str(directory() / _HANDLERS))
     library.acl_jaxlib_version.restype = ctypes.c_char_p
     compat.require_jaxlib(library.acl_jaxlib_version().decode())
+    library.acl_set_build(ctypes.c_int64(fingerprint()))
     return library
 
 

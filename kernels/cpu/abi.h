@@ -11,6 +11,13 @@ namespace acl {
 
 using Index = std::int64_t;
 
+// In `make sanitize`'s build, allocations have their exact size and masked accesses are checked.
+#if defined(ACL_SANITIZED)
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
 struct Context {
   using Task = void (*)(const void* closure, Index item, void* scratch);
 

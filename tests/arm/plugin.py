@@ -82,7 +82,7 @@ class Machine:
 
 def _handler(processor, kernel, plan, aliases):
     """What lowering/cpu_handler.cc does."""
-    (_, inputs, absent, _), fields = plan[:4], plan[4:]
+    (_, inputs, absent, _), fields = plan[:4], plan[4:-2]
 
     def handle(_, results, *arguments):
         results, arguments = [list(map(np.asarray, group)) for group in (results, arguments)]

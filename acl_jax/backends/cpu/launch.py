@@ -15,6 +15,7 @@ from acl_jax.backends import native
 from acl_jax.backends.cpu import isa
 from acl_jax.backends.held import Held, is_worth_holding
 from acl_jax.backends.plan import encode
+from acl_jax.backends.seal import sealed
 from acl_jax.core.backend import Backend, Device
 from acl_jax.core.call import Call, Operand
 from acl_jax.errors import BackendError
@@ -90,7 +91,7 @@ def launch(
         f"acl_cpu_{kernel}",
         [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in buffers],
         input_output_aliases=aliases,
-    )(*arrays, kernel=kernel, plan=encode([header, plan]), held=encode(held.items()))
+    )(*arrays, **sealed(encode([header, plan]), encode(held.items()), kernel=kernel))
     return outputs[0] if len(outputs) == 1 else outputs
 
 

@@ -21,6 +21,7 @@ from acl_jax.backends.gpu.backend import GpuBackend, Keep, Trial
 from acl_jax.backends.gpu.job import Job, Launch
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.plan import as_bytes, digest, encode
+from acl_jax.backends.seal import sealed
 from acl_jax.core.backend import Device
 from acl_jax.core.call import Call
 from acl_jax.errors import BackendError
@@ -81,7 +82,7 @@ class _Cuda(GpuBackend):
         plan += job.encoded(lambda launch: kernels[launch.program, launch.kernel], numbers)
         types = [*results, *(jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes)]
         call = jax.ffi.ffi_call("acl_cuda", types, input_output_aliases=job.aliases)
-        return list(call(*arrays, *map(as_bytes, tables), plan=encode(plan)))[: len(results)]
+        return list(call(*arrays, *map(as_bytes, tables), **sealed(encode(plan))))[: len(results)]
 
 
 class _CudaTrial(Trial):
@@ -110,4 +111,6 @@ class _CudaTrial(Trial):
 
 
 CUDA = _Cuda("cuda", platform="cuda")
-native.register_targets(["acl_cuda"], platform="CUDA", execute="acl_cuda_handler")
+native.register_targets(
+    ["acl_cuda"], platform="CUDA", instantiate="acl_check_seal", execute="acl_cuda_handler"
+)

@@ -11,6 +11,7 @@ import jax
 from acl_jax.backends import native
 from acl_jax.backends.gles import driver
 from acl_jax.backends.plan import ceil_div, encode
+from acl_jax.backends.seal import sealed
 from acl_jax.core.backend import Backend, Device, Kernel
 from acl_jax.core.call import Call
 from acl_jax.errors import BackendError
@@ -72,16 +73,13 @@ class _GLES(Backend):
         driver.build(device, _source(shader))
         inputs = [source] if parent is None or parent is source else [source, parent]
         whole = call.result if parent is None else parent
+        plan = encode([device, len(launches), map(_encoded, launches)])
         return jax.ffi.ffi_call(
             "acl_gles",
             jax.ShapeDtypeStruct(whole.shape, whole.dtype),
             input_output_aliases={} if parent is None else {len(inputs) - 1: 0},
-        )(
-            *inputs,
-            shader=_source(shader),
-            plan=encode([device, len(launches), map(_encoded, launches)]),
-        )
+        )(*inputs, **sealed(plan, shader=_source(shader)))
 
 
 GLES = _GLES("gles", platform="cpu")
-native.register_targets(["acl_gles"], execute="acl_gles_handler")
+native.register_targets(["acl_gles"], instantiate="acl_check_seal", execute="acl_gles_handler")

@@ -21,6 +21,7 @@ from acl_jax.backends.opencl import devices, memory
 from acl_jax.backends.opencl.programs import built_kernel
 from acl_jax.backends.opencl.trial import OpenCLTrial
 from acl_jax.backends.plan import as_bytes, encode
+from acl_jax.backends.seal import sealed
 from acl_jax.core import steps
 from acl_jax.core.backend import Device
 
@@ -99,15 +100,9 @@ class _OpenCL(GpuBackend):
         held = memory.hold(session, resident, plan, keep) if memory.can_stay(keep) else []
         kernels = dict.fromkeys((launch.program, launch.kernel) for launch in job.launches)
         call = jax.ffi.ffi_call("acl_opencl", results, input_output_aliases=job.aliases)
-        return list(
-            call(
-                *arrays,
-                *map(as_bytes, embedded),
-                plan=plan,
-                held=encode(enumerate(held)),
-                kernels=json.dumps([device, list(kernels)]),
-            )
-        )
+        listing = json.dumps([device, list(kernels)])
+        attributes = sealed(plan, encode(enumerate(held)), kernels=listing)
+        return list(call(*arrays, *map(as_bytes, embedded), **attributes))
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p)

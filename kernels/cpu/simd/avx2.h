@@ -19,6 +19,7 @@ ACL_INLINE __m256i word_mask(int bytes) {
 template <class V>
 ACL_INLINE V load_bytes(const void* source, int bytes) {
   if constexpr (sizeof(V) == 32 && sizeof(LaneOf<V>) >= 4) {
+    show_access(source, bytes);
     return V(_mm256_maskload_ps(static_cast<const float*>(source), word_mask(bytes)));
   } else {
     return load_by_copy<V>(source, bytes);

@@ -14,6 +14,7 @@ ACL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fma
 
 template <class V>
 ACL_INLINE V load_bytes(const void* source, int bytes) {
+  show_access(source, bytes);
   const __mmask64 mask = _bzhi_u64(~0ull, bytes);
   if constexpr (sizeof(V) == 64) {
     return V(_mm512_maskz_loadu_epi8(mask, source));
@@ -31,6 +32,7 @@ ACL_INLINE unsigned greater_lanes(Floats a, Floats b) {
 
 template <class V>
 ACL_INLINE void store_bytes(void* target, V value, int bytes) {
+  show_access(target, bytes);
   const __mmask64 mask = _bzhi_u64(~0ull, bytes);
   if constexpr (sizeof(V) == 64) {
     _mm512_mask_storeu_epi8(target, mask, __m512i(value));

@@ -3,9 +3,16 @@
 
 #include <immintrin.h>
 
+#include "kernels/cpu/abi.h"
 #include "kernels/cpu/simd/types.h"
 
 namespace acl {
+
+// AddressSanitizer does not see masked loads and stores, so it is shown both of their ends.
+ACL_INLINE void show_access(const void* start, int bytes) {
+  const volatile char* first = static_cast<const volatile char*>(start);
+  if (kSanitized && bytes > 0) static_cast<void>(first[0] + first[bytes - 1]);
+}
 
 // take_lanes(kept, source, lanes) is source[lanes[i]] in each lane i, or kept[i] if that is
 // negative.
