@@ -21,7 +21,7 @@ def median_seconds(
 ) -> list[float]:
     """The functions take turns, so that a busy machine slows them alike."""
     times: list[list[float]] = [[] for _ in functions]
-    for _ in range(5):
+    while len(times[0]) < 20 and sum(map(sum, times)) < 10:  # OpenCL on a CPU can be slow
         for function, own in zip(functions, times, strict=True):
             for _ in range(4):
                 start = time.perf_counter()

@@ -86,7 +86,9 @@ class TestModels:
         function, args, options = prepared(name, form)
         with acl.use_backend("opencl"):
             text = jax.jit(acl.accelerate(function, **options)).lower(*args).as_text()
-        assert text.count("stablehlo.") == text.count("custom_call @acl_opencl") == 1
+        assert text.count("custom_call @") == text.count("custom_call @acl_opencl") == 1
+        if (name, form) != ("scanned", "arguments"):  # where the loop itself stays in XLA
+            assert text.count("stablehlo.") == 1
 
     @pytest.mark.parametrize(("name", "form"), EVERY_MODEL if IS_THOROUGH else RUN)
     def test_values(self, name, form):

@@ -100,7 +100,7 @@ class Report:
             _table(("Left in XLA", "Count", "Elements", "Largest in", "Why"), left)
             or "Nothing was left in XLA.",
         ]
-        if self.packed_bytes:
+        if self.packed_bytes and not self.regions:  # their table says what is resident
             sections.append(f"{_size(self.packed_bytes)} of weights are folded and packed once.")
         if self.repacked_bytes:
             sections.append(
