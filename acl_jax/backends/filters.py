@@ -9,13 +9,13 @@ import numpy as np
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.backend import Refusal
 from acl_jax.core.call import Call
+from acl_jax.tensor.limits import LARGEST_TABLE, LONGEST_TABLE
 from acl_jax.tensor.sweep import Sweep
 from acl_jax.tensor.taps import Taps
 
 MAX_POOL_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32")
 WEIGHTED_SUMS = ("resample", "resample_adjoint", "pick_pixels_adjoint", "resample_sums")
-_LONGEST_AXIS = 2**24  # tables have a row for each output
-_MOST_TAPS = 2**16  # and a column for each tap
+_MOST_TAPS = 2**16  # in a row of a table
 
 
 def sweeps(call: Call) -> tuple[Sweep, Sweep]:
@@ -49,11 +49,13 @@ def centred_taps(call: Call) -> tuple[list[Taps], str]:
     return taps, layout
 
 
-def _unless_small_tables(lengths: Sequence[int], column_taps: int) -> str | None:
-    if max(lengths) > _LONGEST_AXIS:
-        return f"its kernel takes sides of up to {_LONGEST_AXIS} pixels, not {max(lengths)}"
+def _unless_small_tables(lengths: Sequence[int], column_taps: int, entries: int) -> str | None:
+    if max(lengths) > LONGEST_TABLE:
+        return f"its kernel takes sides of up to {LONGEST_TABLE} pixels, not {max(lengths)}"
     if column_taps > _MOST_TAPS:
         return f"its kernel takes windows up to {_MOST_TAPS} pixels wide, not {column_taps}"
+    if entries > LARGEST_TABLE:
+        return f"its kernel takes up to {LARGEST_TABLE} taps along a side, not {entries}"
     return None
 
 
@@ -62,18 +64,23 @@ def unless_poolable(*dtypes: str) -> Refusal:
         rows, columns = sweeps(call)
         lengths = rows.inputs, rows.outputs, columns.inputs, columns.outputs
         taps = min(columns.window, max(columns.inputs, columns.outputs))
-        return unless_dtype(*dtypes)(call) or _unless_small_tables(lengths, taps)
+        entries = max(s.outputs * min(s.window, s.inputs) for s in (rows, columns))
+        return unless_dtype(*dtypes)(call) or _unless_small_tables(lengths, taps, entries)
 
     return refuses
 
 
 def unless_summable(call: Call) -> str | None:
-    rows, columns = resampling_taps(call)
+    rows, columns = call.options["rows"], call.options["columns"]
     lengths = rows.inputs, rows.outputs, columns.inputs, columns.outputs
-    wrong_dtype = unless_dtype(*FLOATS, "int8", "uint8")(call)
-    return wrong_dtype or _unless_small_tables(lengths, columns.width)
+    reason = unless_dtype(*FLOATS, "int8", "uint8")(call) or _unless_small_tables(lengths, 0, 0)
+    return reason or _unless_small_tables(lengths, resampling_taps(call)[1].width, 0)
 
 
 def unless_short_centred_windows(call: Call) -> str | None:
     taps = 2 * max(call.options["radii"]) + 1
-    return unless_dtype(*FLOATS)(call) or _unless_small_tables(call.result.shape[-3:], taps)
+    lengths = call.result.shape[-3:]
+    entries = max(
+        n * min(n, 2 * r + 1) for n, r in zip(lengths, call.options["radii"], strict=True)
+    )
+    return unless_dtype(*FLOATS)(call) or _unless_small_tables(lengths, taps, entries)

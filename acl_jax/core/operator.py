@@ -25,10 +25,8 @@ from acl_jax.core.invocation import (
 )
 from acl_jax.core.lowering import lowering_rule, outline
 from acl_jax.core.sharding import agreeing, result_avals
-from acl_jax.errors import ValidationError
+from acl_jax.tensor.limits import require_addressable
 from acl_jax.tensor.view import Parts
-
-MAX_BYTES = 2**47  # the address space of a process; beyond it XLA's own size arithmetic overflows
 
 
 class Operator:
@@ -94,7 +92,7 @@ class Operator:
         )
         results = invocation.dense_result_types(args)
         for result in results:
-            _require_addressable(result)
+            require_addressable(result.shape, result.dtype)
         if invocation.backend.strict:
             select(invocation.backend, outline(invocation, args))
         if out is not None:
@@ -156,15 +154,6 @@ class _Adjoint(Operator):
         if slot == self.slot:
             return self.forward, restored
         return self.forward.transposed(slot, restored, operands[self.slot])
-
-
-def _require_addressable(result: Struct) -> None:
-    size = result.size * result.dtype.itemsize
-    if isinstance(size, int) and size > MAX_BYTES:
-        raise ValidationError(
-            f"the result would have shape {result.shape} and take {size:.3g} bytes; "
-            f"the limit is {MAX_BYTES:.3g}"
-        )
 
 
 def _writing_into(

@@ -13,6 +13,7 @@ from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.quantize import dequantize_values, quantize
 from acl_jax.tensor.arguments import entry_point, is_sequence, is_traced, pair, real
+from acl_jax.tensor.limits import require_addressable
 from acl_jax.tensor.quantization import QuantizationInfo, require_quantization
 from acl_jax.tensor.view import Parts, Tensor, unpack
 
@@ -81,6 +82,7 @@ def all_anchors(
     source = unpack("anchors", anchors)
     corners, size = parse_boxes("anchors", source), pair("feature_size", feature_size, 0)
     stride = 1 / real("spatial_scale", spatial_scale, positive=True)
+    require_addressable((*size, *corners.shape), corners.dtype)
     y, x = (index.reshape(-1, 1) for index in jnp.indices(size, corners.dtype))
     placed = corners[..., None, :, :] + jnp.stack([x, y, x, y], axis=-1) * stride
     rows = math.prod(size) * corners.shape[-2]

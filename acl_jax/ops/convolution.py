@@ -18,6 +18,7 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Invocation, Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
+from acl_jax.ops import compaction
 from acl_jax.ops.activation import Activation, activated, parse_activation
 from acl_jax.ops.operands import accumulator, destination, floats, written
 from acl_jax.ops.sliding import output_size
@@ -175,8 +176,9 @@ def _definition(
     shape, wide = convolution_shape(x, w, None, None, geometry=geometry).shape, accumulator(x.dtype)
     total = jnp.zeros(shape, wide)
     if 0 not in x.shape and 0 not in w.shape:
+        pixels, geometry = compaction.for_convolution(x.astype(wide), w.shape[:2], geometry)
         total = lax.conv_general_dilated(
-            x.reshape(-1, *x.shape[-3:]).astype(wide),
+            pixels.reshape(-1, *pixels.shape[-3:]),
             w.astype(wide),
             geometry.stride,
             geometry.padding,

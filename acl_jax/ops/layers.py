@@ -22,7 +22,7 @@ from acl_jax.ops.operands import delivered, destination, floats, written
 from acl_jax.ops.quantize import output_quantization
 from acl_jax.ops.quantized_convolution import convolve_quantized, per_tensor
 from acl_jax.ops.relayout import relayout
-from acl_jax.ops.sliding import parse_padding, span
+from acl_jax.ops.sliding import parse_padding, require_short_steps, span
 from acl_jax.ops.weights import (
     Prepared,
     Weights,
@@ -33,6 +33,7 @@ from acl_jax.ops.weights import (
 )
 from acl_jax.tensor.arguments import entry_point, integer, one_of, pair, sides
 from acl_jax.tensor.layout import hwc, parse_layout, require_image
+from acl_jax.tensor.limits import MOST_PARTS
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 
@@ -149,8 +150,11 @@ def conv2d_transpose(
         crops = [(max(n, 0) // 2, n - max(n, 0) // 2) for n in excess]
     else:
         crops = [(0, 0), (0, 0)]
+    require_short_steps(crops, stride=steps, dilation=gaps)
     for axis, size in enumerate(hwc(source.shape, layout)[:2]):
         full = (size - 1) * steps[axis] + spans[axis] + extra[axis]
+        if steps[axis] > MOST_PARTS and full > MOST_PARTS:
+            raise ValidationError(f"stride must be at most {MOST_PARTS}, got {steps[axis]}")
         if extra[axis] >= max(steps[axis], gaps[axis]):
             raise ValidationError(
                 f"output_padding {extra} must be less than stride {steps} or dilation {gaps}"
@@ -298,6 +302,7 @@ def _sliding(
     margins = parse_padding(
         padding, hwc(x.shape, layout)[:2], (w.shape[0], w.shape[1]), steps, gaps
     )
+    require_short_steps(margins, stride=steps, dilation=gaps)
     return Geometry(steps, margins, gaps, (1, 1), integer("groups", groups))
 
 

@@ -16,6 +16,7 @@ from acl_jax.core.backend import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
+from acl_jax.ops import compaction
 from acl_jax.ops.integer_mean import Mean, exact_mean
 from acl_jax.ops.operands import (
     delivered,
@@ -27,14 +28,20 @@ from acl_jax.ops.operands import (
 )
 from acl_jax.ops.quantize import output_quantization, requantized, rescaled
 from acl_jax.ops.resample import saturated
-from acl_jax.ops.sliding import output_size, parse_padding
+from acl_jax.ops.sliding import output_size, parse_padding, require_short_steps
 from acl_jax.tensor.arguments import entry_point, flag, one_of, pair
-from acl_jax.tensor.layout import hwc, in_layout, over_pixels, parse_layout, require_image
+from acl_jax.tensor.layout import (
+    hwc,
+    in_layout,
+    over_pixels,
+    parse_layout,
+    require_image,
+    spatial_axes,
+)
+from acl_jax.tensor.limits import LONGEST_TABLE, require_addressable, require_at_most
 from acl_jax.tensor.quantization import QuantizationInfo, fitted, parameters
 from acl_jax.tensor.sweep import Sweep
 from acl_jax.tensor.view import Parts, Tensor, unpack
-
-_LONGEST = 2**31 - 1
 
 
 @entry_point
@@ -69,6 +76,9 @@ def pool2d(
     kind = one_of("kind", kind, ("max", "avg", "l2"), {"average": "avg", "mean": "avg"})
     size = hwc(source.shape, layout)[:2]
     rows, columns = _sweeps(size, window, stride, padding, flag("ceil_mode", ceil_mode))
+    if kind != "max":
+        padded = [_counted(sweep).outputs for sweep in (rows, columns)]
+        require_at_most("a padded side of the result", padded, LONGEST_TABLE)
     exclude_padding = flag("exclude_padding", exclude_padding)
     options: dict[str, Any] = {
         "backend": backend,
@@ -76,6 +86,8 @@ def pool2d(
         "columns": columns,
         "layout": layout,
     }
+    result = _shape(Struct(source.shape, source.dtype), rows=rows, columns=columns, layout=layout)
+    require_addressable(result.shape, result.dtype)  # before any table of divisors is built
     target = output_quantization(source, out_quantization)
     target = target and fitted(target, source.shape)
     require_scales_on_channels(Parts(source.array, None, target), layout)
@@ -107,9 +119,7 @@ def _sweeps(
     window = (size[0], size[1]) if window is None else pair("window", window)
     stride = window if stride is None else pair("stride", stride)
     padding = parse_padding(padding, size, window, stride)
-    for name, values in ("window", window), ("stride", stride), ("padding", sum(padding, ())):
-        if any(isinstance(value, int) and value > _LONGEST for value in values):
-            raise ValidationError(f"{name} must be at most {_LONGEST}, got {values}")
+    require_short_steps(padding, window=window, stride=stride)
     rows, columns = (
         (before, after + (_overhang(n, k, step, before, after) if ceil_mode else 0))
         for n, k, step, (before, after) in zip(size, window, stride, padding, strict=True)
@@ -125,10 +135,15 @@ def _overhang(length: int, window: int, stride: int, before: int, after: int) ->
     return start - room if 0 <= start < before + length else 0
 
 
+def _counted(sweep: Sweep) -> Sweep:
+    """The windows whose pixels must be counted. With no padding, one stands for all."""
+    return sweep._replace(outputs=1) if sweep.padding == (0, 0) else sweep
+
+
 def _integer_mean(
     x: Any, padding_value: Any, exclude_padding: bool, options: dict[str, Any]
 ) -> Mean:
-    sweeps = options["rows"], options["columns"]
+    sweeps = _counted(options["rows"]), _counted(options["columns"])
 
     def per_pixel(rows: np.ndarray, columns: np.ndarray) -> jax.Array:
         uniform = [
@@ -174,6 +189,10 @@ def _shape(x: Struct, *_: Struct, rows: Sweep, columns: Sweep, layout: str, **__
 def _reduced(
     x: jax.Array, start: Any, reduce: Any, *, rows: Sweep, columns: Sweep, layout: str
 ) -> jax.Array:
+    fill, (vertical, horizontal) = np.asarray(start, x.dtype).item(), spatial_axes(layout)
+    x, rows = compaction.for_pooling(x, vertical, rows, fill)
+    x, columns = compaction.for_pooling(x, horizontal, columns, fill)
+
     def per_axis(field: str, elsewhere: Any) -> tuple[Any, ...]:
         image = in_layout(getattr(rows, field), getattr(columns, field), elsewhere, layout)
         return (elsewhere,) * (x.ndim - 3) + image
@@ -221,7 +240,7 @@ def _max_jvp(
 
 def _means(x: jax.Array, *, exclude_padding: bool, **options: Any) -> jax.Array:
     sums = _reduced(x.astype(summed_in(x.dtype)), 0, lax.add, **options)
-    divisors = (options[axis].divisors(exclude_padding) for axis in ("rows", "columns"))
+    divisors = (_counted(options[axis]).divisors(exclude_padding) for axis in ("rows", "columns"))
     counts = over_pixels((jnp.asarray(n, sums.dtype) for n in divisors), options["layout"])
     return (sums / counts).astype(x.dtype)
 

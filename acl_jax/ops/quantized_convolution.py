@@ -16,6 +16,7 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
+from acl_jax.ops import compaction
 from acl_jax.ops.activation import Activation, activated, parse_activation
 from acl_jax.ops.convolution import broadcast_residual, convolution_shape
 from acl_jax.ops.operands import delivered, destination, floats, int32s, written
@@ -220,6 +221,7 @@ def _definition(
             values.astype(jnp.int32) - jnp.broadcast_to(np.asarray(zero, np.int32), values.shape)
             for values, zero in zip((x, w), zero_points, strict=True)
         )
+        x, geometry = compaction.for_convolution(x, w.shape[:2], geometry)
         sums = _add_taps(sums, x, w, geometry)
     return apply_stage(stage, sums, residual)
 

@@ -24,6 +24,13 @@ from acl_jax.ops.quantize import output_quantization, requantized, rescaled
 from acl_jax.ops.resample import SUM_BITS, fixed_point_sums, resample, rounded_sums, saturated
 from acl_jax.tensor.arguments import entry_point, flag, one_of, pair
 from acl_jax.tensor.layout import hwc, over_pixels, parse_layout, require_image
+from acl_jax.tensor.limits import (
+    LARGEST_TABLE,
+    LONGEST_STEP,
+    LONGEST_TABLE,
+    require_addressable,
+    require_at_most,
+)
 from acl_jax.tensor.quantization import QuantizationInfo, fitted, parameters
 from acl_jax.tensor.taps import Taps
 from acl_jax.tensor.view import Parts, Tensor, unpack
@@ -32,7 +39,6 @@ _METHODS = ("nearest", "bilinear", "bicubic", "area")
 _METHOD_ALIASES = {"nearest_neighbor": "nearest", "linear": "bilinear", "cubic": "bicubic"}
 _COORDINATES = ("half_pixel", "align_corners", "asymmetric")
 _COORDINATE_ALIASES = {"center": "half_pixel", "top_left": "asymmetric"}
-_LONGEST_SIDE = 2**24  # a filter has a row of weights for each output
 
 
 @entry_point
@@ -75,8 +81,10 @@ def resize(
     constant = None if constant_values is None else _constant(constant_values, source)
     if method in ("nearest", "area"):
         constant = None  # they never look outside the image
+    require_at_most("size", size, LONGEST_TABLE)
+    require_addressable((*source.shape[:-3], *size, hwc(source.shape, layout)[2]), source.dtype)
     rows, columns = (
-        _filter(_side(inputs, outputs), outputs, method, coordinates, antialias, constant is None)
+        _filter(_side(inputs), outputs, method, coordinates, antialias, constant is None)
         for inputs, outputs in zip(hwc(source.shape, layout), size, strict=False)
     )
     target = output_quantization(source, out_quantization)
@@ -104,11 +112,10 @@ def _require_consistent(method: str, coordinates: str, antialias: bool) -> None:
         )
 
 
-def _side(inputs: Any, outputs: int) -> int:
+def _side(inputs: Any) -> int:
     if jax.export.is_symbolic_dim(inputs) or inputs == 0:
         raise ValidationError(f"x must have a known, positive height and width, got {inputs}")
-    if outputs > _LONGEST_SIDE:
-        raise ValidationError(f"size must be at most {_LONGEST_SIDE}, got {outputs}")
+    require_at_most("a side of x", [inputs], LONGEST_STEP)
     return int(inputs)
 
 
@@ -154,6 +161,11 @@ def _filter(
     inputs: int, outputs: int, method: str, coordinates: str, antialias: bool, keeps_total: bool
 ) -> Taps:
     """Without `keeps_total`, the weight of the taps outside the image is left for a constant."""
+    span = max(inputs, outputs) if antialias or method == "area" else outputs
+    weights_needed = span * {"bilinear": 2, "bicubic": 4}.get(method, 1)
+    require_at_most(
+        f"the weights that take {inputs} pixels to {outputs}", [weights_needed], LARGEST_TABLE
+    )
     index = np.arange(outputs)
     if method == "area":
         begin, end = index * inputs // outputs, -(-(index + 1) * inputs // outputs)

@@ -19,6 +19,7 @@ from acl_jax.ops.operands import summed_in
 from acl_jax.ops.quantize import dequantize_values, output_quantization, quantize_values
 from acl_jax.tensor.arguments import entry_point, flag, integer, one_of, real
 from acl_jax.tensor.layout import in_layout, parse_layout, require_image
+from acl_jax.tensor.limits import LONGEST_STEP, require_at_most
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted
 from acl_jax.tensor.view import Tensor, unpack
 
@@ -50,6 +51,7 @@ def local_response_norm(
     require_image(source.shape, layout)
     if (size := integer("size", size, 1)) % 2 == 0:
         raise ValidationError(f"size must be odd, so that the window has a centre; got {size}")
+    require_at_most("size", [size], LONGEST_STEP)
     over = one_of("over", over, ("channels", "width", "space"), _ALIASES)
     window = {"channels": (1, 1, size), "width": (1, size, 1), "space": (size, size, 1)}[over]
     area = window[0] * window[1] * window[2] if flag("scaled", scaled) else 1

@@ -22,8 +22,8 @@ from acl_jax.ops.fill import fill_scalar, zero_fill
 from acl_jax.ops.operands import require_scales_on_channels
 from acl_jax.ops.quantize import output_quantization
 from acl_jax.ops.roi_sampling import bin_means, fraction_bits
-from acl_jax.ops.rois import parse_rois
-from acl_jax.tensor.arguments import Pair, entry_point, integer, is_sequence, pair, real
+from acl_jax.ops.rois import parse_output_size, parse_rois
+from acl_jax.tensor.arguments import Pair, entry_point, integer, is_sequence, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.quantization import QuantizationInfo, fitted
 from acl_jax.tensor.view import Parts, Tensor, unpack, with_quantization
@@ -132,7 +132,7 @@ def _parse(
     out_quantization: Any,
 ) -> tuple[dict[str, Any], QuantizationInfo | None]:
     """The options that both operators take, and the quantization of the result."""
-    layout, size = parse_layout(layout), pair("output_size", output_size)
+    layout, size = parse_layout(layout), parse_output_size(output_size)
     samples = max(integer("sampling_ratio", sampling_ratio, -1), 0)
     if samples > MAX_SAMPLES:
         raise ValidationError(f"sampling_ratio must be at most {MAX_SAMPLES}, got {samples}")

@@ -18,8 +18,8 @@ from acl_jax.errors import ValidationError
 from acl_jax.ops.fill import fill_scalar, zero_fill
 from acl_jax.ops.operands import require_scales_on_channels
 from acl_jax.ops.quantize import output_quantization, requantized
-from acl_jax.ops.rois import divided, is_usable, parse_rois
-from acl_jax.tensor.arguments import Pair, entry_point, one_of, pair, real
+from acl_jax.ops.rois import divided, is_usable, parse_output_size, parse_rois
+from acl_jax.tensor.arguments import Pair, entry_point, one_of, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted
 from acl_jax.tensor.view import Tensor, unpack
@@ -52,7 +52,7 @@ def roi_pool(
         source,
         parse_rois(rois),
         backend=backend,
-        size=pair("output_size", output_size),
+        size=parse_output_size(output_size),
         scale=real("spatial_scale", spatial_scale, positive=True),
         convention=one_of("convention", convention, ("acl", "torchvision")),
         layout=layout,

@@ -12,6 +12,8 @@ from jax import lax
 
 from acl_jax.errors import ValidationError
 from acl_jax.ops.quantize import dequantize_values
+from acl_jax.tensor.arguments import Pair, pair
+from acl_jax.tensor.limits import MOST_PARTS, require_at_most
 from acl_jax.tensor.view import unpack
 
 # Scaled corners up to this are whole numbers in float32. The kernels hold the same limit.
@@ -32,6 +34,12 @@ def parse_rois(rois: Any) -> jax.Array:
         return stored.astype(jnp.float32)
     real = dequantize_values(stored, parts.quantization)
     return jnp.where(jnp.arange(5) == 0, stored.astype(jnp.float32), real)
+
+
+def parse_output_size(output_size: Any) -> Pair:
+    size = pair("output_size", output_size)
+    require_at_most("output_size", size, MOST_PARTS)
+    return size
 
 
 def is_usable(roi: jax.Array, images: int, scale: float) -> jax.Array:

@@ -7,6 +7,7 @@ from typing import Any
 
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import Pair, Sides, one_of, sides
+from acl_jax.tensor.limits import LONGEST_STEP, require_at_most
 
 
 def span(window: int, dilation: int) -> int:
@@ -26,6 +27,11 @@ def parse_padding(
         for n, k, step, gap in zip(size, window, stride, dilation, strict=True)
     )
     return (rows // 2, rows - rows // 2), (columns // 2, columns - columns // 2)
+
+
+def require_short_steps(padding: Sequence[Pair], **steps: Pair) -> None:
+    for name, values in (*steps.items(), ("padding", sum(padding, ()))):
+        require_at_most(name, values, LONGEST_STEP)
 
 
 def output_size(

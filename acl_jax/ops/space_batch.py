@@ -30,6 +30,7 @@ from acl_jax.tensor.arguments import (
     sides,
 )
 from acl_jax.tensor.layout import hwc, in_layout, parse_layout, require_image
+from acl_jax.tensor.limits import MOST_PARTS, require_at_most
 from acl_jax.tensor.view import Tensor, as_array, unpack, with_quantization
 
 
@@ -101,6 +102,7 @@ def _rearrange(
         raise ValidationError(f"a traced block_shape or {margins_name} needs output_shape")
 
     options.update(block=pair("block_shape", block), margins=sides(margins_name, margins))
+    require_at_most("block_shape", options["block"], MOST_PARTS)
     values = static.bind(source, backend=backend, **options)
     if shape not in (None, values.shape):
         raise ValidationError(f"output_shape is {shape}, but the arguments give {values.shape}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Mapping, Sequence
@@ -16,9 +17,11 @@ from acl_jax.backends.cpu import isa
 from acl_jax.backends.held import Held, is_worth_holding
 from acl_jax.backends.plan import encode
 from acl_jax.backends.seal import sealed
-from acl_jax.core.backend import Backend, Device
+from acl_jax.core.backend import Backend, Device, Kernel
 from acl_jax.core.call import Call, Operand
 from acl_jax.errors import BackendError
+
+_ANY_MACHINE = 2**40  # bytes; less may be meant for a larger machine than the one that compiles
 
 
 class _Cpu(Backend):
@@ -32,6 +35,16 @@ class _Cpu(Backend):
 
     def resolve(self, request: str) -> str:
         return isa.resolve(request)
+
+    def run(self, kernel: Kernel, call: Call) -> Any:
+        # XLA would refuse it too, but only after tables in proportion to it had been planned.
+        needed, memory = call.result.nbytes, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        if needed > max(memory, _ANY_MACHINE):
+            raise BackendError(
+                f"{call.name} would run out of memory: its result has shape {call.result.shape} "
+                f"and takes {needed:,} bytes, and this machine has {memory:,}"
+            )
+        return super().run(kernel, call)
 
 
 CPU = _Cpu("cpu", platform="cpu")

@@ -13,6 +13,7 @@ from acl_jax.backends import native
 from acl_jax.core.call import Call
 
 _INCLUDE = re.compile(r'^#include "(\w+)\.cl"$', re.MULTILINE)
+WIDE_FROM = 2**29  # elements; padded positions and mirror periods reach twice a tensor's size
 
 
 class Program(NamedTuple):
@@ -38,8 +39,8 @@ class Program(NamedTuple):
 
 
 def index_bytes(largest: int) -> int:
-    """The size of `index_t`. Padded positions and mirror periods reach twice a tensor's size."""
-    return 8 if largest >= 2**29 else 4
+    """The size of `index_t`."""
+    return 8 if largest >= WIDE_FROM else 4
 
 
 @functools.cache

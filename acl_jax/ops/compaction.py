@@ -1,0 +1,57 @@
+"""Keeps the definitions in `lax` from building, or walking over, a vast padding.
+
+Along such an axis, the pixels that each window meets are laid side by side. The windows then
+need no padding and no dilation, and their stride is their length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from acl_jax.core.geometry import Geometry
+from acl_jax.tensor.limits import LARGEST_TABLE
+from acl_jax.tensor.sweep import Sweep
+
+_VAST = 1024  # pixels of padding; networks use far fewer
+
+
+def for_pooling(x: jax.Array, axis: int, sweep: Sweep, fill: Any) -> tuple[jax.Array, Sweep]:
+    if not _is_worth_it(sum(sweep.padding), sweep.inputs, sweep.outputs, sweep.window):
+        return x, sweep
+    taps, begins = min(sweep.window, sweep.inputs), sweep.begins()[:, None]
+    places = np.maximum(begins, 0) + np.arange(taps)
+    x = _taken(x, axis, places, places < begins + sweep.window, fill)
+    return x, Sweep(places.size, sweep.outputs, taps, taps)
+
+
+def for_convolution(
+    x: jax.Array, window: Sequence[int], geometry: Geometry
+) -> tuple[jax.Array, Geometry]:
+    """`x` is NHWC."""
+    sizes = x.shape[-3:-1]
+    axes = list(zip(*geometry[:4], strict=True))
+    for i, outputs in enumerate(geometry.output_size(sizes, window)):
+        stride, padding, dilation, gap = axes[i]
+        if _is_worth_it(sum(map(abs, padding)), sizes[i], outputs, window[i]):
+            begins = np.arange(outputs)[:, None] * stride - padding[0]
+            places, between = np.divmod(begins + np.arange(window[i]) * dilation, gap)
+            x, axes[i] = _taken(x, i - 3, places, between == 0, 0), (window[i], (0, 0), 1, 1)
+    return x, Geometry._make([*zip(*axes, strict=True), geometry.groups])
+
+
+def _is_worth_it(*sizes: Any) -> bool:
+    if not all(isinstance(size, int) for size in sizes):  # symbolic, under `jax.export`
+        return False
+    padding, inputs, outputs, taps = sizes
+    return bool(padding > _VAST and 0 < outputs * min(taps, inputs) <= min(padding, LARGEST_TABLE))
+
+
+def _taken(x: jax.Array, axis: int, places: np.ndarray, is_met: np.ndarray, fill: Any) -> jax.Array:
+    length = x.shape[axis]
+    indices = np.where(is_met & (places >= 0) & (places < length), places, length)
+    return jnp.take(x, indices.ravel().astype(np.int32), axis, mode="fill", fill_value=fill)
