@@ -8,7 +8,7 @@ CCACHE := $(shell command -v ccache)
 # Makes paths relative, so that the checkout and the wheel of `test-install` share compiled objects.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: demo test test-peers test-install test-arm benchmarks build lint format clean
+.PHONY: demo test test-peers test-install test-arm test-large fuzz sanitize benchmarks build lint format clean
 
 demo: build
 	$(RUN) examples/five_operators.py $(if $(IMAGE),"$(IMAGE)")
@@ -27,6 +27,21 @@ test-install: $(VENV)/ready
 ARM_TESTS ?= tests/arm/check_kernels.py tests/test_int8_kernels.py
 test-arm: build
 	$(RUN) -m pytest -p tests.arm.plugin -rs $(ARM_TESTS)
+
+test-large: build
+	$(RUN) -m pytest -m large
+
+SEED ?= 0
+DURATION ?= 600
+fuzz: build
+	$(RUN) -m tests.fuzz --seed $(SEED) --seconds $(DURATION) $(if $(COUNT),--count $(COUNT))
+
+SLICE ?= full
+SANITIZE_TESTS ?= $(patsubst %,tests/test_%.py,chain convolution elementwise fill_border \
+    held_weights int8_kernels nms pad plans pool proposals quantized reshuffle resize \
+    response_norm roi_align roi_pool space_batch)
+sanitize: build
+	bash tests/sanitize/run.sh $(BIN) $(SLICE) $(SANITIZE_TESTS)
 
 benchmarks: build $(VENV)/benchmarks.installed
 	$(RUN) -m benchmarks $(ONLY)

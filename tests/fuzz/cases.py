@@ -1,0 +1,218 @@
+"""A random call of each operator. Some are invalid, and must then be refused."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+import acl_jax as acl
+from tests.fuzz.draw import EVERY_DTYPE, FLOATS, INTEGERS, QUANTIZED
+
+_ACTIVATIONS = None, None, "relu", "relu6", "silu", "hard_swish", "gelu", "gelu_tanh", "tanh"
+
+
+class Case(NamedTuple):
+    operator: Callable
+    tensors: dict  # the first may become a view, and the others constants
+    options: dict
+    is_exact: bool = False  # for floats; integers always are, unless they were computed in floats
+    steps: int = 0  # by which integers may differ
+
+
+def pad(draw):
+    shape = [draw.pick(draw.number(1, 4), draw.side()) for _ in range(draw.number(1, 3))]
+    shape = [draw.number(1, 2) for _ in range(draw.pick(0, 0, 1, 3))] + shape
+    widths = [draw.pair(0, draw.pick(0, 1, 3, min(3 * n, 30))) for n in shape]
+    mode = draw.pick("constant", "reflect", "symmetric", "edge", "wrap")
+    options = {"pad_width": widths, "mode": mode, "constant_values": draw.pick(0, 1)}
+    return Case(acl.pad, {"x": draw.tensor(shape, draw.pick(*EVERY_DTYPE))}, options, True)
+
+
+def fill_border(draw):
+    options = {"border": (draw.pair(0, 2), draw.pair(0, 2)), "mode": draw.pick("constant", "edge")}
+    x = draw.image(draw.pick(*EVERY_DTYPE), size=(draw.side() + 3, draw.side() + 3))
+    return Case(acl.fill_border, {"x": x}, options | {"layout": draw.layout}, True)
+
+
+def space_batch(draw):
+    block, blocks, images = draw.pair(1, 4), draw.pair(1, draw.pick(3, 12)), draw.number(1, 3)
+    margins = [draw.pair(0, (n * step - 1) // 2) for n, step in zip(blocks, block, strict=True)]
+    size = [n * step - sum(m) for n, step, m in zip(blocks, block, margins, strict=True)]
+    dtype, channels = draw.pick(*EVERY_DTYPE), draw.channels()
+    x = draw.image(dtype, (images,), size, channels)
+    y = draw.image(dtype, (images * math.prod(block),), blocks, channels)
+    operator, name = acl.space_to_batch, "paddings"
+    if draw.chance():
+        operator, name, x, y = acl.batch_to_space, "crops", y, x
+    options = {"layout": draw.layout, "output_shape": y.shape}
+    if draw.chance(0.6):
+        return Case(operator, {"x": x}, options | {"block_shape": block, name: margins}, True)
+    block = [draw.huge_or(n) * draw.pick(1, 1, 1, 1, -1 if draw.is_hostile else 1) for n in block]
+    geometry = {"block_shape": jnp.int32(block), name: jnp.int32(margins)}
+    return Case(operator, {"x": x, **geometry}, options, True)
+
+
+def reshuffle(draw):
+    dtype, block, options = draw.pick(*EVERY_DTYPE), draw.pair(1, 4), {"layout": draw.layout}
+    if draw.chance(0.35):
+        x = draw.image(dtype, size=[step * draw.number(1, 12) for step in block])
+        return Case(acl.space_to_depth, {"x": x}, options | {"block_size": block}, True)
+    x = draw.image(dtype, channels=math.prod(block) * draw.number(1, 9))
+    if draw.chance():
+        return Case(acl.depth_to_space, {"x": x}, options | {"block_size": block}, True)
+    return Case(acl.channel_shuffle, {"x": x}, options | {"groups": block[0]}, True)
+
+
+def _sliding(draw, size, spans):
+    """Strides and padding. A huge padding comes with a stride that keeps the result small."""
+    stride = [draw.huge_or(draw.pick(1, 1, 1, 2, 2, 3)) for _ in size]
+    padding = []
+    for length, span, step in zip(size, spans, stride, strict=True):
+        before, after = draw.pair(0, draw.pick(0, 1, 3))
+        before = max(before, draw.pick(0, step, step - 1) if step > 3 else 0)
+        missing = max(0, span - length - before - after)
+        padding.append((before + missing // 2, after + missing - missing // 2))
+    return {"stride": stride, "padding": draw.pick("SAME", padding, padding), "layout": draw.layout}
+
+
+def pool(draw):
+    size, kind = (draw.side(), draw.side()), draw.pick("max", "max", "avg", "avg", "l2")
+    x = draw.image(draw.pick(*FLOATS, *QUANTIZED, *INTEGERS), size=size)
+    window = [draw.huge_or(n) for n in draw.pair(1, draw.pick(3, 3, 12))]
+    options = _sliding(draw, size, window) | {"window": draw.pick(*[window] * 7, None)}
+    options |= {"kind": kind, "ceil_mode": draw.chance(), "exclude_padding": draw.chance()}
+    if options["window"] is None:
+        options["padding"] = "VALID"
+    return Case(acl.pool2d, {"x": x}, options, kind == "max")
+
+
+def resize(draw):
+    method = draw.pick("nearest", "bilinear", "bilinear", "bicubic", "area")
+    dtype = draw.pick(*EVERY_DTYPE if method == "nearest" else [*FLOATS, *QUANTIZED, "uint8"])
+    options = {"size": (draw.side(), draw.side()), "method": method, "layout": draw.layout}
+    if method != "area":
+        options["coordinates"] = draw.pick("half_pixel", "align_corners", "asymmetric")
+    if method.startswith("bi"):
+        options |= {"antialias": draw.chance(0.3), "constant_values": draw.pick(None, None, 1)}
+    return Case(acl.resize, {"x": draw.image(dtype)}, options, method == "nearest")
+
+
+def response_norm(draw):
+    dtype = draw.pick(*FLOATS, *QUANTIZED)
+    options = {
+        "size": draw.huge_or(draw.pick(1, 3, 5, 11)) | 1,
+        "beta": draw.pick(0.5, 0.75, 1, 0.3),
+    }
+    options |= {
+        "over": draw.pick("channels", "width", "space"),
+        "alpha": 0.5,
+        "layout": draw.layout,
+    }
+    return Case(acl.local_response_norm, {"x": draw.image(dtype)}, options, steps=1)
+
+
+def _weights(draw, dtype, shape, filters):
+    """The tensors besides `x`, and the options that go with them."""
+    options = {"activation": draw.pick(*_ACTIVATIONS)}
+    if dtype in FLOATS:
+        w, bias = (draw.tensor(each, dtype, is_tame=True) for each in (shape, (filters,)))
+        w = (w / math.sqrt(w.size / filters)).astype(w.dtype)
+    else:
+        w, bias = draw.tensor(shape, dtype), draw.tensor((filters,), "int16").astype(np.int32)
+        if dtype.endswith(" int8") and shape[-1] == filters and draw.chance():
+            scales = draw.rng.uniform(0.01, 0.1, filters)
+            w = acl.QTensor(w.values, acl.QuantizationInfo(scales, axis=-1))
+        scale = math.sqrt(w.values.size / filters)
+        options["out_quantization"] = draw.pick(None, *[draw.quantization(w.dtype, scale)] * 3)
+    return {"w": w, "bias": draw.pick(None, bias)}, options
+
+
+def convolution(draw):
+    dtype, size = draw.pick(*FLOATS, *QUANTIZED * 2), (draw.side(), draw.side())
+    window = draw.pick((1, 1), (3, 3), (3, 3), draw.pair(1, 4), draw.pair(1, 7))
+    is_depthwise, groups = draw.chance(0.3), draw.pick(1, 1, 1, 1, 2, 3)
+    channels, filters = draw.channels(), draw.channels()
+    if is_depthwise:
+        groups, channels, filters = channels, 1, draw.pick(1, 1, 1, 2)
+    shape = (*window, channels, groups * filters)
+    tensors, options = _weights(draw, dtype, shape, shape[-1])
+    dilation = [draw.huge_or(draw.pick(1, 1, 1, 1, 2, 3)) for _ in size]
+    spans = [(k - 1) * gap + 1 for k, gap in zip(window, dilation, strict=True)]
+    if draw.chance(0.3):
+        options |= {"padding": "SAME", "layout": draw.layout}
+    else:
+        options |= _sliding(draw, size, spans) | {"dilation": dilation}
+    if not is_depthwise:
+        options |= {"groups": groups, "winograd": not draw.is_hostile}
+    tensors = {"x": draw.image(dtype, size=size, channels=groups * channels), **tensors}
+    operator = acl.depthwise_conv2d if is_depthwise else acl.conv2d
+    status = acl.validate(operator, **tensors, **options)
+    if status and draw.chance(0.25):
+        tensors["residual"] = draw.tensor(status.output.shape, dtype)
+    return Case(operator, tensors, options)
+
+
+def transposed_convolution(draw):
+    dtype, groups = draw.pick(*FLOATS, *QUANTIZED), draw.pick(1, 1, 1, 2)
+    channels, filters, stride = groups * draw.channels(), draw.channels(), draw.pair(1, 3)
+    shape = (*draw.pair(1, 4), channels, filters)
+    tensors, options = _weights(draw, dtype, shape, groups * filters)
+    options |= {"stride": stride, "output_padding": [draw.number(0, n - 1) for n in stride]}
+    options |= {"padding": draw.pick("SAME", "VALID", draw.pair(0, 1)), "dilation": draw.pair(1, 2)}
+    options |= {"groups": groups, "layout": draw.layout, "winograd": not draw.is_hostile}
+    x = draw.image(dtype, size=draw.pair(1, 12), channels=channels)
+    return Case(acl.conv2d_transpose, {"x": x, **tensors}, options)
+
+
+def product(draw):
+    inputs, outputs = draw.channels() * draw.pick(1, 1, 9), draw.channels()
+    rows = (*draw.batch(), draw.side(), inputs)
+    if draw.chance(0.4):
+        a, b = (draw.tensor(shape, draw.pick(*QUANTIZED)) for shape in (rows, (inputs, outputs)))
+        return Case(acl.gemmlowp, {"a": a, "b": b}, {})
+    dtype = draw.pick(*FLOATS, *QUANTIZED)
+    tensors, options = _weights(draw, dtype, (inputs, outputs), outputs)
+    return Case(acl.fully_connected, {"x": draw.tensor(rows, dtype), **tensors}, options)
+
+
+def regions(draw):
+    images, size, channels = draw.number(1, 3), (draw.side(), draw.side()), draw.channels()
+    dtype, scale = draw.pick(*FLOATS, *QUANTIZED), draw.pick(1.0, 0.25, 0.3)
+    x, rois = draw.image(dtype, (images,), size, channels), draw.rois(images, size, scale)
+    options = {"output_size": draw.pair(1, draw.pick(3, 7, 18)), "layout": draw.layout}
+    if draw.chance(0.4):
+        options |= {"spatial_scale": scale, "convention": draw.pick("acl", "torchvision")}
+        return Case(acl.roi_pool, {"x": x, "rois": rois}, options, True)
+    options |= {"sampling_ratio": draw.huge_or(draw.pick(0, 0, 1, 2, 3)), "aligned": draw.chance()}
+    if draw.chance(0.7):
+        return Case(acl.roi_align, {"x": x, "rois": rois}, options | {"spatial_scale": scale})
+    levels = [x, draw.image(dtype, (images,), [n // 2 + 1 for n in size], channels)]
+    options |= {"spatial_scales": (scale, scale / 2), "canonical_scale": 8, "canonical_level": 2}
+    return Case(acl.multiscale_roi_align, {"levels": levels, "rois": rois}, options)
+
+
+def nms(draw):
+    shape = (*draw.pick((), (), (2,)), draw.pick(0, 1, 7, 63, 64, 65, 200, 700))
+    corners, sides = draw.rng.integers(0, 40, (2, *shape, 2)) / draw.pick(1, 3)
+    boxes = draw.spoiled(np.concatenate([corners, corners + sides - 1], -1).astype(np.float32))
+    scores = draw.spoiled(draw.rng.integers(-9, draw.pick(9, 999), shape).astype(np.float32))
+    classes = draw.pick(None, draw.rng.integers(-2, 3, shape, np.int32) * draw.pick(1, 256))
+    options = {"iou_threshold": draw.pick(0, 0.3, 0.5, 1), "max_output": draw.pick(None, 1, 70)}
+    options["score_threshold"] = draw.pick(None, 0)
+    return Case(acl.nms, {"boxes": boxes, "scores": scores, "classes": classes}, options)
+
+
+def activation(draw):
+    x = draw.image(draw.pick("float32", *QUANTIZED))
+    options = {"activation": draw.pick(*_ACTIVATIONS[2:])}
+    if isinstance(x, acl.QTensor):
+        options["out_quantization"] = draw.quantization(x.dtype)
+    return Case(acl.activation, {"x": x}, options)
+
+
+FAMILIES = [
+    *(pad, fill_border, space_batch, reshuffle, resize, response_norm, nms, activation),
+    *(transposed_convolution, product, *[pool, regions] * 2, *[convolution] * 3),
+]
