@@ -220,3 +220,8 @@ class TestTransformations:
         boxes, scores, classes = (array[0] for array in self.args)
         gradient = jax.grad(lambda s: s[op(boxes, s, classes)[0][:3]].sum())(scores)
         assert set(np.flatnonzero(gradient)) == set(greedy_nms(boxes, scores, 0.0, classes)[:3])
+
+
+def test_an_iou_too_small_for_a_normal_float_is_zero(backend):
+    boxes = F([[0, 0, 1, 1], [0, 0, 3e38, 1], [0, 0, 1e30, 1]])
+    assert kept(boxes, F([3, 2, 1]), 0, backend=backend) == [0, 1]

@@ -300,3 +300,10 @@ class TestContract(Contract):
             _four_by_four,
         ),
     )
+
+
+@pytest.mark.parametrize("channels", [2, 20])
+def test_one_nchw_pixel_fills_several_bins(backend, channels):
+    x, options = random((1, channels, 1, 1)), {"layout": "NCHW", "convention": "torchvision"}
+    got = acl.roi_pool(x, np.zeros((1, 5), F), (2, 3), **options, backend=backend)
+    assert_same(got, np.broadcast_to(x, (1, channels, 2, 3)))

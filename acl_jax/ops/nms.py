@@ -69,6 +69,7 @@ def nms(
 
 def _rounded_down(threshold: float, dtype: np.dtype) -> float:
     """torchvision compares an IoU with the threshold unrounded, and this gives the same answers."""
+    threshold = max(threshold, float(np.finfo(dtype).tiny))  # not every device has denormal IoUs
     nearest = dtype.type(threshold)
     return float(nearest if float(nearest) <= threshold else np.nextafter(nearest, dtype.type(0)))
 

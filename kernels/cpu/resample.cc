@@ -5,6 +5,16 @@
 namespace acl {
 namespace {
 
+// Lanes past the end of a line hold anything and are never stored, so integers have to wrap around.
+template <class V>
+ACL_INLINE auto wrapping(V x) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return std::conditional_t<std::is_integral_v<V>, std::uint32_t, V>(x);
+  } else {
+    return Vector<decltype(wrapping(x[0])), sizeof(V)>(x);
+  }
+}
+
 template <class T>
 struct WeightedSum {
   using Sum = T;
@@ -13,7 +23,7 @@ struct WeightedSum {
 
   template <class V, class W>
   ACL_INLINE static V first(V x, W weight) {
-    return x * weight;
+    return V(wrapping(x) * wrapping(weight));
   }
 
   template <class V, class W>
@@ -21,7 +31,7 @@ struct WeightedSum {
     if constexpr (std::is_same_v<V, Floats>) {
       return multiply_add(x, weight - V{}, sum);
     } else {
-      return sum + x * weight;
+      return V(wrapping(sum) + wrapping(x) * wrapping(weight));
     }
   }
 };
@@ -54,7 +64,8 @@ struct FixedPointSum : WeightedSum<std::int32_t> {
 
   ACL_INLINE static void write(Out* target, Ints sums, Index count) {
     if constexpr (sizeof(Out) == 1) {
-      store_narrowed(target, (sums + (1 << (kFractionBits - 1))) >> kFractionBits, count);
+      store_narrowed(target, Ints(wrapping(sums) + (1u << (kFractionBits - 1))) >> kFractionBits,
+                     count);
     } else {
       store_first(target, sums, count);
     }

@@ -146,7 +146,7 @@ class RoiPool {
 
   // Takes the maximum of each column of a row of bins with vectors, then goes across with scalars.
   void pool_rows(const Bins& bins, const T* image, Index k, T* strip) const {
-    const Index channels = in_.c_stride == 1 ? in_.c : 1;
+    const Index channels = in_.c_stride == 1 && out_.c_stride == 1 ? in_.c : 1;
     const Index reach = std::max<Index>(1, (kStrip - channels) / in_.w_stride);
     const Index last_column = bins.columns[out_.w - 1].end;
     for (Index plane = 0; plane < in_.c; plane += channels) {

@@ -4,16 +4,14 @@ import argparse
 import collections
 import faulthandler
 import itertools
-import os
 import sys
 import time
-
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax
 
 import acl_jax as acl
 from acl_jax.backends.gpu import program
+from tests.conftest import ON_CUDA  # which also sets up JAX and PoCL to compile quickly
 from tests.fuzz.trial import Trial
 
 _HANG_SECONDS = 300
@@ -22,7 +20,7 @@ _HANG_SECONDS = 300
 def available():
     """Arrays are on the GPU if JAX has one, and only `cuda` runs there."""
     names = [device.backend for device in acl.devices() if device.backend != "xla"]
-    return [name for name in names if (name == "cuda") == (jax.default_backend() == "gpu")]
+    return [name for name in names if (name == "cuda") == ON_CUDA]
 
 
 def main():

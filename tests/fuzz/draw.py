@@ -35,7 +35,7 @@ class Draw:
         return (self.number(low, high), self.number(low, high))
 
     def side(self):
-        return self.number(1, self.pick(3, 9, 9, 20, 20, 70))
+        return self.number(1, self.pick(1, 3, 3, 9, 9, 9, 20, 20, 20, 70))
 
     def channels(self):
         return self.pick(*_CHANNELS)

@@ -12,7 +12,7 @@ target_compile_options(scheduler_stress PRIVATE -fsanitize=thread -O1 -g1)
 target_link_libraries(scheduler_stress PRIVATE -fsanitize=thread Threads::Threads)
 
 set(SANITIZERS -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr)
-add_compile_options(${SANITIZERS} -O0 -fno-sanitize-recover=all -g1 -w)
+add_compile_options(${SANITIZERS} -O0 -g1 -w)
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
 # Forced inlining would copy the checks into every variant of a tile, and double the build's time.
 add_compile_definitions(ACL_SANITIZED always_inline=unused)

@@ -26,10 +26,10 @@ TSAN_OPTIONS=halt_on_error=1 $fixed "$build/scheduler_stress" $kernels
 
 # Python is not instrumented, so the runtime has to be loaded first; it never frees everything.
 sanitized() {
-  local runtime
+  local runtime asan=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0
   runtime=$("${CXX:-c++}" -print-file-name=libasan.so):$("${CXX:-c++}" -print-file-name=libstdc++.so)
-  LD_PRELOAD=$runtime ACL_JAX_NATIVE_DIR=$build/native UBSAN_OPTIONS=print_stacktrace=1 \
-    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 python "$@"
+  LD_PRELOAD=$runtime ACL_JAX_NATIVE_DIR=$build/native \
+    UBSAN_OPTIONS=${UBSAN_OPTIONS:-halt_on_error=1} ASAN_OPTIONS=$asan python "$@"
 }
 
 if ! (sanitized tests/sanitize/overrun.py 2>&1 || true) | grep heap-buffer-overflow > /dev/null; then

@@ -20,7 +20,8 @@ _STAGING_LIMIT = 8 << 20  # bytes of scratch per thread
 def _method(call: Call, features: Image) -> int:
     """Vectors run over channels if there are enough, after a transposition if that pays."""
     size = call.operands[0].dtype.itemsize
-    if features.c_stride == 1:
+    # The channels of one NCHW pixel are adjacent too, but those of its several bins are not.
+    if features.c_stride == 1 == Image.of(call.result, call.options["layout"]).c_stride:
         return _DIRECT if features.c * size >= 16 else _ROWS
     pixels = features.h * features.w
     bins = call.operands[1].shape[0] * math.prod(call.options["size"])
