@@ -99,6 +99,13 @@ def test_convolution_with_the_longest_steps(family, geometry):
     assert_close(acl.conv2d(x, w, **geometry, backend=family), want)
 
 
+def test_a_transposed_convolution_on_which_xla_itself_aborts(family):
+    x, w = random((1, 12, 2, 3)), random((2, 4, 3, 5))
+    full = acl.conv2d_transpose(x, w, stride=(2, 1), backend="xla")
+    got = acl.conv2d_transpose(x, w, stride=(2, 1), padding=(1, 0), backend=family)
+    assert_close(got, full[:, 1:-1])
+
+
 @pytest.mark.parametrize("kind", ["max", "avg"])
 def test_pooling_with_the_longest_window(family, kind):
     def pool(x):

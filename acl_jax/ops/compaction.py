@@ -37,7 +37,10 @@ def for_convolution(
     axes = list(zip(*geometry[:4], strict=True))
     for i, outputs in enumerate(geometry.output_size(sizes, window)):
         stride, padding, dilation, gap = axes[i]
-        if _is_worth_it(sum(map(abs, padding)), sizes[i], outputs, window[i]):
+        # XLA mistakes this axis for one of groups, and aborts, if it lets x and w change places.
+        misleads = axes[i] == (window[i] - 1, (0, 0), 1, window[i])
+        misleads = misleads and all(isinstance(n, int) for n in sizes) and sizes[1 - i] < window[1 - i]
+        if misleads or _is_worth_it(sum(map(abs, padding)), sizes[i], outputs, window[i]):
             begins = np.arange(outputs)[:, None] * stride - padding[0]
             places, between = np.divmod(begins + np.arange(window[i]) * dilation, gap)
             x, axes[i] = _taken(x, i - 3, places, between == 0, 0), (window[i], (0, 0), 1, 1)
