@@ -6,10 +6,10 @@ Each size is measured in a process of its own, so that its peak memory is its ow
 from __future__ import annotations
 
 import multiprocessing
-import resource
-import sys
+import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -82,9 +82,9 @@ PROBLEMS: dict[str, Callable[[int], Problem]] = {
 }
 
 
-def _peak_bytes() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+def _resident_bytes(field: str) -> int:
+    """Linux only. `getrusage` would count the peak of the process that started this one."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def _cpu_seconds(function: Callable[[], Any]) -> tuple[float, Any]:
@@ -95,13 +95,13 @@ def _cpu_seconds(function: Callable[[], Any]) -> tuple[float, Any]:
 
 def _measure(name: str, scale: int) -> tuple[float, float, int]:
     acl.pad(np.ones(1), 1).block_until_ready()  # starts XLA
-    before = _peak_bytes()
+    before = _resident_bytes("VmRSS")
     function, *arrays = jax.tree.map(
         lambda x: x if callable(x) else jax.device_put(x), PROBLEMS[name](scale)
     )
     compiling, program = _cpu_seconds(lambda: jax.jit(function).lower(*arrays).compile())
     runs = [_cpu_seconds(lambda: jax.block_until_ready(program(*arrays)))[0] for _ in range(7)]
-    return compiling, min(runs), _peak_bytes() - before
+    return compiling, min(runs), _resident_bytes("VmHWM") - before
 
 
 def main() -> None:
@@ -112,6 +112,4 @@ def main() -> None:
             usual, large = (pool.apply(_measure, (name, scale)) for scale in (1, 10))
             shown = milliseconds, milliseconds, lambda size: f"{size / 1e6:.0f}"
             cells = zip(shown, usual, large, strict=True)
-            table.row(
-                name, *(f"{show(a)} to {show(b)} ({b / max(a, 1e-9):.1f}x)" for show, a, b in cells)
-            )
+            table.row(name, *(f"{show(a)} to {show(b)} ({b / a:.1f}x)" for show, a, b in cells))

@@ -39,7 +39,9 @@ def for_convolution(
         stride, padding, dilation, gap = axes[i]
         # XLA mistakes this axis for one of groups, and aborts, if it lets x and w change places.
         misleads = axes[i] == (window[i] - 1, (0, 0), 1, window[i])
-        misleads = misleads and all(isinstance(n, int) for n in sizes) and sizes[1 - i] < window[1 - i]
+        misleads = (
+            misleads and all(isinstance(n, int) for n in sizes) and sizes[1 - i] < window[1 - i]
+        )
         if misleads or _is_worth_it(sum(map(abs, padding)), sizes[i], outputs, window[i]):
             begins = np.arange(outputs)[:, None] * stride - padding[0]
             places, between = np.divmod(begins + np.arange(window[i]) * dilation, gap)
