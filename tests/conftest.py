@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 # The suite's time goes into compiling, most of it into LLVM's optimiser.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-# PoCL builds ten times as fast without optimising. The tests that run whole networks undo this.
+# PoCL builds ten times as fast without optimising.
 os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")

@@ -196,6 +196,8 @@ def _kernel(invocation: Invocation, types: Sequence[Any]) -> tuple[str, str]:
     selection = select(choice, call, platform)
     wanted = backends().get(platform if choice.name == "auto" else choice.name)
     reason = wanted and refusal(wanted, call, platform)
+    if wanted and selection is None:
+        reason = reason or wanted.declines(call)
     note = f"not on {wanted.name}: {reason}" if wanted and reason else ""
     if selection is None:
         return "xla", note

@@ -84,7 +84,8 @@ void serve(const acl::Kernel* kernel) {
   std::deque<Block> blocks;
   for (const Index is_written : receive_list<std::vector<Index>>()) blocks.emplace_back(is_written);
   std::vector<void*> buffers;
-  for (const Index number : numbers) buffers.push_back(number < 0 ? nullptr : blocks[number].data());
+  for (const Index number : numbers)
+    buffers.push_back(number < 0 ? nullptr : blocks[number].data());
 
   while (kernel && name != kernel->name) kernel = kernel->next;
   require(kernel, "no such kernel");
@@ -113,7 +114,8 @@ int main(int count, char** arguments) {
     if (acl_cpu_has(feature)) std::printf(" %s", feature);
   }
   std::printf("\n");
-  for (const auto* kernel = kernels; kernel; kernel = kernel->next) std::printf("%s ", kernel->name);
+  for (const auto* kernel = kernels; kernel; kernel = kernel->next)
+    std::printf("%s ", kernel->name);
   std::printf("\n");
   while (std::fflush(stdout) == 0) serve(kernels);
 }

@@ -17,6 +17,7 @@ import numpy as np
 from acl_jax.backends import native
 from acl_jax.backends.cuda import nvrtc
 from acl_jax.backends.cuda.device import description, jax_devices
+from acl_jax.backends.cuda.preference import why_xla
 from acl_jax.backends.gpu.backend import GpuBackend, Keep, Trial
 from acl_jax.backends.gpu.job import Job, Launch
 from acl_jax.backends.gpu.target import Target
@@ -49,7 +50,7 @@ class _Cuda(GpuBackend):
             description()
         except BackendError as error:
             return str(error)
-        return None
+        return why_xla(call)
 
     def identity(self, device: str) -> str:
         return description().identity
