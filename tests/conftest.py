@@ -35,6 +35,8 @@ settings.load_profile("quick")
 # With JAX_PLATFORMS=cuda,cpu arrays are on the GPU, so only tests with "cuda" in their name apply.
 ON_CUDA = jax.default_backend() == "gpu"
 GPU = "cuda" if ON_CUDA else "opencl"
+if ON_CUDA:  # the references would otherwise multiply in TF32
+    jax.config.update("jax_default_matmul_precision", "highest")
 ISAS = [device.backend for device in acl.devices() if device.backend.startswith("cpu:")]
 BACKENDS, FAMILIES = [*ISAS, GPU, "xla"], ["cpu", GPU, "xla"]
 

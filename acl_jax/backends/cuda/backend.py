@@ -94,7 +94,15 @@ class _CudaTrial(Trial):
         return jax.jit(lambda *arrays: CUDA.emit("", job, arrays, self.results, None))
 
     def outputs(self, job: Job) -> list[np.ndarray]:
-        return list(map(np.asarray, self._compiled(job)(*self.inputs)))
+        # Recycled memory would hide a candidate that leaves a result unwritten.
+        marked = {
+            output: np.full(output.nbytes, 0xA5, np.uint8).view(result.dtype).reshape(result.shape)
+            for output, result in zip(job.outputs, self.results, strict=True)
+            if output not in job.inputs
+        }
+        in_place = self._compiled(Job(job.launches, [*job.inputs, *marked], job.outputs))
+        marks = jax.device_put(list(marked.values()), jax_devices()[0])
+        return list(map(np.asarray, in_place(*self.inputs, *marks)))
 
     def seconds(self, job: Job, repeats: int) -> float:
         """What repeating the launches adds to a call, which leaves out the cost of calling."""

@@ -3,39 +3,43 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+import functools
+import json
+import subprocess
+import sys
 
 from acl_jax.backends import native
+from acl_jax.backends.gles import listing
 from acl_jax.errors import BackendError
 
-
-class Description(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("is_software", ctypes.c_int64),
-        ("largest_buffer", ctypes.c_int64),  # in bytes
-        ("most_groups", ctypes.c_int64),  # in one dispatch
-    )
+_LISTING_SECONDS = 60
 
 
-def _call(name: str, *args: Any) -> None:
-    function = getattr(native.handlers(), name)
-    function.restype = ctypes.c_char_p
-    if failure := function(*args):
-        raise BackendError(failure.decode(errors="replace"))
-
-
-def devices() -> list[Description]:
+def devices() -> list[listing.Description]:
     """GPUs first. The first call opens the driver."""
-    found: list[Description] = []
-    while True:
-        device = Description()
-        _call("acl_gles_describe", len(found), ctypes.byref(device))
-        if device.name is None:
-            return found
-        found.append(device)
+    found, failure = listing.describe(native.handlers())
+    if failure:
+        raise BackendError(failure)
+    return found
+
+
+@functools.cache
+def listed() -> list[tuple[str, bool]]:
+    """Each device's name and whether it is software, without opening the driver in this process."""
+    command = [sys.executable, "-I", listing.__file__, native.handlers()._name]
+    try:
+        done = subprocess.run(command, capture_output=True, check=True, timeout=_LISTING_SECONDS)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise BackendError(f"the OpenGL ES driver did not list its devices: {error}") from error
+    found, failure = json.loads(done.stdout.splitlines()[-1])
+    if failure:
+        raise BackendError(failure)
+    return found
 
 
 def build(device: int, source: str) -> None:
     """Builds a shader now, so that a failure is raised while compiling rather than running."""
-    _call("acl_gles_build", device, source.encode())
+    function = native.handlers().acl_gles_build
+    function.restype = ctypes.c_char_p
+    if failure := function(device, source.encode()):
+        raise BackendError(failure.decode(errors="replace"))

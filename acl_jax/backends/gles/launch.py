@@ -54,17 +54,17 @@ def _encoded(launch: Launch) -> list[Any]:
 class _GLES(Backend):
     def devices(self) -> list[Device]:
         return [
-            Device(f"gles:{index}", device.name.decode(), "cpu" if device.is_software else "gpu")
-            for index, device in enumerate(driver.devices())
+            Device(f"gles:{index}", name, "cpu" if is_software else "gpu")
+            for index, (name, is_software) in enumerate(driver.listed())
         ]
 
     def resolve(self, request: str) -> str:
-        devices = self.devices()
-        for index, device in enumerate(devices):
-            is_named = not request.isdigit() and request.lower() in device.name.lower()
+        names = [device.name.decode() for device in driver.devices()]
+        for index, name in enumerate(names):
+            is_named = not request.isdigit() and request.lower() in name.lower()
             if is_named or request == str(index):
                 return str(index)
-        known = "; ".join(f"{device.backend} is {device.name}" for device in devices)
+        known = "; ".join(f"gles:{index} is {name}" for index, name in enumerate(names))
         raise BackendError(f"no OpenGL ES device matches {request!r} ({known}); pick one of those")
 
     def run(self, kernel: Kernel, call: Call) -> Any:
