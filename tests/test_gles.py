@@ -145,10 +145,19 @@ def test_no_driver_is_an_error_with_a_remedy(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_listing_opens_nothing_and_fork_after_opening_is_a_clear_error():
+def test_listing_devices_leaves_the_driver_out_of_this_process():
+    script = """
+        import pathlib, acl_jax as acl
+        print(any(device.backend == "gles:0" for device in acl.devices()))
+        print("libEGL" in pathlib.Path("/proc/self/maps").read_text())
+    """
+    assert run_python(script).split() == ["True", "False"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_import_opens_nothing_and_fork_after_opening_is_a_clear_error():
     script = """
         import os, pathlib, numpy as np, acl_jax as acl
-        assert any(device.backend == "gles:0" for device in acl.devices())
         assert "libEGL" not in pathlib.Path("/proc/self/maps").read_text()
         def compute():
             try:
