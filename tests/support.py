@@ -101,3 +101,28 @@ def run_python(script, *args, check=True, **environment):
     )
     assert done.returncode == 0 or not check, done.stderr
     return done.stdout
+
+
+def check_forking(backend, unopened):
+    """A fork works while the expression `unopened` holds, and is a clear error after a call."""
+    script = f"""
+        import os, sys, numpy as np, acl_jax as acl
+        from pathlib import Path
+        assert {unopened}
+        def compute():
+            try:
+                print(acl.pad(np.ones(1), 1, backend=sys.argv[1]), flush=True)
+            except acl.BackendError as error:
+                print(error, flush=True)
+        def in_child():
+            if os.fork() == 0:
+                compute()
+                os._exit(0)
+            os.wait()
+        in_child()
+        compute()
+        in_child()
+    """
+    first, second, third = run_python(script, backend, JAX_PLATFORMS="cpu").splitlines()
+    assert first == second == "[0. 1. 0.]"
+    assert "before this process was forked" in third

@@ -16,7 +16,15 @@ import acl_jax as acl
 from acl_jax.backends.gles import driver, pad
 from acl_jax.backends.padding import MODES, PadAxis
 from tests.conftest import require
-from tests.support import assert_same, compiled, custom_calls, random, run_python, seeds
+from tests.support import (
+    assert_same,
+    check_forking,
+    compiled,
+    custom_calls,
+    random,
+    run_python,
+    seeds,
+)
 
 WIDTHS = ((0, 0), (2, 1), (1, 3))
 
@@ -156,26 +164,7 @@ def test_listing_devices_leaves_the_driver_out_of_this_process():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_import_opens_nothing_and_fork_after_opening_is_a_clear_error():
-    script = """
-        import os, pathlib, numpy as np, acl_jax as acl
-        assert "libEGL" not in pathlib.Path("/proc/self/maps").read_text()
-        def compute():
-            try:
-                print(acl.pad(np.ones(1), 1, backend="gles"), flush=True)
-            except acl.BackendError as error:
-                print(error, flush=True)
-        def in_child():
-            if os.fork() == 0:
-                compute()
-                os._exit(0)
-            os.wait()
-        in_child()
-        compute()
-        in_child()
-    """
-    first, second, third = run_python(script, JAX_PLATFORMS="cpu").splitlines()
-    assert first == second == "[0. 1. 0.]"
-    assert "before this process was forked" in third
+    check_forking("gles", unopened='"libEGL" not in Path("/proc/self/maps").read_text()')
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -13,7 +13,7 @@ import acl_jax as acl
 from acl_jax.backends import native
 from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.opencl import devices, programs
-from tests.support import assert_close, assert_same, compiled, random, run_python
+from tests.support import assert_close, assert_same, check_forking, compiled, random, run_python
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
@@ -54,26 +54,7 @@ def test_small_work_group_limits(limit):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_fork_before_opening_works_and_after_is_a_clear_error():
-    script = """
-        import os, sys, numpy as np, acl_jax as acl
-        assert "pyopencl" not in sys.modules
-        def compute():
-            try:
-                print(acl.pad(np.ones(1), 1, backend="opencl"), flush=True)
-            except acl.BackendError as error:
-                print(error, flush=True)
-        def in_child():
-            if os.fork() == 0:
-                compute()
-                os._exit(0)
-            os.wait()
-        in_child()
-        compute()
-        in_child()
-    """
-    first, second, third = run_python(script, JAX_PLATFORMS="cpu").splitlines()
-    assert first == second == "[0. 1. 0.]"
-    assert "before this process was forked" in third
+    check_forking("opencl", unopened='"pyopencl" not in sys.modules')
 
 
 def test_no_driver_is_an_error_with_a_remedy():
