@@ -16,10 +16,11 @@ from acl_jax.ops.activation import Activation
 from acl_jax.ops.boxes import all_anchors, box_transform
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
 from acl_jax.ops.gemmlowp import gemmlowp
-from acl_jax.ops.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected, prepare
+from acl_jax.ops.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected
 from acl_jax.ops.nms import nms
 from acl_jax.ops.pad import fill_border, pad
 from acl_jax.ops.pool import pool2d
+from acl_jax.ops.prepare import prepare
 from acl_jax.ops.proposals import generate_proposals
 from acl_jax.ops.quantize import dequantize, quantize
 from acl_jax.ops.requantize import requantize

@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from acl_jax.backends.plan import ceil_div
+from acl_jax.core.call import Call
 from acl_jax.core.geometry import Geometry
 
+# Both are in the order of the kernels' enums.
+STAGES = ("sums", "real", "rounded", "fixed_point")
 FUNCTIONS = (None, "clamp", "leaky_relu", "hard_swish", "swish", "logistic", "gelu", "gelu_tanh")
 
 
@@ -60,6 +63,16 @@ class Filter(NamedTuple):
     @property
     def depth(self) -> int:
         return self.h * self.w * self.channels
+
+
+def filter_and_geometry(call: Call) -> tuple[Filter, Geometry]:
+    """Of a convolution, or of its gradient in the input, which is another convolution."""
+    (source, w), geometry = call.operands[:2], call.options["geometry"]
+    filter = Filter.of(w.shape, geometry.groups)
+    if call.name != "conv2d_input_adjoint":
+        return filter, geometry
+    sizes = call.result.shape[-3:-1], source.shape[-3:-1], w.shape[:2]
+    return filter.transposed(), geometry.transposed(*sizes)
 
 
 class Phase(NamedTuple):

@@ -1,4 +1,4 @@
-"""What the CPU and GPU planners of `roi_align` and `nms` share."""
+"""What the CPU and GPU planners of the ROI operators and `nms` share."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import numpy as np
 
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
-
-MAX_LEVELS = 8
 
 
 def refuses_roi_align(call: Call) -> str | None:
@@ -30,12 +28,6 @@ def pyramid(call: Call) -> tuple[list[Operand], Operand, Operand | None]:
     return [first, *call.operands[3:]], rois, next(iter(call.operands[2:]), None)
 
 
-def most_taps(samples: int, bins: int, length: int) -> int:
-    """For a region along one axis. Neighbouring bins share two pixels, or three after rounding."""
-    shared = length + 3 * bins + 8
-    return min(shared, 2 * samples * bins or shared)
-
-
 def multipliers(call: Call, channels: int) -> np.ndarray | None:
     """For each level and channel, what turns a fixed-point mean into steps of the result."""
     if not (rescaling := call.options["rescaling"]):
@@ -45,3 +37,8 @@ def multipliers(call: Call, channels: int) -> np.ndarray | None:
 
 def result_zero_point(call: Call) -> int:
     return int.from_bytes(call.options["fill"], signed=call.result.dtype == np.int8)
+
+
+def bin_fractions(size: tuple[int, int]) -> np.ndarray:
+    """`p / bins` in float32 for every edge of ACL's ROI bins: the rows', then the columns'."""
+    return np.concatenate([np.arange(n + 1, dtype=np.float32) / np.float32(n) for n in size])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import os
 import weakref
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from acl_jax.backends import native
 from acl_jax.backends.plan import as_bytes
+from acl_jax.tensor.arguments import environment_flag
 
 _WORTH_HOLDING = 128 << 10  # bytes
 
@@ -37,7 +37,7 @@ class Held(Reference):
 
 def embeds_weights() -> bool:
     """`ACL_JAX_EMBED_WEIGHTS=1` keeps constants in the program, so that it can be serialized."""
-    return os.environ.get("ACL_JAX_EMBED_WEIGHTS", "") not in ("", "0")
+    return environment_flag("ACL_JAX_EMBED_WEIGHTS", False)
 
 
 def is_worth_holding(operand: Any) -> bool:

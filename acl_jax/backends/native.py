@@ -16,7 +16,7 @@ import jax
 from acl_jax.core import compat
 from acl_jax.errors import BackendError
 
-_HANDLERS = "acl_lowering.so"
+HANDLERS = "acl_lowering.so"
 
 
 @functools.cache
@@ -29,10 +29,10 @@ def directory() -> Path:
         installed = importlib.metadata.distribution("acl_jax").locate_file("acl_jax/_native")
         candidates.append(Path(str(installed)))
     for candidate in candidates:
-        if (candidate / _HANDLERS).exists():
+        if (candidate / HANDLERS).exists():
             return candidate
     raise BackendError(
-        f"acl_jax's native code is not built (no {_HANDLERS} in {candidates[0]}); "
+        f"acl_jax's native code is not built (no {HANDLERS} in {candidates[0]}); "
         "run `pip install .` or `make build` in the checkout"
     )
 
@@ -49,7 +49,7 @@ def fingerprint() -> int:
 
 @functools.cache
 def handlers() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(directory() / _HANDLERS))
+    library = ctypes.CDLL(str(directory() / HANDLERS))
     library.acl_jaxlib_version.restype = ctypes.c_char_p
     compat.require_jaxlib(library.acl_jaxlib_version().decode())
     library.acl_set_build(ctypes.c_int64(fingerprint()))

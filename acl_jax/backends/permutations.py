@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import math
 
-from acl_jax.backends.plan import Image
+from acl_jax.backends.image import Image, source_and_result
 from acl_jax.core.call import Call
 
 Loop = tuple[int, int, int]  # a length, its stride in the result, and its stride in the source
-
-
-def _images(call: Call) -> tuple[Image, Image]:
-    layout = call.options["layout"]
-    return Image.of(call.operands[0], layout), Image.of(call.result, layout)
 
 
 def _between(call: Call, space: Image, depth: Image) -> list[Loop]:
@@ -29,16 +24,16 @@ def _between(call: Call, space: Image, depth: Image) -> list[Loop]:
 
 
 def _to_depth(call: Call) -> list[Loop]:
-    return _between(call, *_images(call))
+    return _between(call, *source_and_result(call))
 
 
 def _to_space(call: Call) -> list[Loop]:
-    depth, space = _images(call)
+    depth, space = source_and_result(call)
     return [(n, src, dst) for n, dst, src in _between(call, space, depth)]
 
 
 def _shuffled(call: Call) -> list[Loop]:
-    source, result = _images(call)
+    source, result = source_and_result(call)
     groups, members = call.options["groups"], source.c // call.options["groups"]
     if call.name == "channel_shuffle_adjoint":
         groups, members = members, groups
@@ -61,8 +56,23 @@ RESHUFFLES = {
 }
 
 
+SPACE_BATCH = (
+    *("space_to_batch", "batch_to_space_adjoint"),
+    *("batch_to_space", "space_to_batch_adjoint"),
+)
+TRACED_SPACE_BATCH = tuple(f"traced_{name}" for name in SPACE_BATCH)
+
+
 def matrices(call: Call) -> tuple[int, int, int]:
     """`relayout` transposes a matrix for each image: how many there are, their rows and columns."""
     *batch, a, b, c = call.operands[0].shape
     from_planes = (call.options["to"] == "NHWC") == (call.name == "relayout")
     return (math.prod(batch), a, b * c) if from_planes else (math.prod(batch), a * b, c)
+
+
+def space_and_blocks(call: Call) -> tuple[Image, Image, bool]:
+    """The two sides of one of `SPACE_BATCH`, traced or not, and whether it goes to the blocks."""
+    source, result = source_and_result(call)
+    if call.name.removeprefix("traced_") in SPACE_BATCH[:2]:
+        return source, result, True
+    return result, source, False

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import struct
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-
-from acl_jax.core.call import Operand
-from acl_jax.tensor.layout import hwc
 
 
 def encode(fields: Mapping[str, Any] | Iterable[Any]) -> np.ndarray:
@@ -24,7 +20,7 @@ def encode(fields: Mapping[str, Any] | Iterable[Any]) -> np.ndarray:
 
 def _words(value: Any) -> Iterable[bytes]:
     if isinstance(value, bytes):
-        yield value.ljust(-(-len(value) // 8) * 8, b"\0")
+        yield value.ljust(round_up(len(value), 8), b"\0")
     elif isinstance(value, np.float32):
         yield struct.pack("=f4x", value)
     elif isinstance(value, float):
@@ -56,33 +52,3 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
-
-
-class Image(NamedTuple):
-    """A strided batch of images, in elements. Its batch axes are merged into `n`."""
-
-    offset: int
-    n: int
-    h: int
-    w: int
-    c: int
-    n_stride: int
-    h_stride: int
-    w_stride: int
-    c_stride: int
-
-    @classmethod
-    def of(cls, operand: Operand, layout: str = "NHWC") -> Image:
-        n_stride = operand.strides[-4] if len(operand.shape) > 3 else 0
-        return cls(
-            operand.offset,
-            math.prod(operand.shape[:-3]),
-            *hwc(operand.shape, layout),
-            n_stride,
-            *hwc(operand.strides, layout),
-        )
-
-
-def bin_fractions(size: tuple[int, int]) -> np.ndarray:
-    """`p / bins` in float32 for every edge of ACL's ROI bins: the rows', then the columns'."""
-    return np.concatenate([np.arange(n + 1, dtype=np.float32) / np.float32(n) for n in size])

@@ -7,15 +7,14 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 
 from acl_jax.core.call import Call
+from acl_jax.core.choice import Choice
+from acl_jax.core.steps import Program, Step
 from acl_jax.errors import BackendError, ValidationError
-
-if TYPE_CHECKING:
-    from acl_jax.core.steps import Program, Step
 
 NO_KERNEL = "it has no kernel for this operator"
 Planner = Callable[..., Any]  # takes the call, and whatever else its back end gives it
@@ -111,20 +110,6 @@ _BACKENDS: dict[str, Backend] = {}
 
 def backends() -> dict[str, Backend]:
     return dict(_BACKENDS)
-
-
-class Choice(NamedTuple):
-    """A resolved `backend=`. A strict choice runs the operator or raises."""
-
-    name: str
-    device: str = ""
-    strict: bool = False
-
-    def lenient(self) -> Choice:
-        return self._replace(strict=False)
-
-    def __repr__(self) -> str:
-        return f"{self.name}:{self.device}" if self.device else self.name
 
 
 # Part of jit's cache key, so a function traced under one back end is not reused under another.

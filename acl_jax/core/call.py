@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from acl_jax.tensor.window import Window
@@ -40,6 +41,11 @@ class Operand:
         return cls(tuple(shape), np.dtype(dtype), dense_strides(tuple(shape)))
 
     @property
+    def whole(self) -> Any:
+        """What has the shape and dtype of the buffer."""
+        return self if self.array is None else self.array
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -63,3 +69,7 @@ class Call:
     @property
     def result(self) -> Operand:
         return self.results[0]
+
+
+def buffer_types(results: Sequence[Operand]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(result.whole.shape, result.whole.dtype) for result in results]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -53,7 +53,9 @@ def _jvp(
             primals, tangents
         )
     if invocation.has_windows:
-        return _jvp_of_copies(invocation, primals, tangents)
+        return jvp_where_given(
+            lambda *args: invocation.without_windows(_apply, args), primals, tangents
+        )
 
     operands = invocation.operands(primals)
     changes = [tangents[slot] if isinstance(slot, int) else None for slot in invocation.slots]
@@ -75,21 +77,16 @@ def _jvp(
     return _apply(invocation, primals), [functools.reduce(operator.add, terms) if terms else None]
 
 
-def _with_only(invocation: Invocation, args: Sequence[Any], free: Sequence[int]) -> Any:
-    """The invocation, with its windows made copies, as a function of the arguments in `free`."""
-
-    def function(*values: Any) -> list[Any]:
-        return invocation.without_windows(_apply, overlaid(args, free, values))
-
-    return function
-
-
-def _jvp_of_copies(
-    invocation: Invocation, primals: list[Any], tangents: list[Any]
-) -> tuple[list[Any], list[Any]]:
-    free = [i for i, tangent in enumerate(tangents) if tangent is not None]
-    function = _with_only(invocation, primals, free)
-    return jax.jvp(function, [primals[i] for i in free], [tangents[i] for i in free])
+def jvp_where_given(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
+) -> Any:
+    """`jax.jvp`, in the arguments whose tangent is not None."""
+    free = [index for index, tangent in enumerate(tangents) if tangent is not None]
+    return jax.jvp(
+        lambda *values: function(*overlaid(primals, free, values)),
+        [primals[index] for index in free],
+        [tangents[index] for index in free],
+    )
 
 
 def transpose_rule(cotangents: Sequence[Any], *args: Any, invocation: Invocation) -> list[Any]:
@@ -114,7 +111,10 @@ def _transpose(
         return {i: value if lane[i] else value.sum(0) for i, value in found.items()}
     if invocation.has_windows:
         types = [jax.typeof(cotangent).update(shape=shape) for shape in shapes.values()]
-        transposed = jax.linear_transpose(_with_only(invocation, known, list(shapes)), *types)
+        transposed = jax.linear_transpose(
+            lambda *free: invocation.without_windows(_apply, overlaid(known, list(shapes), free)),
+            *types,
+        )
         return dict(zip(shapes, transposed([cotangent]), strict=True))
 
     op = invocation.operator

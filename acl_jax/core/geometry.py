@@ -1,4 +1,4 @@
-"""How a convolution's window moves. Operators and back ends both need the arithmetic."""
+"""How a window moves over an image. Operators and back ends both need the arithmetic."""
 
 from __future__ import annotations
 

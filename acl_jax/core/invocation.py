@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.tensor.window import Window
 
 if TYPE_CHECKING:
@@ -50,9 +50,8 @@ class Constant:
 
     def __init__(self, shape: Sequence[int], dtype: Any, load: Callable[[], Any]) -> None:
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
-        self.load = (
-            load  # not a value, so that derived weights need not be kept beside their source
-        )
+        # Not a value, so that derived weights need not be kept beside their source.
+        self.load = load
 
     @classmethod
     def of(cls, array: Any) -> Constant:

@@ -12,8 +12,9 @@ from jax.interpreters import ad, batching, mlir
 
 from acl_jax.core import compat
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice, choose, select
+from acl_jax.core.backend import choose, select
 from acl_jax.core.batching import batching_rule
+from acl_jax.core.choice import Choice
 from acl_jax.core.derivatives import jvp_rule, transpose_rule
 from acl_jax.core.invocation import (
     Constant,

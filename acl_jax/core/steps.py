@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 
 REGION = "acl_region"
 # Once a program is being lowered, these mean no more than their bodies.
@@ -67,9 +67,7 @@ class Step:
         return self.eqn.params
 
     def bind(self, arrays: Sequence[Any], **changes: Any) -> list[Any]:
-        primitive = self.eqn.primitive
-        results = primitive.bind(*arrays, **primitive.get_bind_params(self.params | changes))
-        return list(results) if primitive.multiple_results else [results]
+        return rebound(self.eqn, arrays, self.params | changes)
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         origin = source_info_util.user_context(
@@ -77,6 +75,16 @@ class Step:
         )
         with origin, self.eqn.ctx.manager:
             return self.bind(arrays)
+
+
+def rebound(eqn: JaxprEqn, arrays: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(dict(params)))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def without_sharding(params: Mapping[str, Any]) -> dict[str, None]:
+    """The changes to an equation's parameters that let it run outside its mesh."""
+    return {name: None for name in params if name.endswith("sharding")}
 
 
 def is_plain(dtype: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -12,7 +13,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from acl_jax.core.backend import Choice, choose, has_regions, use_backend
+from acl_jax.core.backend import choose, has_regions, use_backend
+from acl_jax.core.choice import Choice
 from acl_jax.core.steps import Request
 from acl_jax.errors import ValidationError
 from acl_jax.graph.int8.calibration import Calibration
@@ -121,4 +123,5 @@ def settings_of(fn: Callable[..., Any]) -> Settings:
     inner: Any = fn
     while isinstance(inner, jax.stages.Wrapped) and hasattr(inner, "__wrapped__"):
         inner = inner.__wrapped__
-    return next((found for fast, found in _accelerated.items() if fast is inner), Settings(inner))
+    found = _accelerated.get(inner) if inspect.isfunction(inner) else None  # others may not hash
+    return found or Settings(inner)

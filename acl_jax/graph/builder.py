@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from jax import lax
@@ -11,6 +11,8 @@ from jax import lax
 from acl_jax.graph import known
 from acl_jax.graph.ir import Equation, Graph, Node, Origin, Recipe, Shape, Value
 from acl_jax.graph.primitives import Axes
+
+_Group = TypeVar("_Group", bound=Any)
 
 
 class Builder:
@@ -92,6 +94,20 @@ class Builder:
                 result = self.add(op, [x], shape, sharded=sharded)
             self._arranged[x, axes] = self.reshape(result, *arranged_type(x, axes))
         return self._arranged[x, axes]
+
+
+def collapsed(
+    graph: Graph, groups: Mapping[Node, _Group], layer: Callable[[Builder, _Group], Value]
+) -> Graph:
+    """The graph with a `layer` in place of each group's `nodes`."""
+    builder = Builder()
+    for node in builder.visit(graph):
+        if node not in groups:
+            builder.keep(node)
+        elif node is groups[node].nodes[-1]:  # here every operand has been computed
+            builder.origin = groups[node].nodes[0].origin
+            builder.replace(node.output, layer(builder, groups[node]))
+    return builder.finish(graph.inputs, graph.outputs)
 
 
 def arranged_type(x: Value, axes: Axes) -> tuple[Shape, tuple[int, ...]]:

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
 from acl_jax.core import compat
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.core.steps import opened
-from acl_jax.graph.ir import Equation, Graph, Op
+from acl_jax.graph.ir import Equation, Graph, Node, Op
 from acl_jax.graph.layers import has_layers
 
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
@@ -90,6 +90,13 @@ class Control(Op):
             **{name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")},
         )
         return list(mapped(*inputs))
+
+
+def with_bodies(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
+    """The node, with each of its bodies rewritten if it is a `Control`."""
+    if not isinstance(node.op, Control):
+        return node
+    return node.replace(op=Control(node.op.eqn, tuple(map(rewrite, node.op.graphs))))
 
 
 def _retraced(backend: Choice, slot: Slot, graph: Graph) -> Any:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from acl_jax.core.backend import Choice, backends, refusal, select
+from acl_jax.core.backend import backends, refusal, select
+from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.lowering import outline, planned
 from acl_jax.core.steps import REGION, opened
@@ -21,7 +21,8 @@ from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Chain, Concatenation, Layer, has_layers
 from acl_jax.graph.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
 from acl_jax.graph.regions import is_operator
-from acl_jax.graph.survey import RegionRow, SplitRow, Survey
+from acl_jax.graph.report import LayerRow, Report, XlaRow
+from acl_jax.graph.survey import Survey
 from acl_jax.tensor.arguments import entry_point
 
 _FREE = ("reshape", "squeeze", "broadcast_in_dim", *IDENTITIES)
@@ -32,83 +33,6 @@ _REASONS = {
     **dict.fromkeys(REDUCTIONS, "no kernel for this reduction"),
     "transpose": "a change of axis order that could not be cancelled",
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerRow:
-    name: str
-    computes: str
-    shape: tuple[int, ...]
-    kernel: str
-    scope: str
-    note: str
-    error: float | None = None  # of an int8 layer, as in `Calibration.errors`
-    regions: tuple[int, ...] = ()
-
-
-@dataclasses.dataclass(frozen=True)
-class XlaRow:
-    primitive: str
-    reason: str
-    count: int
-    elements: int  # in the largest operand or result of each, summed
-    scope: str  # of the largest
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Report:
-    """Print it. Its tables are `layers` and `left`, and on `opencl`, `regions` and `splits`."""
-
-    layers: tuple[LayerRow, ...]
-    left: tuple[XlaRow, ...]
-    packed_bytes: int
-    repacked_bytes: int
-    regions: tuple[RegionRow, ...] = ()
-    splits: tuple[SplitRow, ...] = ()
-
-    def __repr__(self) -> str:
-        layers = [
-            (
-                r.name,
-                r.computes,
-                "x".join(map(str, r.shape)),
-                r.kernel,
-                ", ".join(map(str, r.regions)),
-                _percent(r.error),
-                r.scope,
-                r.note,
-            )
-            for r in self.layers
-        ]
-        left = [
-            (r.primitive, str(r.count), f"{r.elements:,}", r.scope, r.reason) for r in self.left
-        ]
-        regions = [
-            (
-                str(r.number),
-                str(r.launches),
-                *map(_size, (r.uploaded_bytes, r.downloaded_bytes, r.resident_bytes)),
-            )
-            for r in self.regions
-        ]
-        splits = [(str(r.after), r.primitive, r.scope, r.reason) for r in self.splits]
-        header = "Layer", "Computes", "Result", "Kernel", "Region", "Error", "Scope", "Note"
-        sections = [
-            _table(header, layers) or "Nothing was replaced.",
-            _table(("Region", "Launches", "Uploads", "Downloads", "Resident"), regions),
-            _table(("After region", "Split by", "Scope", "Why"), splits),
-            _table(("Left in XLA", "Count", "Elements", "Largest in", "Why"), left)
-            or "Nothing was left in XLA.",
-        ]
-        if self.packed_bytes and not self.regions:  # their table says what is resident
-            sections.append(f"{_size(self.packed_bytes)} of weights are folded and packed once.")
-        if self.repacked_bytes:
-            sections.append(
-                f"{_size(self.repacked_bytes)} of weights are arguments, and are packed on every "
-                "call.\nFor inference, close over them instead, which also lets every batch norm "
-                "be folded:\n    acl.accelerate(lambda x: model.apply(variables, x))"
-            )
-        return "\n\n".join(filter(None, sections))
 
 
 @entry_point
@@ -225,20 +149,3 @@ def _xla_rows(nodes: Sequence[Node], survey: Survey) -> tuple[XlaRow, ...]:
         for key, found in groups.items()
     ]
     return tuple(sorted(rows, key=lambda row: -row.elements))
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Columns that are empty in every row are left out."""
-    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
-
-
-def _percent(error: float | None) -> str:
-    return "" if error is None else f"{error:.1%}"
-
-
-def _size(count: int) -> str:
-    if count < 100:
-        return f"{count} B"
-    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"

@@ -20,7 +20,8 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
+from acl_jax.core.steps import rebound
 
 Shape = tuple[int, ...]
 
@@ -107,9 +108,7 @@ class Equation(Op):
     def bind(self, inputs: Sequence[Any]) -> list[Any]:
         if not isinstance(self.source, JaxprEqn):
             return [self.source(*inputs, **self.params)]
-        primitive = self.source.primitive
-        results = primitive.bind(*inputs, **primitive.get_bind_params(dict(self.params)))
-        return list(results) if primitive.multiple_results else [results]
+        return rebound(self.source, inputs, self.params)
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
         is_users = isinstance(self.source, JaxprEqn)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.sharding import no_mesh
-from acl_jax.core.steps import is_plain
+from acl_jax.core.steps import is_plain, without_sharding
 from acl_jax.graph.ir import Equation, Recipe, Shape, Value
 from acl_jax.graph.primitives import (
     FOLDABLE,
@@ -113,5 +113,4 @@ def in_numpy(op: Equation, operands: Sequence[np.ndarray], result: Recipe | Valu
 def _in_jax(op: Equation, operands: Sequence[Any], result: Recipe) -> Any:
     if op.kind in IDENTITIES:
         return operands[0]
-    unsharded = {name: None for name in op.params if name.endswith("sharding")}
-    return op.with_params(**unsharded).bind(operands)[result.index]
+    return op.with_params(**without_sharding(op.params)).bind(operands)[result.index]

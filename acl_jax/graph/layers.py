@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
+from acl_jax.core.derivatives import jvp_where_given
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, overlaid
 from acl_jax.graph.ir import Graph, Node, Op, Shape
@@ -23,8 +24,9 @@ from acl_jax.ops.convolution import convolve, weight_gradient
 from acl_jax.ops.normalize import normalize
 from acl_jax.ops.pad import copy_into, pad
 from acl_jax.ops.pool import pool2d
-from acl_jax.ops.resample import Taps, resample
+from acl_jax.ops.resample import resample
 from acl_jax.tensor.arguments import Pair
+from acl_jax.tensor.taps import Taps
 from acl_jax.tensor.view import SubTensor, sub_tensor
 
 
@@ -332,11 +334,9 @@ def _differentiated_as(
     fixed = [None if i in traced else x for i, x in enumerate(inputs)]
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        free = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-        return jax.jvp(
-            lambda *values: plain(overlaid(fixed, traced, overlaid(primals, free, values))),
-            [primals[i] for i in free],
-            [tangents[i] for i in free],
+        given = [None if isinstance(tangent, SymbolicZero) else tangent for tangent in tangents]
+        return jvp_where_given(
+            lambda *arrays: plain(overlaid(fixed, traced, arrays)), primals, given
         )
 
     function = jax.custom_jvp(lambda *arrays: fused(overlaid(fixed, traced, arrays)))

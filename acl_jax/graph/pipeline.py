@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 from acl_jax.core.backend import has_regions
 from acl_jax.core.steps import Request
-from acl_jax.graph.control import Control
-from acl_jax.graph.ir import Graph, Node
+from acl_jax.graph.control import with_bodies
+from acl_jax.graph.ir import Graph
 from acl_jax.graph.layers import Layer
 from acl_jax.graph.passes.chains import chain_depthwise
 from acl_jax.graph.passes.concatenation import concatenate_in_place
@@ -51,17 +51,8 @@ def rewritten(graph: Graph, passes: Sequence[Pass]) -> Graph:
     """Applies the passes to the graph and to every body in it."""
     for rewrite in passes:
         graph = rewrite(graph)
-    return _mapped(graph, functools.partial(rewritten, passes=passes), lambda node: node)
-
-
-def _mapped(graph: Graph, on_body: Pass, on_node: Callable[[Node], Node]) -> Graph:
-    def visit(node: Node) -> Node:
-        if not isinstance(node.op, Control):
-            return on_node(node)
-        bodies = tuple(map(on_body, node.op.bodies))
-        return node.replace(op=dataclasses.replace(node.op, graphs=bodies))
-
-    return dataclasses.replace(graph, nodes=tuple(map(visit, graph.nodes)))
+    nodes = (with_bodies(node, lambda body: rewritten(body, passes)) for node in graph.nodes)
+    return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
 def _named(graph: Graph) -> Graph:
@@ -73,6 +64,7 @@ def _named(graph: Graph) -> Graph:
             names[node] = f"{node.kind}{counts[node.kind]}"
 
     def rename(part: Graph) -> Graph:
-        return _mapped(part, rename, lambda node: node.replace(name=names.get(node, "")))
+        nodes = (with_bodies(n, rename).replace(name=names.get(n, "")) for n in part.nodes)
+        return dataclasses.replace(part, nodes=tuple(nodes))
 
     return rename(graph)

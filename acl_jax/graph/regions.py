@@ -10,10 +10,10 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.core.region import enclosed
 from acl_jax.core.steps import Request
-from acl_jax.graph.control import Control
+from acl_jax.graph.control import with_bodies
 from acl_jax.graph.ir import Graph, Node, Op, Origin, Value
 
 
@@ -45,7 +45,9 @@ def in_regions(graph: Graph, request: Request) -> Graph:
     users, nodes = graph.users(), list[Node]()
     for has_effects, group in itertools.groupby(graph.nodes, lambda node: node.op.has_effects):
         members = dict.fromkeys(group)
-        body = tuple(_with_bodies_enclosed(node, request) for node in members)
+        body = tuple(
+            with_bodies(node, lambda inner: in_regions(inner, request)) for node in members
+        )
         if has_effects or not any(map(is_operator, Graph((), body, ()).walk())):
             nodes += body
             continue
@@ -60,10 +62,3 @@ def in_regions(graph: Graph, request: Request) -> Graph:
 
 def _is_operand(value: Value | None) -> bool:
     return value is not None and (value.held is None or isinstance(value.held, jax.core.Tracer))
-
-
-def _with_bodies_enclosed(node: Node, request: Request) -> Node:
-    if not isinstance(node.op, Control):
-        return node
-    bodies = tuple(in_regions(body, request) for body in node.op.bodies)
-    return node.replace(op=dataclasses.replace(node.op, graphs=bodies))

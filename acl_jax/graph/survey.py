@@ -12,34 +12,17 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from acl_jax.core.backend import Backend, Choice, backends, refusal
+from acl_jax.core.backend import Backend, backends, refusal
+from acl_jax.core.choice import Choice
 from acl_jax.core.lowering import outline
 from acl_jax.core.steps import REGION, Program, Step, Variable, needed, opened
 from acl_jax.graph.ir import Graph, Node
 from acl_jax.graph.layers import Concatenation, has_layers
+from acl_jax.graph.report import RegionRow, SplitRow
 
 # A node's number travels to its equations in the name stack.
 _MARK = re.compile(r"/?acl#(\d+)")
 _LOOPS_AND_BRANCHES = ("scan", "while", "cond", "shard_map")
-
-
-@dataclasses.dataclass(frozen=True)
-class RegionRow:
-    """One call to a device. Transfers are those of each call."""
-
-    number: int
-    launches: int
-    uploaded_bytes: int
-    downloaded_bytes: int
-    resident_bytes: int
-
-
-@dataclasses.dataclass(frozen=True)
-class SplitRow:
-    after: int  # the number of a region
-    primitive: str
-    reason: str
-    scope: str
 
 
 class Survey:

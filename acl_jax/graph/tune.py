@@ -14,7 +14,7 @@ from acl_jax.backends.gpu import settings, tuner
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
 from acl_jax.graph.tracing import Arrays
-from acl_jax.tensor.arguments import entry_point, one_of
+from acl_jax.tensor.arguments import entry_point, flag, one_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ def tune(
     driver. JAX's in-memory caches are cleared, so that jitted functions pick them up.
     """
     require_callable(fn)
-    mode = one_of("mode", mode, tuple(tuner.MODES))
+    mode, progress = one_of("mode", mode, tuple(tuner.MODES)), flag("progress", progress)
     calls = _planned_calls(fn, Arrays((args, kwargs)))
     if not calls:
         raise ValidationError(

@@ -100,3 +100,10 @@ def parse_activation(activation: Any) -> Activation | None:
 
 def activated(x: jax.Array, activation: Activation | None) -> jax.Array:
     return x if activation is None else activation(x)
+
+
+def unless_clamped(change: jax.Array, result: Any, clamp: Activation | None) -> jax.Array:
+    """`change`, but zero where `result` lies at a bound. A clamp's slope needs nothing else."""
+    if clamp is None or clamp.bounds is None:
+        return change
+    return jnp.where((result > clamp.bounds[0]) & (result < clamp.bounds[1]), change, 0)

@@ -11,8 +11,9 @@ import numpy as np
 
 from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
+from acl_jax.ops.operands import require_real
 from acl_jax.ops.quantize import dequantize_values, quantize
-from acl_jax.tensor.arguments import entry_point, is_sequence, is_traced, pair, real
+from acl_jax.tensor.arguments import entry_point, flag, is_sequence, is_traced, pair, real
 from acl_jax.tensor.limits import require_addressable
 from acl_jax.tensor.quantization import QuantizationInfo, require_quantization
 from acl_jax.tensor.view import Parts, Tensor, unpack
@@ -52,7 +53,8 @@ def box_transform(
             f"weights must be four numbers, for (dx, dy, dw, dh); got {weights!r}"
         )
     divisors = np.array([real("weights", weight, positive=True) for weight in weights], np.float32)
-    scale = real("scale", scale, positive=True)
+    scale, apply_scale = real("scale", scale, positive=True), flag("apply_scale", apply_scale)
+    correct_coords = flag("correct_coords", correct_coords)
 
     moves = moves.reshape(*moves.shape[:-1], moves.shape[-1] // 4, 4) / divisors
     near, far = jnp.split(corners[..., None, :] / scale, 2, axis=-1)
@@ -93,8 +95,7 @@ def real_values(name: str, parts: Parts) -> jax.Array:
     """The values as floats of at least 32 bits, since a box's area overflows float16."""
     if parts.quantization is not None:
         return dequantize_values(parts.dense(), parts.quantization)
-    if not any(jnp.issubdtype(parts.dtype, kind) for kind in (jnp.floating, jnp.integer)):
-        raise ValidationError(f"{name} must be floats or integers, got {parts.dtype}")
+    require_real(name, parts.dtype)
     return parts.dense().astype(jnp.float64 if parts.dtype == jnp.float64 else jnp.float32)
 
 

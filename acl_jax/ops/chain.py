@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
+from acl_jax.core.derivatives import jvp_where_given
 from acl_jax.core.geometry import Geometry
-from acl_jax.core.invocation import overlaid
 from acl_jax.core.operator import Operator
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.convolution import convolve
@@ -44,14 +45,8 @@ def _shape(*operands: Any, links: Links) -> Any:
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, links: Links) -> Any:
-    free = [index for index, tangent in enumerate(tangents) if tangent is not None]
-
-    def function(*values: Any) -> Any:
-        return _one_by_one(
-            *overlaid(operands, free, values), links=links, backend=backend.lenient()
-        )
-
-    return jax.jvp(function, [operands[i] for i in free], [tangents[i] for i in free])
+    function = functools.partial(_one_by_one, links=links, backend=backend.lenient())
+    return jvp_where_given(function, operands, tangents)
 
 
 _chain = Operator("conv2d_chain", _shape, _one_by_one, Batch("*,*,,,,,,->*"), jvp=_jvp)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -13,17 +12,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Invocation, Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops import compaction
-from acl_jax.ops.activation import Activation, activated, parse_activation
+from acl_jax.ops.activation import Activation, activated, parse_activation, unless_clamped
 from acl_jax.ops.operands import accumulator, destination, floats, written
 from acl_jax.ops.sliding import output_size
 from acl_jax.ops.weights import Prepared, parse_weights, with_dtype
-from acl_jax.tensor.arguments import Pair
+from acl_jax.tensor.arguments import Pair, environment_flag, flag
 from acl_jax.tensor.view import Parts
 
 # What kernels apply before they store. The other activations follow as an operation of XLA's.
@@ -34,12 +33,9 @@ FUSED_ACTIVATIONS = (
 
 
 def allows_winograd(keyword: bool | None) -> bool:
-    if keyword is not None:
-        return bool(keyword)
-    setting = os.environ.get("ACL_JAX_WINOGRAD", "").strip() or "1"
-    if setting not in ("0", "1"):
-        raise ValidationError(f"ACL_JAX_WINOGRAD must be 0 or 1, got {setting!r}")
-    return setting == "1"
+    if keyword is None:
+        return environment_flag("ACL_JAX_WINOGRAD", True)
+    return flag("winograd", keyword)
 
 
 def convolve(
@@ -67,10 +63,8 @@ def convolve(
     shape = convolution_shape(source, weights, biases, None, geometry=geometry).shape
     if addend is not None:
         addend = broadcast_residual(addend, shape)
-    multiplier = shape[-1] // geometry.groups
-    if weights.shape[2] == 1 and geometry.groups > 1 and 1 < multiplier < 16:
-        source = Parts(jnp.repeat(source.dense(), multiplier, -1))  # too few outputs for a vector
-        geometry, packed, packing = geometry._replace(groups=shape[-1]), None, None
+    if depthwise := as_depthwise(source, weights, geometry):
+        (source, geometry), packed, packing = depthwise, None, None
 
     function = parse_activation(activation)
     is_fused = function is None or function.name in FUSED_ACTIVATIONS
@@ -118,6 +112,14 @@ def _linear(geometry: Geometry, winograd: bool) -> dict[str, Any]:
     return {"geometry": geometry, "activation": None, "winograd": winograd, "packing": None}
 
 
+def as_depthwise(x: Parts, w: Any, geometry: Geometry) -> tuple[Parts, Geometry] | None:
+    """With each channel repeated for its filters, if those are too few to fill a vector."""
+    multiplier = w.shape[3] // geometry.groups
+    if w.shape[2] != 1 or geometry.groups == 1 or not 1 < multiplier < 16:
+        return None
+    return Parts(jnp.repeat(x.dense(), multiplier, -1)), geometry._replace(groups=w.shape[3])
+
+
 def broadcast_residual(residual: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     try:
         return residual if residual.shape == shape else jnp.broadcast_to(residual, shape)
@@ -146,14 +148,7 @@ def convolution_shape(
         raise ValidationError(
             f"bias must have shape ({filters},), one per filter; got {bias.shape}"
         )
-    size = output_size(
-        geometry.spread((height, width)),
-        (window[0], window[1]),
-        geometry.stride,
-        geometry.padding,
-        geometry.dilation,
-    )
-    shape = (*batch, *size, filters)
+    shape = (*batch, *output_size((height, width), window, geometry), filters)
     if residual is not None and residual.shape != shape:
         raise ValidationError(
             f"residual must have the result's shape: channels last, {shape}; got {residual.shape}"
@@ -219,7 +214,7 @@ def _jvp(
     if dbias is not None:
         change += jnp.expand_dims(dbias, range(result.ndim - 1))
     if bounds:
-        return result, jnp.where((result > bounds[0]) & (result < bounds[1]), change, 0)
+        return result, unless_clamped(change, result, activation)
     return jax.jvp(activation, (result,), (change,)) if activation else (result, change)
 
 

@@ -16,7 +16,7 @@ from acl_jax.ops.operands import accumulator, floats
 from acl_jax.ops.quantize import output_quantization, quantize_values
 from acl_jax.ops.quantized_activation import looked_up
 from acl_jax.ops.requantize import rounded_product
-from acl_jax.tensor.arguments import entry_point, integer, real
+from acl_jax.tensor.arguments import entry_point, flag, integer, real
 from acl_jax.tensor.layout import channel_axis, parse_layout
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted, parameters
 from acl_jax.tensor.view import Parts, Tensor, unpack
@@ -93,7 +93,8 @@ def softmax(
     if not -values.ndim <= integer("axis", axis) < values.ndim:
         raise ValidationError(f"axis {axis} is outside x, whose shape is {values.shape}")
     scaled = real("beta", beta) * values.astype(accumulator(values.dtype))
-    result = (jax.nn.log_softmax if log else jax.nn.softmax)(scaled, axis).astype(values.dtype)
+    function = jax.nn.log_softmax if flag("log", log) else jax.nn.softmax
+    result = function(scaled, axis).astype(values.dtype)
     return _quantized(result, _target(source, out_quantization, source.shape))
 
 

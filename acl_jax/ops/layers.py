@@ -2,39 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from acl_jax.core.backend import choose, select
-from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
-from acl_jax.core.invocation import Constant, materialized
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.convolution import allows_winograd, convolve
+from acl_jax.ops.hwio import as_hwio, is_quantized
 from acl_jax.ops.operands import delivered, destination, floats, written
 from acl_jax.ops.quantize import output_quantization
 from acl_jax.ops.quantized_convolution import convolve_quantized, per_tensor
 from acl_jax.ops.relayout import relayout
 from acl_jax.ops.sliding import parse_padding, require_short_steps, span
-from acl_jax.ops.weights import (
-    Prepared,
-    Weights,
-    parse_quantized_weights,
-    parse_weights,
-    rearranged,
-    require_rank,
-)
 from acl_jax.tensor.arguments import entry_point, integer, one_of, pair, sides
 from acl_jax.tensor.layout import hwc, parse_layout, require_image
 from acl_jax.tensor.limits import MOST_PARTS
-from acl_jax.tensor.quantization import QTensor, QuantizationInfo
+from acl_jax.tensor.quantization import QuantizationInfo
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 
 
@@ -70,7 +56,7 @@ def conv2d(
     the result is computed in float32 and rounded once.
     """
     source, layout = _image(x, layout)
-    weights, hwio = _as_hwio("conv2d", w, groups)
+    weights, hwio = as_hwio("conv2d", w, groups)
     geometry = _sliding(source, layout, hwio, stride, padding, dilation, groups)
     options = {
         "geometry": geometry,
@@ -103,7 +89,7 @@ def depthwise_conv2d(
     `conv2d`.
     """
     source, layout = _image(x, layout)
-    weights, hwio = _as_hwio("depthwise_conv2d", w, 1)
+    weights, hwio = as_hwio("depthwise_conv2d", w, 1)
     channels = hwc(source.shape, layout)[2]
     if channels == 0 or hwio.shape[3] % channels:
         raise ValidationError(
@@ -139,7 +125,7 @@ def conv2d_transpose(
     are as in `conv2d`.
     """
     source, layout = _image(x, layout)
-    weights, hwio = _as_hwio("conv2d_transpose", w, groups)
+    weights, hwio = as_hwio("conv2d_transpose", w, groups)
     steps, gaps = pair("stride", stride), pair("dilation", dilation)
     extra = pair("output_padding", output_padding, 0)
     spans = [span(k, gap) for k, gap in zip(hwio.shape[:2], gaps, strict=True)]
@@ -190,7 +176,7 @@ def fully_connected(
     `QTensor`s are as in `conv2d`.
     """
     values = _input(x)
-    weights, hwio = _as_hwio("fully_connected", w, 1)
+    weights, hwio = as_hwio("fully_connected", w, 1)
     if values.shape[-1:] != hwio.shape[2:3]:
         raise ValidationError(
             f"w takes {hwio.shape[2]} inputs, but x has shape {values.shape}; "
@@ -200,43 +186,6 @@ def fully_connected(
     options = {"geometry": Geometry(), "activation": activation, "backend": backend}
     result = _convolve(pixels, weights, bias, None, out_quantization, None, **options)
     return jax.tree.map(lambda array: array.squeeze((-3, -2)), result)
-
-
-@entry_point
-def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
-    """Packs weights that will be passed as arguments. `op` accepts the result as its `w`.
-
-    `options` are the keywords that `op` will be called with. The result is an opaque pytree, for
-    inference in this process; store and train the plain weights.
-    """
-    if op not in (conv2d, depthwise_conv2d, conv2d_transpose, fully_connected):
-        raise ValidationError(
-            f"op must be one of acl's convolutions or fully_connected, got {op!r}"
-        )
-    if unknown := set(options) - set(inspect.signature(op).parameters):
-        raise ValidationError(f"{op.__name__} has no option {', '.join(sorted(unknown))}")
-    groups = integer("groups", options.get("groups", 1), 1)
-    _, hwio = _as_hwio(op.__name__, w, groups)
-    stored = hwio.values if isinstance(hwio, QTensor) else hwio
-    prepared = Prepared(jax.tree.map(materialized, hwio), None, op.__name__, groups, None)
-    if not isinstance(stored, Constant) or op is depthwise_conv2d or hwio.shape[3] % groups:
-        return prepared
-
-    stride, dilation = (pair(name, options.get(name, 1)) for name in ("stride", "dilation"))
-    steps = "input_dilation" if op is conv2d_transpose else "stride"
-    geometry = Geometry(dilation=dilation, groups=groups)._replace(**{steps: stride})  # type: ignore[arg-type]
-    value = np.asarray(stored.load())
-    weights = dataclasses.replace(Operand.of(value), value=value)
-    settings = {"geometry": geometry, "winograd": allows_winograd(options.get("winograd"))}
-    call = Call("conv2d", (weights, weights), (), settings, "")
-    if isinstance(hwio, QTensor):
-        settings = {"geometry": geometry, "zero_points": (0, hwio.quantization.zero_point)}
-        call = dataclasses.replace(call, name="quantized_conv2d", options=settings)
-    selection = select(choose(options.get("backend")), call, jax.default_backend())
-    found = selection and selection.kernel.pack(dataclasses.replace(call, device=selection.device))
-    if not found:
-        return prepared
-    return dataclasses.replace(prepared, packing=found[0], packed=jnp.asarray(found[1]))
 
 
 def _input(x: Any) -> Parts:
@@ -253,48 +202,6 @@ def _image(x: Any, layout: str) -> tuple[Parts, str]:
     return source, layout
 
 
-def _as_hwio(operator: str, w: Any, groups: int) -> tuple[Any, Weights | QTensor]:
-    """The weights as `convolve` takes them, and as an HWIO array."""
-    groups = integer("groups", groups, 1)
-    if isinstance(w, Prepared):
-        if (w.operator, w.groups) != (operator, groups):
-            raise ValidationError(
-                f"w was prepared for {w.operator} with groups={w.groups}; "
-                f"prepare it with op=acl.{operator} and this call's options"
-            )
-        return w, w.weights
-    weights = parse_quantized_weights("w", w) if _is_quantized(w) else parse_weights("w", w)
-    if operator == "conv2d":
-        require_rank(weights, "kh, kw, C / groups, filters")
-    elif operator == "fully_connected":
-        require_rank(weights, "inputs, outputs")
-        weights = rearranged(weights, lambda w: w[None, None])
-    elif operator == "depthwise_conv2d":
-        require_rank(weights, "kh, kw, filters", "kh, kw, 1, filters")
-        if weights.ndim == 4 and weights.shape[2] != 1:
-            raise ValidationError(
-                f"w must be [kh, kw, 1, C * multiplier], got {weights.shape}; "
-                "reshape TensorFlow's [kh, kw, C, multiplier] to that"
-            )
-        weights = rearranged(weights, lambda w: w.reshape(*w.shape[:2], 1, w.shape[-1]))
-    else:
-        require_rank(weights, "kh, kw, C, filters / groups")
-        if weights.shape[2] % groups:
-            raise ValidationError(
-                f"w takes {weights.shape[2]} channels, which groups={groups} does not divide"
-            )
-        weights = rearranged(weights, lambda w: _flipped_and_regrouped(w, groups))
-    return weights, weights
-
-
-def _flipped_and_regrouped(w: Any, groups: int) -> Any:
-    height, width, channels, filters = w.shape
-    split = w[::-1, ::-1].reshape(height, width, groups, channels // groups, filters)
-    return split.transpose(0, 1, 3, 2, 4).reshape(
-        height, width, channels // groups, groups * filters
-    )
-
-
 def _sliding(
     x: Parts, layout: str, w: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Geometry:
@@ -306,17 +213,13 @@ def _sliding(
     return Geometry(steps, margins, gaps, (1, 1), integer("groups", groups))
 
 
-def _is_quantized(w: Any) -> bool:
-    return getattr(w.weights if isinstance(w, Prepared) else w, "quantization", None) is not None
-
-
 def _convolve(
     x: Parts, w: Any, bias: Any, residual: Any, quantization: Any, out: Any, **options: Any
 ) -> Tensor:
-    if x.quantization is None and not _is_quantized(w):
+    if x.quantization is None and not is_quantized(w):
         output_quantization(x, quantization)
         return convolve(x, w, bias, residual, out=out, **options)
-    options.pop("winograd", None)  # on integers it is exact
+    allows_winograd(options.pop("winograd", None))  # only checked: on integers it is exact
     return convolve_quantized(
         x, w, bias, residual, out_quantization=quantization, out=out, **options
     )

@@ -6,6 +6,7 @@ operator keeps only its input and its result, and takes both sums in one pass.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,11 @@ import jax
 import jax.numpy as jnp
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
+from acl_jax.core.derivatives import jvp_where_given
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
-from acl_jax.ops.activation import Activation, activated
+from acl_jax.ops.activation import Activation, activated, unless_clamped
 
 
 def normalize(
@@ -51,18 +53,12 @@ def _definition(
     return activated(total if residual is None else total + residual, clamp)
 
 
-def _unless_clamped(change: jax.Array, result: Any, clamp: Activation | None) -> jax.Array:
-    if clamp is None or clamp.bounds is None:
-        return change
-    return jnp.where((result > clamp.bounds[0]) & (result < clamp.bounds[1]), change, 0)
-
-
 def _tangent_definition(
     x: jax.Array, centre: Any, result: Any, changes: jax.Array, *, clamp: Activation | None
 ) -> jax.Array:
     """How the result changes with `changes`, whose two rows are the scale's and the shift's."""
     change = (x - _over(x, centre)) * _over(x, changes[0]) + _over(x, changes[1])
-    return _unless_clamped(change, result, clamp)
+    return unless_clamped(change, result, clamp)
 
 
 def _jvp(
@@ -71,8 +67,8 @@ def _jvp(
     (x, centre, scale, *_), (dx, *vectors, dresidual) = operands, tangents
     result = _normalize.bind(*operands, backend=backend, clamp=clamp)
     # XLA merges these terms' transposes into the loop that adds the statistics' gradient.
-    terms = [] if dx is None else [_unless_clamped(dx * _over(x, scale), result, clamp)]
-    terms += [] if dresidual is None else [_unless_clamped(dresidual, result, clamp)]
+    terms = [] if dx is None else [unless_clamped(dx * _over(x, scale), result, clamp)]
+    terms += [] if dresidual is None else [unless_clamped(dresidual, result, clamp)]
     if any(change is not None for change in vectors):
         dcentre, dscale, dshift = (jnp.zeros_like(scale) if d is None else d for d in vectors)
         changes = jnp.stack([dscale, dshift - scale * dcentre])
@@ -84,7 +80,7 @@ def _jvp(
 def _adjoint_definition(
     x: jax.Array, centre: Any, result: Any, cotangent: jax.Array, *, clamp: Activation | None
 ) -> jax.Array:
-    change, pixels = _unless_clamped(cotangent, result, clamp), tuple(range(x.ndim - 1))
+    change, pixels = unless_clamped(cotangent, result, clamp), tuple(range(x.ndim - 1))
     return jnp.stack([(change * (x - _over(x, centre))).sum(pixels), change.sum(pixels)])
 
 
@@ -96,12 +92,7 @@ class _Linearized(Operator):
         self.linear = {3: name}
 
     def _in_lax(self, operands: Any, tangents: Any, backend: Choice, **options: Any) -> Any:
-        free = {slot: operands[slot] for slot, t in enumerate(tangents) if t is not None}
-
-        def function(given: dict[int, Any]) -> Any:
-            return self.definition(*(given.get(i, x) for i, x in enumerate(operands)), **options)
-
-        return jax.jvp(function, [free], [{slot: tangents[slot] for slot in free}])
+        return jvp_where_given(functools.partial(self.definition, **options), operands, tangents)
 
     def transposed(self, slot: int, operands: Any, cotangent: Any) -> tuple[Operator, list[Any]]:
         return _adjoint if self is _tangent else _tangent, [*operands[:3], cotangent]

@@ -44,14 +44,9 @@ def written(values: jax.Array, out: Parts | None) -> jax.Array:
     return out.window.write(out.array, values) if out.window else values
 
 
-def require_real(dtype: np.dtype) -> None:
+def require_real(name: str, dtype: np.dtype) -> None:
     if not any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer)):
-        raise ValidationError(f"x must be floats or integers, got {dtype}")
-
-
-def summed_in(dtype: np.dtype) -> np.dtype:
-    """The floating-point type in which values of `dtype` are added up."""
-    return dtype if dtype == np.float64 else np.dtype(np.float32)
+        raise ValidationError(f"{name} must be floats or integers, got {dtype}")
 
 
 def require_scales_on_channels(x: Parts, layout: str) -> None:

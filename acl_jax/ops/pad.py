@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice, choose
+from acl_jax.core.backend import choose
+from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError

@@ -12,21 +12,22 @@ import numpy as np
 from jax import lax
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
+from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops import compaction
 from acl_jax.ops.integer_mean import Mean, exact_mean
 from acl_jax.ops.operands import (
+    accumulator,
     delivered,
     destination,
     require_real,
     require_scales_on_channels,
-    summed_in,
     written,
 )
-from acl_jax.ops.quantize import output_quantization, requantized, rescaled
+from acl_jax.ops.quantize import image_quantization, requantized, rescaled
 from acl_jax.ops.resample import saturated
 from acl_jax.ops.sliding import output_size, parse_padding, require_short_steps
 from acl_jax.tensor.arguments import entry_point, flag, one_of, pair
@@ -39,9 +40,9 @@ from acl_jax.tensor.layout import (
     spatial_axes,
 )
 from acl_jax.tensor.limits import LONGEST_TABLE, require_addressable, require_at_most
-from acl_jax.tensor.quantization import QuantizationInfo, fitted, parameters
+from acl_jax.tensor.quantization import QuantizationInfo, parameters
 from acl_jax.tensor.sweep import Sweep
-from acl_jax.tensor.view import Parts, Tensor, unpack
+from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 
 
 @entry_point
@@ -55,7 +56,7 @@ def pool2d(
     ceil_mode: bool = False,
     exclude_padding: bool = False,
     layout: str = "NHWC",
-    out: Any = None,
+    out: SubTensor | None = None,
     out_quantization: QuantizationInfo | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -71,7 +72,7 @@ def pool2d(
     """
     source, layout = unpack("x", x), parse_layout(layout)
     require_image(source.shape, layout)
-    require_real(source.dtype)
+    require_real("x", source.dtype)
     require_scales_on_channels(source, layout)
     kind = one_of("kind", kind, ("max", "avg", "l2"), {"average": "avg", "mean": "avg"})
     size = hwc(source.shape, layout)[:2]
@@ -88,9 +89,7 @@ def pool2d(
     }
     result = _shape(Struct(source.shape, source.dtype), rows=rows, columns=columns, layout=layout)
     require_addressable(result.shape, result.dtype)  # before any table of divisors is built
-    target = output_quantization(source, out_quantization)
-    target = target and fitted(target, source.shape)
-    require_scales_on_channels(Parts(source.array, None, target), layout)
+    target = image_quantization(source, out_quantization, layout)
     into = destination(out, target)
 
     if kind == "max" and (target is None or target == source.quantization):
@@ -104,7 +103,7 @@ def pool2d(
     elif kind == "avg":
         values = _avg_pool.bind(source, out=into, exclude_padding=exclude_padding, **options)
     else:
-        squares = jnp.square(source.dense().astype(summed_in(source.dtype)))
+        squares = jnp.square(source.dense().astype(accumulator(source.dtype)))
         mean = _avg_pool.bind(squares, exclude_padding=exclude_padding, **options)
         root = jnp.sqrt(jnp.where(mean == 0, 1, mean))  # the slope at zero is taken to be zero
         values = written(jnp.where(mean == 0, 0, root).astype(source.dtype), into)
@@ -124,7 +123,7 @@ def _sweeps(
         (before, after + (_overhang(n, k, step, before, after) if ceil_mode else 0))
         for n, k, step, (before, after) in zip(size, window, stride, padding, strict=True)
     )
-    counts = output_size(size, window, stride, (rows, columns))
+    counts = output_size(size, window, Geometry(stride, (rows, columns)))
     return [Sweep(size[i], counts[i], window[i], stride[i], *padding[i]) for i in range(2)]
 
 
@@ -146,9 +145,8 @@ def _integer_mean(
     sweeps = _counted(options["rows"]), _counted(options["columns"])
 
     def per_pixel(rows: np.ndarray, columns: np.ndarray) -> jax.Array:
-        uniform = [
-            counts[:1] if np.ptp(counts) == 0 else counts for counts in (rows, columns)
-        ]  # a single divisor lets XLA divide once
+        # A single divisor lets XLA divide once.
+        uniform = [counts[:1] if np.ptp(counts) == 0 else counts for counts in (rows, columns)]
         return over_pixels((jnp.asarray(n, jnp.int32) for n in uniform), options["layout"])
 
     divisors = [sweep.divisors(exclude_padding) for sweep in sweeps]
@@ -208,7 +206,7 @@ def _maxima(x: jax.Array, **options: Any) -> jax.Array:
 
 def _at_maxima(x: jax.Array, values: jax.Array, **options: Any) -> jax.Array:
     """`values`, which is shaped like `x`, at the first maximum of `x` in each window."""
-    wide = summed_in(x.dtype)
+    wide = accumulator(x.dtype)
     # JAX's own rule lets a later pixel beat a NaN, and padding beat minus infinity.
     keys = jnp.where(x != x, jnp.inf, jnp.maximum(x.astype(wide), jnp.finfo(wide).min))
     rows, columns = options["rows"], options["columns"]
@@ -239,7 +237,7 @@ def _max_jvp(
 
 
 def _means(x: jax.Array, *, exclude_padding: bool, **options: Any) -> jax.Array:
-    sums = _reduced(x.astype(summed_in(x.dtype)), 0, lax.add, **options)
+    sums = _reduced(x.astype(accumulator(x.dtype)), 0, lax.add, **options)
     divisors = (_counted(options[axis]).divisors(exclude_padding) for axis in ("rows", "columns"))
     counts = over_pixels((jnp.asarray(n, sums.dtype) for n in divisors), options["layout"])
     return (sums / counts).astype(x.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 
 from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
+from acl_jax.ops.operands import require_scales_on_channels
 from acl_jax.tensor.arguments import data_type, entry_point
 from acl_jax.tensor.quantization import (
     QTensor,
@@ -84,3 +85,11 @@ def output_quantization(x: Parts, requested: Any) -> QuantizationInfo | None:
     if x.quantization is None:
         raise ValidationError("out_quantization is for a QTensor, but x is a plain array")
     return require_quantization("out_quantization", requested)
+
+
+def image_quantization(x: Parts, requested: Any, layout: str) -> QuantizationInfo | None:
+    """`output_quantization` for a result that has the channels of `x`, but other pixels."""
+    target = output_quantization(x, requested)
+    target = target and fitted(target, x.shape)
+    require_scales_on_channels(Parts(x.array, None, target), layout)
+    return target

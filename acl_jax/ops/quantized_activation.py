@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.ops.activation import Activation, activated

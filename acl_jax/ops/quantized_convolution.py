@@ -11,14 +11,14 @@ import numpy as np
 from jax import lax
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops import compaction
 from acl_jax.ops.activation import Activation, activated, parse_activation
-from acl_jax.ops.convolution import broadcast_residual, convolution_shape
+from acl_jax.ops.convolution import as_depthwise, broadcast_residual, convolution_shape
 from acl_jax.ops.operands import delivered, destination, floats, int32s, written
 from acl_jax.ops.quantize import quantize_values
 from acl_jax.ops.quantized_activation import looked_up
@@ -132,10 +132,8 @@ def sum_products(
 ) -> jax.Array:
     """The primitive, on stored integers. The zero points are those of `x` and of `w`."""
     _require_room_in_int32(x.dtype, w, *zero_points)
-    multiplier = w.shape[3] // geometry.groups
-    if w.shape[2] == 1 and geometry.groups > 1 and 1 < multiplier < 16:
-        x = Parts(jnp.repeat(x.dense(), multiplier, -1))  # too few outputs for a vector
-        geometry, packed, packing = geometry._replace(groups=w.shape[3]), None, None
+    if depthwise := as_depthwise(x, w, geometry):
+        (x, geometry), packed, packing = depthwise, None, None
     result: jax.Array = _convolution.bind(
         x,
         w,

@@ -9,16 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
-from acl_jax.ops.operands import delivered, destination, require_real, summed_in
+from acl_jax.ops.operands import accumulator, delivered, destination, require_real
 from acl_jax.tensor.layout import hwc, in_layout, require_image, spatial_axes
 from acl_jax.tensor.taps import FRACTION_BITS, Taps
 from acl_jax.tensor.view import Tensor, unpack
-
-__all__ = ["SUM_BITS", "Taps", "fixed_point_sums", "resample", "rounded_sums", "saturated"]
 
 SUM_BITS = 2 * FRACTION_BITS
 _UNROLLED_TAPS = 8
@@ -74,7 +72,7 @@ def _shape(x: Any, *, rows: Taps, columns: Taps, layout: str) -> Struct:
             f"the filters are for {rows.inputs}x{columns.inputs} images, but x is {height}x{width}"
         )
     if not (rows.only_picks and columns.only_picks):
-        require_real(x.dtype)
+        require_real("x", x.dtype)
     image = in_layout(rows.outputs, columns.outputs, channels, layout)
     return Struct((*x.shape[:-3], *image), x.dtype)
 
@@ -103,7 +101,7 @@ def _along(x: jax.Array, taps: Taps, axis: int) -> jax.Array:
 def _filtered(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
     """In int32 and fixed point for 8-bit integers, and otherwise in floats."""
     is_fixed_point = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 1
-    x = x.astype(jnp.int32 if is_fixed_point else summed_in(x.dtype))
+    x = x.astype(jnp.int32 if is_fixed_point else accumulator(x.dtype))
     if 0 in (rows.inputs, columns.inputs):
         return jnp.zeros(_shape(x, rows=rows, columns=columns, layout=layout).shape, x.dtype)
     vertical, horizontal = spatial_axes(layout)

@@ -13,14 +13,14 @@ import numpy as np
 from acl_jax.errors import ValidationError
 from acl_jax.ops.fill import constants, stored_constant
 from acl_jax.ops.operands import (
+    accumulator,
     delivered,
     destination,
     require_real,
     require_scales_on_channels,
-    summed_in,
     written,
 )
-from acl_jax.ops.quantize import output_quantization, requantized, rescaled
+from acl_jax.ops.quantize import image_quantization, requantized, rescaled
 from acl_jax.ops.resample import SUM_BITS, fixed_point_sums, resample, rounded_sums, saturated
 from acl_jax.tensor.arguments import entry_point, flag, one_of, pair
 from acl_jax.tensor.layout import hwc, over_pixels, parse_layout, require_image
@@ -31,9 +31,9 @@ from acl_jax.tensor.limits import (
     require_addressable,
     require_at_most,
 )
-from acl_jax.tensor.quantization import QuantizationInfo, fitted, parameters
+from acl_jax.tensor.quantization import QuantizationInfo, parameters
 from acl_jax.tensor.taps import Taps
-from acl_jax.tensor.view import Parts, Tensor, unpack
+from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 
 _METHODS = ("nearest", "bilinear", "bicubic", "area")
 _METHOD_ALIASES = {"nearest_neighbor": "nearest", "linear": "bilinear", "cubic": "bicubic"}
@@ -51,7 +51,7 @@ def resize(
     antialias: bool = False,
     constant_values: Any = None,
     layout: str = "NHWC",
-    out: Any = None,
+    out: SubTensor | None = None,
     out_quantization: QuantizationInfo | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -77,7 +77,7 @@ def resize(
     antialias, size = flag("antialias", antialias), pair("size", size)
     _require_consistent(method, coordinates, antialias)
     if method != "nearest":
-        require_real(source.dtype)
+        require_real("x", source.dtype)
     constant = None if constant_values is None else _constant(constant_values, source)
     if method in ("nearest", "area"):
         constant = None  # they never look outside the image
@@ -87,9 +87,7 @@ def resize(
         _filter(_side(inputs), outputs, method, coordinates, antialias, constant is None)
         for inputs, outputs in zip(hwc(source.shape, layout), size, strict=False)
     )
-    target = output_quantization(source, out_quantization)
-    target = target and fitted(target, source.shape)
-    require_scales_on_channels(Parts(source.array, None, target), layout)
+    target = image_quantization(source, out_quantization, layout)
     if constant is None and target == source.quantization:
         return resample(source, rows, columns, layout=layout, backend=backend, out=out)
 
@@ -140,7 +138,7 @@ def _rounded_once(
     if is_fixed_point:
         sums, one = fixed_point_sums(x, rows, columns, layout=layout, backend=backend), 2**SUM_BITS
     else:
-        wide = x if x.dtype == summed_in(x.dtype) else x.dense().astype(summed_in(x.dtype))
+        wide = x if x.dtype == accumulator(x.dtype) else x.dense().astype(accumulator(x.dtype))
         sums = unpack("x", resample(wide, rows, columns, layout=layout, backend=backend)).array
         one = 1
     if constant is not None:

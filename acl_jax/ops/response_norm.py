@@ -11,11 +11,11 @@ import numpy as np
 from jax import lax
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
-from acl_jax.ops.operands import summed_in
+from acl_jax.ops.operands import accumulator
 from acl_jax.ops.quantize import dequantize_values, output_quantization, quantize_values
 from acl_jax.tensor.arguments import entry_point, flag, integer, one_of, real
 from acl_jax.tensor.layout import in_layout, parse_layout, require_image
@@ -95,7 +95,7 @@ def _inverse_power(base: jax.Array, beta: float) -> jax.Array:
 def _definition(
     x: jax.Array, *, radii: tuple[int, ...], alpha: float, beta: float, kappa: float
 ) -> jax.Array:
-    wide = x.astype(summed_in(x.dtype))
+    wide = x.astype(accumulator(x.dtype))
     energy = kappa + alpha * _window_sums(wide * wide, radii=radii)
     return (wide * _inverse_power(energy, beta)).astype(x.dtype)
 
@@ -107,7 +107,7 @@ def _jvp(
         return _sums.bind(values, backend=backend.lenient(), radii=options["radii"])
 
     result = _normalize.bind(*operands, backend=backend, **options)
-    x, change = (array.astype(summed_in(result.dtype)) for array in (*operands, *tangents))
+    x, change = (array.astype(accumulator(result.dtype)) for array in (*operands, *tangents))
     alpha, beta = options["alpha"], options["beta"]
     energy = options["kappa"] + alpha * sums(x * x)
     through_energy = (2 * alpha * beta * x / energy) * sums(x * change)

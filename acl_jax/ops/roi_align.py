@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
@@ -23,12 +23,12 @@ from acl_jax.ops.operands import require_scales_on_channels
 from acl_jax.ops.quantize import output_quantization
 from acl_jax.ops.roi_sampling import bin_means, fraction_bits
 from acl_jax.ops.rois import parse_output_size, parse_rois
-from acl_jax.tensor.arguments import Pair, entry_point, integer, is_sequence, real
+from acl_jax.tensor.arguments import Pair, entry_point, flag, integer, is_sequence, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
+from acl_jax.tensor.limits import MOST_LEVELS
 from acl_jax.tensor.quantization import QuantizationInfo, fitted
 from acl_jax.tensor.view import Parts, Tensor, unpack, with_quantization
 
-MAX_LEVELS = 8  # the kernels hold the same limit
 MAX_SAMPLES = 2**30
 
 # A quantized level's zero point, and what turns its fixed-point means into steps of the result.
@@ -89,9 +89,9 @@ def multiscale_roi_align(
     coarsest level up to that one, or else the finest. `QTensor` levels may differ in scale and
     zero point; the result has `out_quantization`, or else the first level's.
     """
-    if not isinstance(levels, (list, tuple)) or not 1 <= len(levels) <= MAX_LEVELS:
+    if not isinstance(levels, (list, tuple)) or not 1 <= len(levels) <= MOST_LEVELS:
         got = len(levels) if isinstance(levels, (list, tuple)) else type(levels).__name__
-        raise ValidationError(f"levels must be a list of 1 to {MAX_LEVELS} images, got {got}")
+        raise ValidationError(f"levels must be a list of 1 to {MOST_LEVELS} images, got {got}")
     if not is_sequence(spatial_scales) or len(spatial_scales) != len(levels):
         raise ValidationError(
             f"spatial_scales must have one scale for each of the {len(levels)} levels, "
@@ -136,8 +136,6 @@ def _parse(
     samples = max(integer("sampling_ratio", sampling_ratio, -1), 0)
     if samples > MAX_SAMPLES:
         raise ValidationError(f"sampling_ratio must be at most {MAX_SAMPLES}, got {samples}")
-    if not isinstance(aligned, (bool, np.bool_)):
-        raise ValidationError(f"aligned must be True or False, got {aligned!r}")
     _require_alike(levels, layout)
     target, rescaling = output_quantization(levels[0], out_quantization), None
     if target is not None:
@@ -152,7 +150,7 @@ def _parse(
     options = {
         "size": size,
         "samples": samples,
-        "aligned": bool(aligned),
+        "aligned": flag("aligned", aligned),
         "layout": layout,
         "rescaling": rescaling,
         "dtype": target and target.dtype,
@@ -265,7 +263,7 @@ _multiscale = Operator(
     "multiscale_roi_align",
     _shape,
     _on_levels,
-    Batch(f"n,k,k{',n' * (MAX_LEVELS - 1)}->k"),
+    Batch(f"n,k,k{',n' * (MOST_LEVELS - 1)}->k"),
     jvp=_multiscale_jvp,
     image_index=1,
 )

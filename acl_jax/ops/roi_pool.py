@@ -11,12 +11,11 @@ import numpy as np
 from jax import lax
 
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
-from acl_jax.errors import ValidationError
 from acl_jax.ops.fill import fill_scalar, zero_fill
-from acl_jax.ops.operands import require_scales_on_channels
+from acl_jax.ops.operands import require_real, require_scales_on_channels
 from acl_jax.ops.quantize import output_quantization, requantized
 from acl_jax.ops.rois import divided, is_usable, parse_output_size, parse_rois
 from acl_jax.tensor.arguments import Pair, entry_point, one_of, real
@@ -65,8 +64,7 @@ def roi_pool(
 
 
 def _shape(x: Any, rois: Any, *_: Struct, size: Pair, layout: str, **__: Any) -> Struct:
-    if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer)):
-        raise ValidationError(f"x must be floats or integers, got {x.dtype}")
+    require_real("x", x.dtype)
     return Struct((rois.shape[0], *in_layout(*size, hwc(x.shape, layout)[2], layout)), x.dtype)
 
 

@@ -16,6 +16,7 @@ from jax import lax
 
 from acl_jax.ops.rois import MAX_COORDINATE, divided, is_usable, unfused
 from acl_jax.tensor.arguments import Pair
+from acl_jax.tensor.limits import most_roi_taps
 
 WEIGHT_BITS = 15  # of the integer weights that quantized images take
 _BATCH_ELEMENTS = 1 << 22  # of the pixels that are gathered at once
@@ -53,7 +54,7 @@ def bin_means(
     if 0 in x.shape:
         return jnp.zeros((rois.shape[0], *size, channels), wide)
     most = [
-        min(2 * samples * bins or np.inf, length + 3 * bins + 8)
+        most_roi_taps(samples, bins, length)
         for bins, length in zip(size, (height, width), strict=True)
     ]
 
@@ -63,7 +64,7 @@ def bin_means(
         roi = jnp.where(usable, roi, 0)
         x1, y1, x2, y2 = unfused(roi[1:] * np.float32(scale)) - np.float32(aligned / 2)
         rows, columns = (
-            _taps(usable * _weights(first, last, bins, length, samples, aligned, exact), int(count))
+            _taps(usable * _weights(first, last, bins, length, samples, aligned, exact), count)
             for first, last, bins, length, count in zip(
                 (y1, x1), (y2, x2), size, (height, width), most, strict=True
             )
@@ -77,7 +78,7 @@ def bin_means(
 
     if jax.export.is_symbolic_dim(rois.shape[0]):
         return lax.map(pool, rois)
-    batch = max(1, _BATCH_ELEMENTS // int(most[0] * most[1] * channels))
+    batch = max(1, _BATCH_ELEMENTS // (most[0] * most[1] * channels))
     if batch >= len(rois):
         return jax.vmap(pool)(rois)
     whole = jnp.pad(rois, ((0, -len(rois) % batch), (0, 0)), constant_values=-1)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from acl_jax.errors import ValidationError
+from acl_jax.ops.operands import require_real
 from acl_jax.ops.quantize import dequantize_values
 from acl_jax.tensor.arguments import Pair, pair
 from acl_jax.tensor.limits import MOST_PARTS, require_at_most
@@ -27,8 +28,7 @@ def parse_rois(rois: Any) -> jax.Array:
         raise ValidationError(
             f"rois must have shape [K,5], with rows (image, x1, y1, x2, y2); got {parts.shape}"
         )
-    if not any(jnp.issubdtype(parts.dtype, kind) for kind in (jnp.floating, jnp.integer)):
-        raise ValidationError(f"rois must be floats or integers, got {parts.dtype}")
+    require_real("rois", parts.dtype)
     stored = lax.stop_gradient(parts.dense())
     if parts.quantization is None:
         return stored.astype(jnp.float32)

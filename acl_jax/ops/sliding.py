@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from acl_jax.core.geometry import Geometry
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import Pair, Sides, one_of, sides
 from acl_jax.tensor.limits import LONGEST_STEP, require_at_most
@@ -34,17 +35,13 @@ def require_short_steps(padding: Sequence[Pair], **steps: Pair) -> None:
         require_at_most(name, values, LONGEST_STEP)
 
 
-def output_size(
-    size: Sequence[int], window: Pair, stride: Pair, padding: Sides, dilation: Pair = (1, 1)
-) -> Pair:
+def output_size(size: Sequence[int], window: Sequence[int], geometry: Geometry) -> list[int]:
     """How many whole windows fit along each axis. At least one must."""
-    counts = []
-    for axis, name in enumerate(("height", "width")):
-        room, needed = size[axis] + sum(padding[axis]), span(window[axis], dilation[axis])
-        if room < needed:
+    for axis, length in enumerate(geometry.spread(size)):
+        padding, needed = geometry.padding[axis], span(window[axis], geometry.dilation[axis])
+        if (room := length + sum(padding)) < needed:
             raise ValidationError(
-                f"the window spans {needed} pixels, but the {name} of x is {size[axis]}, "
-                f"or {room} with padding {padding[axis]}"
+                f"the window spans {needed} pixels, but the {('height', 'width')[axis]} of x is "
+                f"{length}, or {room} with padding {padding}"
             )
-        counts.append((room - needed) // stride[axis] + 1)
-    return counts[0], counts[1]
+    return geometry.output_size(size, window)

@@ -84,9 +84,3 @@ def rearranged(weights: Any, function: Callable[[Any], Any]) -> Any:
 
 def with_dtype(weights: Weights, dtype: Any) -> Weights:
     return weights if weights.dtype == dtype else rearranged(weights, lambda w: w.astype(dtype))
-
-
-def require_rank(weights: Weights | QTensor, *shapes: str) -> None:
-    if weights.ndim not in [shape.count(",") + 1 for shape in shapes]:
-        wanted = " or ".join(f"[{shape}]" for shape in shapes)
-        raise ValidationError(f"w must have shape {wanted}, got {weights.shape}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -79,6 +80,13 @@ def flag(name: str, value: Any) -> bool:
     if is_sequence(value) or value not in (False, True):
         raise ValidationError(f"{name} must be True or False, got {value!r}")
     return bool(value)
+
+
+def environment_flag(name: str, default: bool) -> bool:
+    setting = os.environ.get(name, "").strip()
+    if setting not in ("", "0", "1"):
+        raise ValidationError(f"{name} must be 0 or 1, got {setting!r}")
+    return setting == "1" if setting else default
 
 
 def real(name: str, value: Any, *, positive: bool = False, finite: bool = True) -> float:

@@ -12,7 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.errors import ValidationError
-from acl_jax.tensor.arguments import Sides, data_type, dimensions, integer, integers, one_of, sides
+from acl_jax.tensor.arguments import (
+    Sides,
+    data_type,
+    dimensions,
+    flag,
+    integer,
+    integers,
+    one_of,
+    sides,
+)
 from acl_jax.tensor.layout import parse_layout
 from acl_jax.tensor.quantization import (
     QuantizationInfo,
@@ -222,6 +231,7 @@ class SubTensorInfo(_Descriptor):
         if not isinstance(parent_info, (TensorInfo, SubTensorInfo)):
             raise ValidationError(f"parent_info must be an acl.TensorInfo, got {parent_info!r}")
         sizes, start = dimensions("shape", shape), integers("coords", coords)
+        extend_parent = flag("extend_parent", extend_parent)
         if extend_parent and parent_info.ndim == len(sizes) == len(start):
             axes = zip(parent_info.shape, start, sizes, strict=True)
             needed = tuple(max(length, a + n) for length, a, n in axes)
@@ -232,7 +242,7 @@ class SubTensorInfo(_Descriptor):
             parent=parent_info,
             shape=sizes,
             coords=start,
-            extend_parent=bool(extend_parent),
+            extend_parent=extend_parent,
             valid_region=_whole(sizes),
         )
 

@@ -15,7 +15,14 @@ MAX_RANK = 64  # NumPy's
 LONGEST_STEP = 2**31 - 1  # a window, stride, dilation or padding; two multiply within 64 bits
 LONGEST_TABLE = 2**24  # the rows of a table that has one for each position along a side
 LARGEST_TABLE = 2**25  # its entries
+MOST_LEVELS = 8  # of a feature pyramid; the kernels hold the same limit
 MOST_PARTS = 2**16  # bins or phases along a side, each of which is planned by itself
+
+
+def most_roi_taps(samples: int, bins: int, length: int) -> int:
+    """For a region along one axis. Neighbouring bins share two pixels, or three after rounding."""
+    shared = length + 3 * bins + 8
+    return min(shared, 2 * samples * bins or shared)
 
 
 def require_at_most(name: str, values: Iterable[Any], limit: int) -> None:

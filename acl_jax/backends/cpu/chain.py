@@ -19,7 +19,8 @@ from acl_jax.backends.cpu import conv_weights
 from acl_jax.backends.cpu.conv import depthwise_fields, direct_fields
 from acl_jax.backends.cpu.conv_plan import Problem
 from acl_jax.backends.cpu.launch import CPU, launch, threads
-from acl_jax.backends.plan import Image, ceil_div, encode, round_up
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div, encode, round_up
 from acl_jax.backends.refusals import unless_dtype
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry

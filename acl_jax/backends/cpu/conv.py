@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from acl_jax.backends.convolution import Filter
 from acl_jax.backends.cpu import conv_weights
 from acl_jax.backends.cpu.conv_plan import Problem, block_columns, pieces_for_threads
 from acl_jax.backends.cpu.conv_weights import DIRECT
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch, threads
-from acl_jax.backends.plan import Image, ceil_div, round_up
+from acl_jax.backends.plan import ceil_div, round_up
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 
@@ -22,24 +21,9 @@ _POINTERS = 32 << 10
 
 
 @CPU.implements("conv2d", refuses=unless_dtype(*FLOATS), widen=True, pack=conv_weights.pack_ahead)
-def plan_conv(call: Call) -> Any:
-    x, w = call.operands[:2]
-    geometry = call.options["geometry"]
-    filter = Filter.of(w.shape, geometry.groups)
-    return _convolve(call, Problem(Image.of(x), Image.of(call.result), filter, geometry))
-
-
 @CPU.implements("conv2d_input_adjoint", refuses=unless_dtype(*FLOATS), widen=True)
-def plan_input_adjoint(call: Call) -> Any:
-    cotangent, w = call.operands[:2]
-    sizes = call.result.shape[-3:-1], cotangent.shape[-3:-1], w.shape[:2]
-    geometry = call.options["geometry"].transposed(*sizes)
-    filter = Filter.of(w.shape, geometry.groups).transposed()
-    return _convolve(call, Problem(Image.of(cotangent), Image.of(call.result), filter, geometry))
-
-
-def _convolve(call: Call, problem: Problem) -> Any:
-    problem = problem.flattened()
+def plan_conv(call: Call) -> Any:
+    problem = Problem.of(call)
     x, w, bias, residual, _ = call.operands
     weights, phases = w.array, problem.phase_table()
     if problem.filter.is_depthwise:
@@ -140,9 +124,9 @@ def direct_fields(call: Call, problem: Problem, is_packed: bool) -> dict[str, An
 
 
 def _winograd(call: Call, problem: Problem, tile_size: int) -> dict[str, Any]:
-    filter, output = problem.filter, problem.output
+    filter = problem.filter
     width, positions = block_columns(filter.filters, isa_of(call)), (tile_size + 2) ** 2
-    tiles = output.n * ceil_div(output.h, tile_size) * ceil_div(output.w, tile_size)
+    tiles = problem.tiles(tile_size)
     weights = positions * filter.channels * filter.filters
     # Every piece reads all of the weights; the further away they are, the more tiles it needs.
     fewest = 6 if weights <= 2 * _TILES else 12 if weights <= 8 * _TILES else 24

@@ -7,10 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acl_jax.backends.convolution import Filter, Phase, activation_fields, phases
+from acl_jax.backends.convolution import (
+    Filter,
+    Phase,
+    activation_fields,
+    filter_and_geometry,
+    phases,
+)
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import threads
-from acl_jax.backends.plan import Image, ceil_div, encode
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div, encode
+from acl_jax.core.call import Call
 from acl_jax.core.geometry import Geometry
 
 _CACHED = 128 << 10  # float32 values that a core's second-level cache can be trusted to keep
@@ -24,6 +32,11 @@ class Problem(NamedTuple):
     filter: Filter
     geometry: Geometry
     is_band: bool = False  # a part of a chain, which one thread runs on data in its cache
+
+    @classmethod
+    def of(cls, call: Call) -> Problem:
+        images = Image.of(call.operands[0]), Image.of(call.result)
+        return cls(*images, *filter_and_geometry(call)).flattened()
 
     @property
     def threads(self) -> int:
@@ -43,6 +56,10 @@ class Problem(NamedTuple):
             and self.filter.w * self.input.c <= 256
             and self.geometry.dilation[1] == self.geometry.input_dilation[1] == 1
         )
+
+    def tiles(self, size: int) -> int:
+        """How many of Winograd's cover the output."""
+        return self.output.n * ceil_div(self.output.h, size) * ceil_div(self.output.w, size)
 
     def phases(self) -> tuple[list[Phase], list[Phase]]:
         return (
@@ -75,8 +92,7 @@ class Problem(NamedTuple):
 
     def layer_fields(self, activation: Any, lead_rows: int) -> list[Any]:
         """`lead_rows` is how many output rows a piece of work may span beyond its own share."""
-        n, h, w, c = self.output[1:5]
-        residual = Image(0, n, h, w, c, h * w * c, w * c, c, 1)
+        residual = self.output.interleaved()
         stride, reach = self.geometry.stride[0], (self.filter.h - 1) * self.geometry.dilation[0]
         streams = [
             _stream(image, rows, self.is_streamed and is_read_whole)

@@ -7,7 +7,8 @@ from typing import Any
 from acl_jax.backends.convolution import Filter
 from acl_jax.backends.cpu.conv_plan import Problem, block_columns, pieces_for_threads
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch, scratch, threads
-from acl_jax.backends.plan import Image, ceil_div
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
 

@@ -38,8 +38,7 @@ def cost(problem: Problem, tile_size: int, lanes: int, is_packed: bool) -> float
     channels, vectors = problem.filter.channels, ceil_div(problem.filter.filters, lanes)
     if tile_size == DIRECT:
         return 9 * channels * vectors * max(problem.pixels, _FETCH)
-    output = problem.output
-    tiles = output.n * ceil_div(output.h, tile_size) * ceil_div(output.w, tile_size)
+    tiles = problem.tiles(tile_size)
     products = channels * vectors * (max(tiles, _FETCH) + _PACK * (not is_packed))
     transforms = _TRANSFORM * tiles * (ceil_div(channels, lanes) + vectors)
     return 1.1 * (tile_size + 2) ** 2 * (products + transforms)

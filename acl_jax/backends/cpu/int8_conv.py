@@ -1,4 +1,4 @@
-"""Plans the 8-bit convolutions, and the table lookup of 8-bit activations."""
+"""Plans the 8-bit convolutions."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from acl_jax.backends.convolution import STAGES
 from acl_jax.backends.cpu import int8_weights
 from acl_jax.backends.cpu.conv import split_product
 from acl_jax.backends.cpu.conv_plan import Problem, pieces_for_threads
@@ -19,11 +20,9 @@ from acl_jax.backends.cpu.int8_weights import (
 )
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import CPU, launch, threads
-from acl_jax.backends.plan import Image, ceil_div, round_up
+from acl_jax.backends.plan import ceil_div, round_up
 from acl_jax.core.call import Call
 from acl_jax.tensor.output_stage import OutputStage
-
-_KINDS = ("sums", "real", "rounded", "fixed_point")  # in the order of kernels/cpu/int8_stage.h
 
 # Sizes in bytes, for a first-level cache of 32 KB and a second of 512 KB.
 _ROWS = 24 << 10  # of an item's patches, which every block reads again
@@ -31,18 +30,12 @@ _NEAR = 256 << 10  # of weights that stay in cache from one item to the next
 _TILES = 256 << 10  # of an item's transformed tiles, in and out
 
 
-@CPU.implements("lookup", views="none")
-def plan_lookup(call: Call) -> Any:
-    plan = {"count": call.result.size, "table": call.options["table"]}
-    return launch(call, "lookup", plan, [call.operands[0].array])
-
-
 @CPU.implements("quantized_conv2d", pack=int8_weights.pack_ahead)
 def plan_conv(call: Call) -> Any:
     x, _, bias, residual, prepared = call.operands
     weights, stage = Weights(call), call.options["stage"]
     isa, filter = weights.isa, weights.filter
-    problem = Problem(Image.of(x), Image.of(call.result), filter, weights.geometry).flattened()
+    problem = Problem.of(call)
     zero_points = None
     if filter.is_depthwise:
         kernel, fields = "int8_depthwise", _depthwise(problem, weights)
@@ -63,7 +56,7 @@ def plan_conv(call: Call) -> Any:
     plan = {
         "shapes": problem.layer_fields(None, 0)[:4],
         "encoding": _encoding(x.dtype, call.options["zero_points"][0], dot.input_dtype),
-        "kind": _KINDS.index(stage.kind),
+        "kind": STAGES.index(stage.kind),
         "result": _encoding(stage.dtype, stage.zero_point),
         "residual": _encoding((residual or x).dtype, stage.residual_zero_point),
         "reals": [float(value) for value in (stage.residual_scale, stage.low, stage.high)],
@@ -134,9 +127,9 @@ def _direct(problem: Problem, weights: Weights, method: Method, dtype: np.dtype)
 
 
 def _winograd(problem: Problem, isa: Isa, tile_size: int) -> dict[str, Any]:
-    filter, output = problem.filter, problem.output
+    filter = problem.filter
     width, positions = block_columns(isa), (tile_size + 2) ** 2
-    tiles = output.n * ceil_div(output.h, tile_size) * ceil_div(output.w, tile_size)
+    tiles = problem.tiles(tile_size)
     size = 2 * positions * filter.channels * filter.filters
     fewest = 6 if size <= 2 * _NEAR else 12 if size <= 8 * _NEAR else 24
     most = max(2 * fewest, min(48, _TILES // (positions * (2 * filter.channels + 4 * width))))

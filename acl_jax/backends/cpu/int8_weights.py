@@ -186,12 +186,12 @@ class Weights:
 
 
 def cost(problem: Problem, method: Method, isa: Isa) -> float:
-    filter, output, size = problem.filter, problem.output, method.tile_size
+    filter, size = problem.filter, method.tile_size
     vectors, steps = ceil_div(filter.filters, isa.lanes), filter.channels / method.dot.size
     step = _NEON_PAIRS_STEP if (isa.name, method.dot) == ("neon", Dot.PAIRS) else _STEP[method.dot]
     if size == DIRECT:
         return filter.h * filter.w * steps * vectors * max(problem.pixels * step, _FETCH)
-    tiles = output.n * ceil_div(output.h, size) * ceil_div(output.w, size)
+    tiles = problem.tiles(size)
     products = steps * vectors * max(tiles * step, _FETCH)
     transforms = _TRANSFORM * tiles * (ceil_div(filter.channels, 2 * isa.lanes) + vectors)
     return 1.1 * (size + 2) ** 2 * (products + transforms)

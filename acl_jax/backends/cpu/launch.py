@@ -18,7 +18,7 @@ from acl_jax.backends.held import Held, is_worth_holding
 from acl_jax.backends.plan import encode
 from acl_jax.backends.seal import sealed
 from acl_jax.core.backend import Backend, Device, Kernel
-from acl_jax.core.call import Call, Operand
+from acl_jax.core.call import Call, Operand, buffer_types
 from acl_jax.errors import BackendError
 
 _ANY_MACHINE = 2**40  # bytes; less may be meant for a larger machine than the one that compiles
@@ -93,7 +93,6 @@ def launch(
             if not any(array is result.array for array in arrays):
                 arrays.append(result.array)
             aliases[next(i for i, a in enumerate(arrays) if a is result.array)] = index
-    buffers = [result if result.array is None else result.array for result in results]
     header = {
         "isa": isa_of(call).index,
         "inputs": len(inputs),
@@ -102,7 +101,7 @@ def launch(
     }
     outputs = jax.ffi.ffi_call(
         f"acl_cpu_{kernel}",
-        [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in buffers],
+        buffer_types(results),
         input_output_aliases=aliases,
     )(*arrays, **sealed(encode([header, plan]), encode(held.items()), kernel=kernel))
     return outputs[0] if len(outputs) == 1 else outputs

@@ -8,7 +8,7 @@ import numpy as np
 
 from acl_jax.backends.convolution import activation_fields
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch
-from acl_jax.backends.plan import ceil_div
+from acl_jax.backends.plan import ceil_div, round_up
 from acl_jax.backends.refusals import unless_dtype
 from acl_jax.core.call import Call, Operand
 
@@ -40,5 +40,5 @@ def plan_normalize(call: Call) -> Any:
 def plan_adjoint(call: Call) -> Any:
     plan, lanes = _rows(call), isa_of(call).lanes
     items, channels = ceil_div(plan["rows"], plan["rows_per_item"]), plan["channels"]
-    sums = Operand.fresh((items, 2, ceil_div(channels, lanes) * lanes), np.float32)
+    sums = Operand.fresh((items, 2, round_up(channels, lanes)), np.float32)
     return launch(call, "normalize_adjoint", plan, _arrays(call), [sums]).sum(0)[:, :channels]

@@ -10,7 +10,8 @@ from acl_jax.backends import filters
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch, threads
 from acl_jax.backends.cpu.resample import weighted_sums
 from acl_jax.backends.cpu.separable import separable
-from acl_jax.backends.plan import Image, ceil_div, round_up
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div, round_up
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 

@@ -12,7 +12,7 @@ from acl_jax.backends import filters
 from acl_jax.backends.cpu.gather import Axis, Run, gather, whole_axis
 from acl_jax.backends.cpu.launch import CPU
 from acl_jax.backends.cpu.separable import separable
-from acl_jax.backends.plan import Image
+from acl_jax.backends.image import source_and_result
 from acl_jax.backends.refusals import unless_whole_bytes
 from acl_jax.core.call import Call
 from acl_jax.tensor.layout import in_layout
@@ -49,7 +49,7 @@ def plan_sums(call: Call) -> Any:
 @CPU.implements("pick_pixels", refuses=unless_whole_bytes)
 def plan_picks(call: Call) -> Any:
     layout, (rows, columns) = call.options["layout"], filters.resampling_taps(call)
-    source, result = Image.of(call.operands[0], layout), Image.of(call.result, layout)
+    source, result = source_and_result(call)
     is_narrow = result.w_stride * call.result.dtype.itemsize < _NARROW_PIXEL_BYTES
     across = _phases(columns) if is_narrow else _runs(columns)
     image = in_layout(

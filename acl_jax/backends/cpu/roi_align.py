@@ -9,9 +9,11 @@ import numpy as np
 
 from acl_jax.backends import detection
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch, scratch, threads
-from acl_jax.backends.plan import Image, ceil_div, round_up
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div, round_up
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
+from acl_jax.tensor.limits import MOST_LEVELS, most_roi_taps
 
 _DTYPES = ("float32", "int8", "uint8")  # in the order of the kernel's switch
 _DIRECT, _STAGED, _PLANES = range(3)
@@ -35,11 +37,11 @@ def _sampling(
         for i, (level, scale) in enumerate(zip(levels, call.options["scales"], strict=True))
     ]
     taps = max(
-        detection.most_taps(samples, pooled.h, x.h) + detection.most_taps(samples, pooled.w, x.w)
+        most_roi_taps(samples, pooled.h, x.h) + most_roi_taps(samples, pooled.w, x.w)
         for x in levels
     )
     fields = {
-        "levels": described + described[:1] * (detection.MAX_LEVELS - len(levels)),
+        "levels": described + described[:1] * (MOST_LEVELS - len(levels)),
         "level_count": len(levels),
         "pooled": pooled,
         "samples": samples,
@@ -56,7 +58,7 @@ def _sampling(
 def _inputs(
     rois: Operand, chosen: Operand | None, sources: Sequence[Operand], multipliers: Any = None
 ) -> list[Any]:
-    unused = [None] * (detection.MAX_LEVELS - len(sources))
+    unused = [None] * (MOST_LEVELS - len(sources))
     return [rois.array, chosen and chosen.array, *[x.array for x in sources], *unused, multipliers]
 
 

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch, threads
-from acl_jax.backends.plan import Image, bin_fractions, ceil_div, fill_pattern
+from acl_jax.backends.detection import bin_fractions
+from acl_jax.backends.image import Image, source_and_result
+from acl_jax.backends.plan import ceil_div, fill_pattern
 from acl_jax.backends.refusals import FLOATS, INTEGERS, unless_dtype
 from acl_jax.core.call import Call
 
@@ -54,8 +56,7 @@ def _plan(call: Call, pooled: Image, method: int, regions_per_item: int) -> dict
 @CPU.implements("roi_pool", refuses=unless_dtype(*_DTYPES))
 def plan_roi_pool(call: Call) -> Any:
     x, rois = call.operands
-    layout = call.options["layout"]
-    features, pooled = Image.of(x, layout), Image.of(call.result, layout)
+    features, pooled = source_and_result(call)
     method = _method(call, features)
     if method == _STAGED:  # each item transposes its channels, so split regions only if need be
         blocks = features.n * ceil_div(

@@ -10,7 +10,8 @@ import numpy as np
 
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import isa_of, launch, threads
-from acl_jax.backends.plan import Image, ceil_div, round_up
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div, round_up
 from acl_jax.core.call import Call
 from acl_jax.tensor.taps import Taps
 

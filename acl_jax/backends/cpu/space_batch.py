@@ -6,31 +6,23 @@ from typing import Any
 
 from acl_jax.backends.cpu.gather import Axis, Run, gather, whole_axis
 from acl_jax.backends.cpu.launch import CPU, launch
-from acl_jax.backends.plan import Image, ceil_div, fill_pattern
+from acl_jax.backends.image import Image
+from acl_jax.backends.permutations import SPACE_BATCH, TRACED_SPACE_BATCH, space_and_blocks
+from acl_jax.backends.plan import ceil_div, fill_pattern
 from acl_jax.backends.refusals import unless_whole_bytes
 from acl_jax.core.call import Call
 from acl_jax.tensor.layout import in_layout
 
 
-def _images(call: Call) -> tuple[Image, Image]:
-    layout = call.options["layout"]
-    return Image.of(call.operands[0], layout), Image.of(call.result, layout)
+@CPU.implements(*SPACE_BATCH, refuses=unless_whole_bytes)
+def plan_static(call: Call) -> Any:
+    space, blocks, to_batch = space_and_blocks(call)
+    axes = _to_batch(call, space, blocks)
+    return gather(call, axes if to_batch else list(map(_reversed, axes)))
 
 
-@CPU.implements("space_to_batch", "batch_to_space_adjoint", refuses=unless_whole_bytes)
-def plan_space_to_batch(call: Call) -> Any:
-    space, blocks = _images(call)
-    return gather(call, _to_batch(call, space, blocks))
-
-
-@CPU.implements("batch_to_space", "space_to_batch_adjoint", refuses=unless_whole_bytes)
-def plan_batch_to_space(call: Call) -> Any:
-    blocks, space = _images(call)
-    axes = [
-        [Run(r.length, r.src, r.src_step, r.dst, r.dst_step) for r in axis if not r.fills]
-        for axis in _to_batch(call, space, blocks)
-    ]
-    return gather(call, axes)
+def _reversed(axis: Axis) -> Axis:
+    return [Run(r.length, r.src, r.src_step, r.dst, r.dst_step) for r in axis if not r.fills]
 
 
 def _to_batch(call: Call, space: Image, blocks: Image) -> list[Axis]:
@@ -74,17 +66,9 @@ def _phases(
     return [runs]
 
 
-@CPU.implements(
-    "traced_space_to_batch",
-    "traced_batch_to_space",
-    "traced_space_to_batch_adjoint",
-    "traced_batch_to_space_adjoint",
-    refuses=unless_whole_bytes,
-)
+@CPU.implements(*TRACED_SPACE_BATCH, refuses=unless_whole_bytes)
 def plan_traced(call: Call) -> Any:
-    source, geometry = call.operands
-    to_batch = call.name in ("traced_space_to_batch", "traced_batch_to_space_adjoint")
-    space, blocks = _images(call)[:: 1 if to_batch else -1]
+    (source, geometry), (space, blocks, to_batch) = call.operands, space_and_blocks(call)
     plan = {
         "space": space,
         "blocks": blocks,

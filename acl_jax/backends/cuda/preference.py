@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 from acl_jax.core.call import Call
+from acl_jax.tensor.layout import hwc
 
 _MEDIUM, _LARGE = 24 << 20, 384 << 20
 
@@ -26,14 +27,9 @@ def _faster_from(call: Call) -> float:
         return _LARGE if call.name == "pad_adjoint" else _MEDIUM
     if call.name == "resample" and call.result.size > call.operands[0].size:
         return _MEDIUM
-    if call.name == "avg_pool" and _has_one_pixel(call):
+    if call.name == "avg_pool" and hwc(call.result.shape, call.options["layout"])[:2] == (1, 1):
         return _MEDIUM
     return _FASTER_FROM.get(call.name, math.inf)
-
-
-def _has_one_pixel(call: Call) -> bool:
-    shape = call.result.shape
-    return (shape[-3:-1] if call.options["layout"] == "NHWC" else shape[-2:]) == (1, 1)
 
 
 def why_xla(call: Call) -> str | None:

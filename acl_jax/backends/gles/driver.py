@@ -26,7 +26,7 @@ def devices() -> list[listing.Description]:
 @functools.cache
 def listed() -> list[tuple[str, bool]]:
     """Each device's name and whether it is software, without opening the driver in this process."""
-    command = [sys.executable, "-I", listing.__file__, native.handlers()._name]
+    command = [sys.executable, "-I", listing.__file__, str(native.directory() / native.HANDLERS)]
     try:
         done = subprocess.run(command, capture_output=True, check=True, timeout=_LISTING_SECONDS)
     except (OSError, subprocess.SubprocessError) as error:

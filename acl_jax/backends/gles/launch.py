@@ -13,7 +13,7 @@ from acl_jax.backends.gles import driver
 from acl_jax.backends.plan import ceil_div, encode
 from acl_jax.backends.seal import sealed
 from acl_jax.core.backend import Backend, Device, Kernel
-from acl_jax.core.call import Call
+from acl_jax.core.call import Call, buffer_types
 from acl_jax.errors import BackendError
 
 GROUP_SIZE = 128  # the most that every ES 3.1 device takes
@@ -72,11 +72,10 @@ class _GLES(Backend):
         device, source, parent = int(call.device), call.operands[0].array, call.result.array
         driver.build(device, _source(shader))
         inputs = [source] if parent is None or parent is source else [source, parent]
-        whole = call.result if parent is None else parent
         plan = encode([device, len(launches), map(_encoded, launches)])
         return jax.ffi.ffi_call(
             "acl_gles",
-            jax.ShapeDtypeStruct(whole.shape, whole.dtype),
+            buffer_types(call.results),
             input_output_aliases={} if parent is None else {len(inputs) - 1: 0},
         )(*inputs, **sealed(plan, shader=_source(shader)))
 

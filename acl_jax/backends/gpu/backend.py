@@ -13,7 +13,7 @@ from acl_jax.backends.gpu import settings
 from acl_jax.backends.gpu.job import Job, Launch
 from acl_jax.backends.gpu.target import Target
 from acl_jax.core.backend import Backend, Kernel, Refusal
-from acl_jax.core.call import Call
+from acl_jax.core.call import Call, buffer_types
 from acl_jax.errors import BackendError
 
 Keep = Callable[[Any], None] | None
@@ -66,7 +66,7 @@ class GpuBackend(Backend):
         """Puts the inputs on the device, for jobs with these types of results to be timed on."""
 
     def run(self, kernel: Kernel, call: Call) -> Any:
-        return self.emit(call.device, *self.job(call), result_types(call), call.keep)
+        return self.emit(call.device, *self.job(call), buffer_types(call.results), call.keep)
 
     def job(self, call: Call) -> tuple[Job, list[Any]]:
         """The operator's job with its tuned settings, and the arrays for its inputs."""
@@ -109,8 +109,3 @@ class Trial(abc.ABC):
     @abc.abstractmethod
     def seconds(self, job: Job, repeats: int) -> float:
         """The time that the device takes over the job, without transfers."""
-
-
-def result_types(call: Call) -> list[jax.ShapeDtypeStruct]:
-    wholes = [result if result.array is None else result.array for result in call.results]
-    return [jax.ShapeDtypeStruct(whole.shape, whole.dtype) for whole in wholes]

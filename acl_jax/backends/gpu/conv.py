@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acl_jax.backends.convolution import Filter, Phase, phases
+from acl_jax.backends.convolution import Filter, Phase, filter_and_geometry, phases
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.conv_ending import Ending, float_ending, quantized_ending
 from acl_jax.backends.gpu.conv_tiles import Product, choose_cut, depthwise_patches
 from acl_jax.backends.gpu.job import Buffer, Launch
 from acl_jax.backends.gpu.program import Program, divisor, largest_buffer, program
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.plan import Image, ceil_div
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
-from acl_jax.core.geometry import Geometry
 
 _MOST_PHASES = 64 * 64
 
@@ -38,29 +38,14 @@ def _refuses_floats(call: Call) -> str | None:
     return unless_dtype(*FLOATS)(call) or _refuses_phases(call)
 
 
-@implements("conv2d", refuses=_refuses_floats)
+@implements("conv2d", "conv2d_input_adjoint", refuses=_refuses_floats)
 def plan_conv(call: Call, target: Target) -> list[Launch]:
-    return _forward(call, target, float_ending(call))
+    return _convolve(call, target, float_ending(call))
 
 
 @implements("quantized_conv2d", refuses=_refuses_phases)
 def plan_quantized_conv(call: Call, target: Target) -> list[Launch]:
-    return _forward(call, target, quantized_ending(call))
-
-
-@implements("conv2d_input_adjoint", refuses=_refuses_floats)
-def plan_input_adjoint(call: Call, target: Target) -> list[Launch]:
-    cotangent, w = call.operands[:2]
-    sizes = call.result.shape[-3:-1], cotangent.shape[-3:-1], w.shape[:2]
-    geometry = call.options["geometry"].transposed(*sizes)
-    filter = Filter.of(w.shape, geometry.groups).transposed()
-    return _convolve(call, target, float_ending(call), filter, geometry)
-
-
-def _forward(call: Call, target: Target, ending: Ending) -> list[Launch]:
-    geometry = call.options["geometry"]
-    filter = Filter.of(call.operands[1].shape, geometry.groups)
-    return _convolve(call, target, ending, filter, geometry)
+    return _convolve(call, target, quantized_ending(call))
 
 
 class _Part(NamedTuple):
@@ -143,10 +128,8 @@ class _Part(NamedTuple):
         return Launch(source, kernel, items, buffers, plan)
 
 
-def _convolve(
-    call: Call, target: Target, ending: Ending, filter: Filter, geometry: Geometry
-) -> list[Launch]:
-    launches = []
+def _convolve(call: Call, target: Target, ending: Ending) -> list[Launch]:
+    (filter, geometry), launches = filter_and_geometry(call), []
     height, width = call.result.shape[-3:-1]
     axes = phases(geometry, 0, height, filter.h), phases(geometry, 1, width, filter.w)
     for down, across in itertools.product(*axes):
@@ -193,10 +176,8 @@ def _product(part: _Part, target: Target) -> list[Launch]:
     file, macros = "conv_direct", {"COLUMNS": tile.columns}
     if tile.slice:
         file, macros = "conv_tiled", {name.upper(): n for name, n in tile._asdict().items()}
-    source, quads = (
-        part.program(file, *counts, **macros),
-        product.rows * product.groups * ceil_div(product.columns, 4),
-    )
+    source = part.program(file, *counts, **macros)
+    quads = product.rows * product.groups * ceil_div(product.columns, 4)
     partial = Buffer(16 * quads * splits[0]) if splits[0] > 1 else None
     tiles = (
         ceil_div(product.columns, tile.columns),

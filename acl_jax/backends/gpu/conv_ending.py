@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acl_jax.backends.convolution import FUNCTIONS, activation_fields
+from acl_jax.backends.convolution import FUNCTIONS, STAGES, activation_fields
 from acl_jax.backends.gpu.program import element
 from acl_jax.core.call import Call
 
-_STAGES = ("sums", "real", "rounded", "fixed_point")
 _COLUMN = np.dtype([("w_zero", "i4"), ("multiplier", "i4"), ("shift", "i4"), ("scale", "f4")])
 
 
@@ -48,7 +47,7 @@ def quantized_ending(call: Call) -> Ending:
     numbers = np.array([stage.low, stage.high, stage.residual_scale], np.float32)
     macros: dict[str, Any] = dict.fromkeys(("X", "W", "RESIDUAL"), "UINT8")
     macros |= {"BIAS": "INT32", "Y": "UINT8" if stage.dtype.itemsize == 1 else "INT32"}
-    fields = [_STAGES.index(stage.kind), stage.zero_point, encodings, numbers]
+    fields = [STAGES.index(stage.kind), stage.zero_point, encodings, numbers]
     return Ending(macros | {"QUANTIZED": 1}, fields, columns)
 
 

@@ -9,7 +9,8 @@ from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.job import Buffer, Launch
 from acl_jax.backends.gpu.program import Program, divisor, largest_buffer
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.plan import Image, ceil_div
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 

@@ -62,7 +62,7 @@ class Job:
                 return item
             if item.value is not None:
                 return item.value
-            whole = item if item.array is None else item.array
+            whole = item.whole
             if id(whole) not in known:
                 known[id(whole)] = Buffer(whole.size * whole.dtype.itemsize)
                 if item.array is not None:

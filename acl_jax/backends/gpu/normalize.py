@@ -11,7 +11,8 @@ from acl_jax.backends.gpu.job import Launch
 from acl_jax.backends.gpu.program import divisor, program
 from acl_jax.backends.gpu.separable import Filter, Images, Separable
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.plan import Image, ceil_div
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div
 from acl_jax.backends.refusals import unless_dtype
 from acl_jax.core.call import Call, Operand
 from acl_jax.tensor.taps import Taps

@@ -51,7 +51,7 @@ def _text(file: str) -> str:
 
 def largest_buffer(call: Call) -> int:
     operands = [operand for operand in (*call.operands, *call.results) if operand is not None]
-    return int(max((x if x.array is None else x.array).size for x in operands))
+    return int(max(x.whole.size for x in operands))
 
 
 def program(call: Call, file: str, **macros: int | str) -> Program:

@@ -13,7 +13,8 @@ from acl_jax.backends.gpu.program import program
 from acl_jax.backends.gpu.separable import Filter, filtered
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, steps
-from acl_jax.backends.plan import Image, ceil_div
+from acl_jax.backends.image import source_and_result
+from acl_jax.backends.plan import ceil_div
 from acl_jax.backends.refusals import FLOATS, unless_whole_bytes
 from acl_jax.core.call import Call
 from acl_jax.tensor.taps import FRACTION_BITS
@@ -34,8 +35,7 @@ def plan_sums(call: Call, target: Target) -> list[Launch]:
 @implements("pick_pixels", refuses=unless_whole_bytes)
 def plan_picks(call: Call, target: Target) -> list[Launch]:
     source, (rows, columns) = call.operands[0], filters.resampling_taps(call)
-    batches = [Image.of(each, call.options["layout"]) for each in (source, call.result)]
-    walk = Walk.in_units(batches, source.dtype.itemsize)
+    walk = Walk.in_units(source_and_result(call), source.dtype.itemsize)
     unit = walk.pack * source.dtype.itemsize
     height = steps(target, unit)
     extent = ceil_div(rows.outputs, height), columns.outputs

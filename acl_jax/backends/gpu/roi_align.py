@@ -12,9 +12,10 @@ from acl_jax.backends.gpu.job import Launch
 from acl_jax.backends.gpu.program import element
 from acl_jax.backends.gpu.rois import RoiPlanner, level_table
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.plan import Image
+from acl_jax.backends.image import Image
 from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
+from acl_jax.tensor.limits import MOST_LEVELS, most_roi_taps
 
 
 def _most_taps(call: Call, levels: Sequence[Operand]) -> tuple[int, int]:
@@ -22,7 +23,7 @@ def _most_taps(call: Call, levels: Sequence[Operand]) -> tuple[int, int]:
     images = [Image.of(x, call.options["layout"]) for x in levels]
     lengths = max(x.h for x in images), max(x.w for x in images)
     rows, columns = (
-        detection.most_taps(call.options["samples"], bins, length)
+        most_roi_taps(call.options["samples"], bins, length)
         for bins, length in zip(call.options["size"], lengths, strict=True)
     )
     return rows, rows + columns
@@ -63,7 +64,7 @@ def plan_roi_align(call: Call, target: Target) -> list[Launch]:
         "roi_align",
         "roi_align",
         items,
-        (*tables, *(features * detection.MAX_LEVELS)[: detection.MAX_LEVELS], call.result),
+        (*tables, *(features * MOST_LEVELS)[:MOST_LEVELS], call.result),
         plan,
         DTYPE=element(planner.dtype),
         QUANTIZED=bool(rescaling),

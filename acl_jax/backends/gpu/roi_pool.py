@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from acl_jax.backends.detection import bin_fractions
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.job import Buffer, Launch
 from acl_jax.backends.gpu.program import element, index_bytes
-from acl_jax.backends.gpu.rois import Pixels, RoiPlanner, interleaved, level_table
+from acl_jax.backends.gpu.rois import Pixels, RoiPlanner, level_table
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.plan import bin_fractions, fill_pattern
+from acl_jax.backends.plan import fill_pattern
 from acl_jax.backends.refusals import FLOATS, INTEGERS, unless_dtype
 from acl_jax.core.call import Call
 
@@ -76,6 +77,6 @@ def plan_adjoint(call: Call, target: Target) -> list[Launch]:
     planner = RoiPlanner(call, target, [x], change)
     (features,) = planner.to_read([x])
     places = Buffer(change.size * index_bytes(planner.largest))
-    _add_pooling(planner, "PLACE", features, features, Pixels(places, interleaved(planner.pooled)))
+    _add_pooling(planner, "PLACE", features, features, Pixels(places, planner.pooled.interleaved()))
     planner.add_adjoint(change, Pixels(places, features.image))
     return planner.launches

@@ -15,7 +15,8 @@ import numpy as np
 from acl_jax.backends.gpu.job import Buffer, Launch
 from acl_jax.backends.gpu.program import Program, divisor, element
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.plan import Image, ceil_div, encode
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div, encode
 from acl_jax.core.call import Call, Operand
 
 _REGION_BYTES, _BIN_BYTES, _READERS_BYTES = 8, 16, 16  # of the structs in roi_tables.cl
@@ -28,12 +29,6 @@ _ITEMS_PER_UNIT = 2048  # that keep it busy
 class Pixels(NamedTuple):
     buffer: Any
     image: Image
-
-
-def interleaved(image: Image) -> Image:
-    """A dense NHWC image of the same size."""
-    n, h, w, c = image[1:5]
-    return Image(0, n, h, w, c, h * w * c, w * c, c, 1)
 
 
 def _walk(image: Image, pack: int, lanes: int, blocks_last: bool = True) -> tuple[int, Any]:
@@ -72,7 +67,7 @@ class RoiPlanner:
         self.bins = Buffer(_BIN_BYTES * self.bin_count)
         self.taps = Buffer(_TAP_BYTES * count * taps)
         self._lines = first.h + first.w
-        wholes = [(x if x.array is None else x.array).size for x in (*features, pooled)]
+        wholes = [x.whole.size for x in (*features, pooled)]
         tables = 5 * self.bin_count, count * taps, count * self._lines * ceil_div(first.n, 64)
         self.largest = max(*wholes, *tables)
 
@@ -124,7 +119,7 @@ class RoiPlanner:
     def channels_last(self, source: Pixels) -> Pixels:
         if source.image.c_stride == 1 or source.image.c == 1:
             return source
-        image, size = interleaved(source.image), self.dtype.itemsize
+        image, size = source.image.interleaved(), self.dtype.itemsize
         copy, pack = Buffer(image.n * image.n_stride * size), self.pack([image])
         items, walk = _walk(image, pack, lanes=4, blocks_last=False)
         plan = {"source": source.image, "target": image, "walk": walk}
@@ -136,10 +131,8 @@ class RoiPlanner:
         """`maxima` are the places that `roi_pool` found, and the features that they are in."""
         result, (count, rows, columns) = self.pixels(self.call.result).image, self.pooled[1:4]
         lines, words = self._lines, ceil_div(count, 64)
-        readers, marks = (
-            Buffer(_READERS_BYTES * count * lines),
-            Buffer(8 * result.n * lines * words),
-        )
+        readers = Buffer(_READERS_BYTES * count * lines)
+        marks = Buffer(8 * result.n * lines * words)
         plan: dict[str, Any] = {
             "bins": (count, rows, columns, self.region_taps),
             "marks": (result.n, result.h, words),

@@ -19,7 +19,8 @@ from acl_jax.backends.gpu.job import Buffer, Launch
 from acl_jax.backends.gpu.program import Program, divisor, element, largest_buffer
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, band_rows, choice, enough_items
-from acl_jax.backends.plan import Image, ceil_div
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div
 from acl_jax.core.call import Call, Operand
 from acl_jax.tensor.layout import in_layout
 from acl_jax.tensor.taps import Taps
@@ -64,9 +65,8 @@ class Filter(NamedTuple):
         """Each tap's output and input, and the bits of its weight."""
         output, tap = np.nonzero(np.arange(self.taps.width) < self.taps.count[:, None])
         bits = self.weights.view(np.int32)[output, tap]
-        if (
-            self.weights.dtype == np.float32
-        ):  # zero bits mean no tap, but a NaN spreads through this one
+        if self.weights.dtype == np.float32:
+            # Zero bits mean no tap, but a NaN spreads through this one.
             bits = np.where(bits == 0, np.float32(-0.0).view(np.int32), bits)
         return output, self.taps.first[output] + tap, bits
 

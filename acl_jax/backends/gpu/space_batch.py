@@ -9,23 +9,15 @@ from acl_jax.backends.gpu.job import Launch
 from acl_jax.backends.gpu.program import divisor, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, steps
-from acl_jax.backends.plan import Image, ceil_div, fill_pattern
+from acl_jax.backends.permutations import SPACE_BATCH, TRACED_SPACE_BATCH, space_and_blocks
+from acl_jax.backends.plan import ceil_div, fill_pattern
 from acl_jax.backends.refusals import unless_whole_bytes
 from acl_jax.core.call import Call
 
-_TO_BATCH = ("space_to_batch", "batch_to_space_adjoint")
-_TO_SPACE = ("batch_to_space", "space_to_batch_adjoint")
 
-
-@implements(
-    *[prefix + name for prefix in ("", "traced_") for name in _TO_BATCH + _TO_SPACE],
-    refuses=unless_whole_bytes,
-)
+@implements(*SPACE_BATCH, *TRACED_SPACE_BATCH, refuses=unless_whole_bytes)
 def plan_space_batch(call: Call, target: Target) -> list[Launch]:
-    source, layout = call.operands[0], call.options["layout"]
-    to_batch = call.name.removeprefix("traced_") in _TO_BATCH
-    images = Image.of(source, layout), Image.of(call.result, layout)
-    space, blocks = images if to_batch else images[::-1]
+    source, (space, blocks, to_batch) = call.operands[0], space_and_blocks(call)
     walk = Walk.in_units([space, blocks], source.dtype.itemsize)
     unit, area = walk.pack * source.dtype.itemsize, blocks.n // space.n
     count = steps(target, unit)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.backends.gpu.backend import GpuBackend, result_types
+from acl_jax.backends.gpu.backend import GpuBackend
 from acl_jax.backends.gpu.job import Job
-from acl_jax.core.call import Call
+from acl_jax.core.call import Call, buffer_types
 from acl_jax.errors import BackendError
 
 # For each mode: how many of a choice's candidates are tried, and how many passes are made.
@@ -36,7 +36,9 @@ class Bench:
         self.backend, self.call = backend, call
         _, arrays = Job.of(call, backend.plan(call, {})[0])
         self._order = [id(array) for array in arrays]
-        self._trial = backend.trial(call.device, list(map(_scratch, arrays)), result_types(call))
+        self._trial = backend.trial(
+            call.device, list(map(_scratch, arrays)), buffer_types(call.results)
+        )
 
     def job(self, chosen: Mapping[str, str]) -> Job:
         job, arrays = Job.of(self.call, self.backend.plan(self.call, chosen)[0])

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from acl_jax.backends.gpu.program import divisor, widest_unit
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.plan import Image, ceil_div
+from acl_jax.backends.image import Image
+from acl_jax.backends.plan import ceil_div
 
 _T = TypeVar("_T")
 _ITEMS_PER_UNIT = 1024

@@ -54,10 +54,8 @@ class OpenCLTrial(Trial):
 
     def _buffers(self, job: Job) -> dict[int, Any]:
         sizes, slots = job.arena()
-        arena, given = (
-            list(map(self._empty, sizes)),
-            dict(zip(job.inputs, self.inputs, strict=True)),
-        )
+        arena = list(map(self._empty, sizes))
+        given = dict(zip(job.inputs, self.inputs, strict=True))
         buffers = {id(buffer): arena[slot] for buffer, slot in slots.items()}
         buffers |= {id(table): self._uploaded(table) for table in job.tables}
         buffers |= {id(buffer): memory for buffer, memory in given.items()}

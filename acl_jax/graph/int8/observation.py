@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.int8.calibration import LayerRecord
 from acl_jax.graph.int8.model import Model, has_fixed_bias

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.graph import known
 from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.ir import Graph, Node, Value

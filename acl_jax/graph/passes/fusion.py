@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from acl_jax.graph import known
-from acl_jax.graph.builder import Builder, number
+from acl_jax.graph.builder import Builder, collapsed, number
 from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Convolution
 from acl_jax.graph.passes.activations import Users, familiar_name, match_activation
@@ -51,14 +51,7 @@ def fuse(graph: Graph) -> Graph:
                 group.nodes += found[1].nodes
             groups |= dict.fromkeys(group.nodes, group)
 
-    builder = Builder()
-    for node in builder.visit(graph):
-        if node not in groups:
-            builder.keep(node)
-        elif node is groups[node].nodes[-1]:  # here every operand has been computed
-            builder.origin = groups[node].nodes[0].origin
-            builder.replace(node.output, _fused(builder, groups[node]))
-    return builder.finish(graph.inputs, graph.outputs)
+    return collapsed(graph, groups, _fused)
 
 
 def _absorb_next(group: _Group, users: Users, taken: dict[Node, _Group]) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from acl_jax.core.backend import Choice
+from acl_jax.core.choice import Choice
 from acl_jax.graph.builder import Builder, arranged_type, inverse
 from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.ir import Graph, Node, Op, Shape, Value

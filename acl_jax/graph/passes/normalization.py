@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from acl_jax.graph.builder import Builder, number
+from acl_jax.graph.builder import Builder, collapsed, number
 from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Normalization
 from acl_jax.graph.passes.activations import Users, familiar_name, has_usual_slope, match_activation
@@ -33,14 +33,7 @@ def fuse_normalization(graph: Graph) -> Graph:
             if any(kind in ("mul", "div") for kind, _ in chain.steps):
                 chains |= dict.fromkeys(chain.nodes, chain)
 
-    builder = Builder()
-    for node in builder.visit(graph):
-        if node not in chains:
-            builder.keep(node)
-        elif node is chains[node].nodes[-1]:
-            builder.origin = chains[node].nodes[0].origin
-            builder.replace(node.output, _fused(builder, chains[node]))
-    return builder.finish(graph.inputs, graph.outputs)
+    return collapsed(graph, chains, _fused)
 
 
 def _is_centring(node: Node, users: Users) -> bool:

@@ -19,7 +19,7 @@ from acl_jax.graph.builder import Builder
 from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Pad, Resample
 from acl_jax.graph.passes.limits import suits_kernels
-from acl_jax.ops.resample import Taps
+from acl_jax.tensor.taps import Taps
 
 _Taken = tuple[Value, int, np.ndarray]  # an array, an axis, and the indices taken along it
 

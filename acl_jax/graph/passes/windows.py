@@ -18,6 +18,7 @@ from acl_jax.graph.builder import Builder, number
 from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Pad, Pool, PoolGradient, Resample
 from acl_jax.graph.passes.limits import objection, suits_kernels
+from acl_jax.tensor.sweep import Sweep
 
 _POOLS = ("reduce_window", "reduce_window_max", "reduce_window_sum", "select_and_scatter_add")
 
@@ -110,8 +111,8 @@ def _pool(builder: Builder, node: Node, follower: Node | None) -> tuple[Node, Va
 def _pixels_in_windows(pool: Pool, x: Value, shape: tuple[int, ...]) -> np.ndarray:
     counts = []
     for axis in pool.axes:
-        start = np.arange(shape[axis]) * pool.stride[axis] - pool.padding[axis][0]
-        inside = np.minimum(start + pool.window[axis], x.shape[axis]) - np.maximum(start, 0)
+        steps = pool.window[axis], pool.stride[axis], *pool.padding[axis]
+        inside = Sweep(x.shape[axis], shape[axis], *steps).counts(exclude_padding=True)
         counts.append(inside.reshape(-1, *[1] * (x.ndim - axis - 1)))
     return np.asarray(functools.reduce(np.multiply, counts))
 

@@ -18,9 +18,7 @@ from acl_jax.backends.gpu.regions.kernels import Kernels
 from acl_jax.backends.gpu.regions.translation import translated
 from acl_jax.core.steps import Step, Variable
 
-_CHEAP_READS = (
-    2  # whole tensors that a formula may read, and still be computed by each of its users
-)
+_CHEAP_READS = 2  # whole tensors that a formula may read, and still be computed by each user
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import numpy as np
 
 from acl_jax.backends.gpu.regions.translation import IDENTITIES, has_rule, objection
 from acl_jax.core.sharding import no_mesh
-from acl_jax.core.steps import Step, Variable, is_plain, needed
+from acl_jax.core.steps import Step, Variable, is_plain, needed, without_sharding
 
 # Besides glue. Others may be slow, or may have to run on each call, as a callback does.
 _FOLDED = ("gather", "cumsum", "sort", "reduce_window_sum")
@@ -76,4 +76,4 @@ class Constants:
 def _unsharded(step: Step, arrays: list[Any]) -> list[Any]:
     if step.name in IDENTITIES:
         return arrays
-    return step.bind(arrays, **{name: None for name in step.params if name.endswith("sharding")})
+    return step.bind(arrays, **without_sharding(step.params))

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
-from acl_jax.backends.gpu.backend import GpuBackend, result_types
+from acl_jax.backends.gpu.backend import GpuBackend
 from acl_jax.backends.gpu.job import Job
 from acl_jax.backends.gpu.regions.halves import in_float16
 from acl_jax.core.backend import Kernel, Selection, select
-from acl_jax.core.call import Call
+from acl_jax.core.call import Call, buffer_types
 from acl_jax.core.lowering import bare_jaxpr, expand, outline
 from acl_jax.core.steps import Program, Step, Variable, inline, needed
 
@@ -52,7 +52,7 @@ def _expanded(
     def record(kernel: Kernel, call: Call) -> Any:
         job, arrays = backend.job(call)
         jobs.append(job)
-        results = tuple(jax.core.ShapedArray(r.shape, r.dtype) for r in result_types(call))
+        results = tuple(jax.core.ShapedArray(r.shape, r.dtype) for r in buffer_types(call.results))
         return _job.bind(*arrays, index=len(jobs) - 1, results=results)
 
     def run(invocation: Any, args: Sequence[Any]) -> list[Any]:

@@ -1,0 +1,68 @@
+"""Rearranges the weights of each layer as those of the one general convolution."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from acl_jax.errors import ValidationError
+from acl_jax.ops.weights import (
+    Prepared,
+    Weights,
+    parse_quantized_weights,
+    parse_weights,
+    rearranged,
+)
+from acl_jax.tensor.arguments import integer
+from acl_jax.tensor.quantization import QTensor
+
+
+def as_hwio(operator: str, w: Any, groups: int) -> tuple[Any, Weights | QTensor]:
+    """The weights as `convolve` takes them, and as an HWIO array."""
+    groups = integer("groups", groups, 1)
+    if isinstance(w, Prepared):
+        if (w.operator, w.groups) != (operator, groups):
+            raise ValidationError(
+                f"w was prepared for {w.operator} with groups={w.groups}; "
+                f"prepare it with op=acl.{operator} and this call's options"
+            )
+        return w, w.weights
+    weights = parse_quantized_weights("w", w) if is_quantized(w) else parse_weights("w", w)
+    if operator == "conv2d":
+        _require_rank(weights, "kh, kw, C / groups, filters")
+    elif operator == "fully_connected":
+        _require_rank(weights, "inputs, outputs")
+        weights = rearranged(weights, lambda w: w[None, None])
+    elif operator == "depthwise_conv2d":
+        _require_rank(weights, "kh, kw, filters", "kh, kw, 1, filters")
+        if weights.ndim == 4 and weights.shape[2] != 1:
+            raise ValidationError(
+                f"w must be [kh, kw, 1, C * multiplier], got {weights.shape}; "
+                "reshape TensorFlow's [kh, kw, C, multiplier] to that"
+            )
+        weights = rearranged(weights, lambda w: w.reshape(*w.shape[:2], 1, w.shape[-1]))
+    else:
+        _require_rank(weights, "kh, kw, C, filters / groups")
+        if weights.shape[2] % groups:
+            raise ValidationError(
+                f"w takes {weights.shape[2]} channels, which groups={groups} does not divide"
+            )
+        weights = rearranged(weights, lambda w: _flipped_and_regrouped(w, groups))
+    return weights, weights
+
+
+def _flipped_and_regrouped(w: Any, groups: int) -> Any:
+    height, width, channels, filters = w.shape
+    split = w[::-1, ::-1].reshape(height, width, groups, channels // groups, filters)
+    return split.transpose(0, 1, 3, 2, 4).reshape(
+        height, width, channels // groups, groups * filters
+    )
+
+
+def is_quantized(w: Any) -> bool:
+    return getattr(w.weights if isinstance(w, Prepared) else w, "quantization", None) is not None
+
+
+def _require_rank(weights: Weights | QTensor, *shapes: str) -> None:
+    if weights.ndim not in [shape.count(",") + 1 for shape in shapes]:
+        wanted = " or ".join(f"[{shape}]" for shape in shapes)
+        raise ValidationError(f"w must have shape {wanted}, got {weights.shape}")
