@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 import acl_jax as acl
+from benchmarks.detection_inputs import IMAGE, LAYOUTS, detections, in_layout, pyramid
 from benchmarks.harness import (
     Contender,
     Table,
@@ -30,7 +31,6 @@ from benchmarks.harness import (
 )
 
 torch = torch_module()
-LAYOUTS = ("NHWC", "NCHW")
 # Features, spatial scale, boxes, bins along a side, samples along a side of a bin.
 ROI_CASES = (
     ((1, 256, 38, 50), 1 / 16, 300, 7, 2),
@@ -79,15 +79,11 @@ def nms_by_hand(boxes: Any, scores: Any, threshold: float) -> Any:
     return jnp.append(order, -1)[jnp.nonzero(kept, size=len(order), fill_value=-1)[0]]
 
 
-def _in_layout(nchw: Any, layout: str) -> np.ndarray:
-    return np.ascontiguousarray(np.moveaxis(np.asarray(nchw), 1, layout.index("C")))
-
-
 def _race_layouts(table: Table, name: str, contenders: dict[str, Contender]) -> None:
     want = contenders["torchvision"]()
     for peer in contenders.keys() - {"torchvision"}:
         layout = peer if peer in LAYOUTS else "NHWC"
-        require_agreement(f"{name}, {peer}", contenders[peer](), _in_layout(want, layout), 1e-4)
+        require_agreement(f"{name}, {peer}", contenders[peer](), in_layout(want, layout), 1e-4)
     times = race(contenders)
     cells = [
         cell
@@ -117,9 +113,9 @@ def _roi_align(table: Table, case: tuple[Any, ...], gradient: bool) -> None:
 
     def contender(function: Callable[..., Any], layout: str) -> Contender:
         if gradient:
-            arrays = _in_layout(x, layout), rois, _in_layout(change, layout)
+            arrays = in_layout(x, layout), rois, in_layout(change, layout)
             return jitted(_pulled_back(function), *arrays)
-        return jitted(function, _in_layout(x, layout), rois)
+        return jitted(function, in_layout(x, layout), rois)
 
     ours = functools.partial(
         acl.roi_align, output_size=bins, spatial_scale=scale, sampling_ratio=samples
@@ -145,22 +141,19 @@ def _multiscale(table: Table, boxes: int, bins: int) -> None:
 
     if not selected(name := f"multiscale, 4 levels of 800x1088, {boxes} boxes, {bins}x{bins}"):
         return
-    strides = (4, 8, 16, 32)
-    levels = [random((1, 256, 800 // stride, 1088 // stride)) for stride in strides]
-    rois, scales = random_rois(boxes, 1, 800, 1088), [1 / stride for stride in strides]
-    rois[::2, 3:] = rois[::2, 1:3] + (rois[::2, 3:] - rois[::2, 1:3]) / 4  # small boxes too
+    levels, scales, rois = pyramid(boxes)
     ours = functools.partial(
         acl.multiscale_roi_align, output_size=bins, spatial_scales=scales, sampling_ratio=2
     )
     contenders = {
         layout: jitted(
-            functools.partial(ours, layout=layout), [_in_layout(x, layout) for x in levels], rois
+            functools.partial(ours, layout=layout), [in_layout(x, layout) for x in levels], rois
         )
         for layout in LAYOUTS
     }
     named = {str(i): torch.from_numpy(x) for i, x in enumerate(levels)}
     pool = torchvision.ops.MultiScaleRoIAlign(list(named), bins, 2)
-    contenders["torchvision"] = lambda: pool(named, [torch.from_numpy(rois[:, 1:])], [(800, 1088)])
+    contenders["torchvision"] = lambda: pool(named, [torch.from_numpy(rois[:, 1:])], [IMAGE])
     _race_layouts(table, name, contenders)
 
 
@@ -170,9 +163,7 @@ def _nms(table: Table, count: int, overlap: float, classes: int, limit: int | No
     name = f"nms, {count} boxes, IoU {overlap}" + f", {classes} classes" * (classes > 1)
     if not selected(name := name + f", first {limit}" * bool(limit)):
         return
-    rng = np.random.default_rng(0)
-    boxes = random_rois(count, 1, 800, 1088)[:, 1:].copy()
-    scores, labels = rng.permutation(count).astype(np.float32), rng.integers(0, classes, count)
+    boxes, scores, labels = detections(count, classes)
     tensors = [torch.from_numpy(array) for array in (boxes, scores, labels)]
     contenders = {
         "ours": jitted(

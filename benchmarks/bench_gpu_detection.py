@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 import acl_jax as acl
+from benchmarks.detection_inputs import IMAGE, LAYOUTS, detections, in_layout, pyramid
 from benchmarks.gpu_harness import gpu_backends, home
 from benchmarks.harness import (
     ROUNDS,
@@ -29,7 +30,6 @@ from benchmarks.harness import (
 )
 
 torch = torch_module()
-LAYOUTS = ("NHWC", "NCHW")
 _CALLS, _STREAM_SECONDS = 30, 0.01  # a stream ends at whichever comes first
 # Features, spatial scale, boxes, bins along a side, and samples along a side of a bin.
 POOL_CASES = (
@@ -74,10 +74,6 @@ def _ours(function: Callable[..., Any], *args: Any) -> Contender:
 
 def _theirs(array: np.ndarray) -> Any:
     return torch.from_numpy(array).cuda()
-
-
-def _in_layout(nchw: np.ndarray, layout: str) -> np.ndarray:
-    return np.ascontiguousarray(np.moveaxis(nchw, 1, layout.index("C")))
 
 
 def _report(table: Table, name: str, contenders: Mapping[str, Contender]) -> None:
@@ -126,7 +122,7 @@ def _regions(table: Table, case: tuple[Any, ...], gradient: bool) -> None:
 
     contenders = {
         layout: _ours(
-            functools.partial(ours, layout), rois, *[_in_layout(a, layout) for a in (x, *changes)]
+            functools.partial(ours, layout), rois, *[in_layout(a, layout) for a in (x, *changes)]
         )
         for layout in LAYOUTS
     }
@@ -139,22 +135,19 @@ def _multiscale(table: Table, boxes: int, bins: int) -> None:
 
     if not selected(name := f"multiscale, 4 levels of 800x1088, {boxes} boxes, {bins}x{bins}"):
         return
-    strides = (4, 8, 16, 32)
-    levels = [random((1, 256, 800 // stride, 1088 // stride)) for stride in strides]
-    rois, scales = random_rois(boxes, 1, 800, 1088), [1 / stride for stride in strides]
-    rois[::2, 3:] = rois[::2, 1:3] + (rois[::2, 3:] - rois[::2, 1:3]) / 4  # small boxes too
+    levels, scales, rois = pyramid(boxes)
     options = {"output_size": bins, "spatial_scales": scales, "sampling_ratio": 2}
     contenders = {
         layout: _ours(
             functools.partial(acl.multiscale_roi_align, layout=layout, backend="cuda", **options),
-            [_in_layout(x, layout) for x in levels],
+            [in_layout(x, layout) for x in levels],
             rois,
         )
         for layout in LAYOUTS
     }
     named, corners = {str(i): _theirs(x) for i, x in enumerate(levels)}, _theirs(rois[:, 1:].copy())
     pool = torchvision.ops.MultiScaleRoIAlign(list(named), bins, 2)
-    contenders["torchvision"] = lambda: pool(named, [corners], [(800, 1088)])
+    contenders["torchvision"] = lambda: pool(named, [corners], [IMAGE])
     _report_layouts(table, name, contenders)
 
 
@@ -164,10 +157,8 @@ def _nms(table: Table, count: int, overlap: float, classes: int) -> None:
     name = f"nms, {count} boxes, IoU {overlap}" + f", {classes} classes" * (classes > 1)
     if not selected(name):
         return
-    rng = np.random.default_rng(0)
-    boxes = random_rois(count, 1, 800, 1088)[:, 1:].copy()
-    scores = rng.permutation(count).astype(np.float32)
-    labels = [rng.integers(0, classes, count)] if classes > 1 else []
+    boxes, scores, drawn = detections(count, classes)
+    labels = [drawn] if classes > 1 else []
 
     def ours(boxes: Any, scores: Any, labels: Any = None) -> Any:
         return acl.nms(boxes, scores, overlap, classes=labels, backend="cuda")

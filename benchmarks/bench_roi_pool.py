@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 import acl_jax as acl
+from benchmarks.detection_inputs import in_layout
 from benchmarks.harness import (
     Table,
     jitted,
@@ -27,7 +28,7 @@ def _report(table: Table, shape: tuple[int, ...], boxes: int, scale: float, layo
     if not selected(name := f"{shape[1]} channels, {shape[2]}x{shape[3]}, {boxes} boxes, {layout}"):
         return
     nchw, rois = random(shape), random_rois(boxes, shape[0], shape[2] / scale, shape[3] / scale)
-    x = nchw if layout == "NCHW" else np.moveaxis(nchw, 1, -1).copy()
+    x = in_layout(nchw, layout)
     tensors = torch.from_numpy(nchw), torch.from_numpy(rois)
     contenders = {
         "ours": jitted(

@@ -3,31 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import statistics
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 import photos
 import resnet
+from timing import median_seconds
 
 import acl_jax as acl
-
-
-def median_seconds(
-    functions: Sequence[Callable[[jax.Array], jax.Array]], x: jax.Array
-) -> list[float]:
-    """The functions take turns, so that a busy machine slows them alike."""
-    times: list[list[float]] = [[] for _ in functions]
-    while len(times[0]) < 20 and sum(map(sum, times)) < 10:  # OpenCL on a CPU can be slow
-        for function, own in zip(functions, times, strict=True):
-            for _ in range(4):
-                start = time.perf_counter()
-                function(x).block_until_ready()
-                own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import argparse
 import functools
-import statistics
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
 import photos
 from PIL import Image
+from timing import median_seconds
 
 import acl_jax as acl
 
@@ -43,15 +41,6 @@ def stages(image: jax.Array, boxes: jax.Array, backend: str) -> dict[str, jax.Ar
         "5_batch_to_space": restored,
         "6_roi_pool": acl.roi_pool(restored, rois, POOLED, backend=backend),
     }
-
-
-def milliseconds(run: Callable[[], object]) -> float:
-    times = []
-    while len(times) < 3 or sum(times) < 0.3:
-        start = time.perf_counter()
-        jax.block_until_ready(run())
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
 
 
 def save(results: dict[str, jax.Array], folder: Path) -> None:
@@ -98,7 +87,7 @@ def main() -> None:
         except acl.BackendError as error:
             print(f"  {label:<12}not run: {error}")
             continue
-        times = [milliseconds(functools.partial(run, *arguments)) for run in (whole, movement)]
+        times = [1e3 * seconds for seconds in median_seconds((whole, movement), *arguments)]
         expected, baseline = expected or results, baseline or times
         if not all(np.array_equal(results[name], expected[name]) for name in expected):
             sys.exit(f"{label} and plain JAX disagree")
