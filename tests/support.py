@@ -103,6 +103,23 @@ def run_python(script, *args, check=True, **environment):
     return done.stdout
 
 
+def run_with_cache(script, folder, *args):
+    """The words that a script prints, with JAX's persistent cache in `folder`.
+
+    It may call `count("hits")` or `count("misses")`.
+    """
+    preamble = """
+        import sys, jax, numpy as np, acl_jax as acl
+        jax.config.update("jax_compilation_cache_dir", sys.argv.pop(1))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        events = []
+        jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+        count = lambda kind: sum(name.endswith(f"cache_{kind}") for name in events)
+    """
+    whole = textwrap.dedent(preamble) + textwrap.dedent(script)
+    return run_python(whole, folder, *args, JAX_PLATFORMS="cpu").split()
+
+
 def check_forking(backend, unopened):
     """A fork works while the expression `unopened` holds, and is a clear error after a call."""
     script = f"""

@@ -59,18 +59,7 @@ def check_with_gradients(x, w, geometry, backend, **options):
 
 @vectors.cases("convolution", "direct_convolution", "depthwise_convolution", where=is_float)
 def test_acl_vectors(case, backend):
-    params = case.params
-    op = acl.depthwise_conv2d if "depth_multiplier" in params else acl.conv2d
-    got = op(
-        *map(case.tensor, ("input", "weights", "bias")),
-        stride=params["stride"],
-        padding=params["paddings"],
-        dilation=params["dilation"],
-        activation=acl_activation(params["activation"]),
-        layout=case.layout,
-        backend=backend,
-    )
-    case.check(got)
+    case.check(vectors.convolved(case, backend))
 
 
 @vectors.cases("fully_connected", where=is_float)

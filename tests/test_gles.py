@@ -23,6 +23,7 @@ from tests.support import (
     custom_calls,
     random,
     run_python,
+    run_with_cache,
     seeds,
 )
 
@@ -196,15 +197,10 @@ def test_running_out_of_memory_is_a_clear_error_and_the_device_recovers():
 
 def test_a_second_process_hits_the_persistent_cache_and_both_exit_with_work_in_flight(tmp_path):
     script = """
-        import sys, jax, numpy as np, acl_jax as acl
-        jax.config.update("jax_compilation_cache_dir", sys.argv[1])
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        events = []
-        jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
         x = np.ones((500, 500), "float32")
         run = jax.jit(lambda x: acl.pad(x, 1, "edge", backend="gles"))
-        print(np.asarray(run(x)).sum(), sum(name.endswith("cache_misses") for name in events))
+        print(np.asarray(run(x)).sum(), count("misses"))
         unfinished = [run(x) for _ in range(10)]
     """
-    runs = [run_python(script, tmp_path, JAX_PLATFORMS="cpu").split() for _ in range(2)]
+    runs = [run_with_cache(script, tmp_path) for _ in range(2)]
     assert runs == [["252004.0", "1"], ["252004.0", "0"]]

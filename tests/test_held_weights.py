@@ -9,7 +9,7 @@ from jax.experimental import serialize_executable
 
 import acl_jax as acl
 from acl_jax.backends import native
-from tests.support import assert_close, compiled, random, run_python
+from tests.support import assert_close, compiled, random, run_python, run_with_cache
 
 X = random((2, 300))
 
@@ -34,16 +34,11 @@ def test_weights_live_exactly_as_long_as_the_executable():
 
 def test_the_persistent_cache_serves_a_second_process_and_tells_weights_apart(tmp_path):
     script = """
-        import sys, jax, numpy as np, acl_jax as acl
-        jax.config.update("jax_compilation_cache_dir", sys.argv[1])
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        events = []
-        jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-        w = np.full((300, 300), sys.argv[2], "float32")
+        w = np.full((300, 300), sys.argv[1], "float32")
         y = jax.jit(lambda x: acl.fully_connected(x, w))(np.ones(300, "float32"))
-        print(np.asarray(y)[0], sum(name.endswith("cache_hits") for name in events))
+        print(np.asarray(y)[0], count("hits"))
     """
-    runs = [run_python(script, tmp_path, value, JAX_PLATFORMS="cpu").split() for value in (1, 1, 2)]
+    runs = [run_with_cache(script, tmp_path, value) for value in (1, 1, 2)]
     assert runs == [["300.0", "0"], ["300.0", "1"], ["600.0", "0"]]
 
 

@@ -1,6 +1,8 @@
 """Arrays beyond 2**31 elements. Those that really take the memory run with `make test-large`."""
 
+import math
 import mmap
+import os
 
 import jax
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import acl_jax as acl
 from acl_jax.backends.gpu import program
 from tests.conftest import GPU, require
-from tests.support import assert_same, random
+from tests.support import assert_close, assert_same, random
 
 STEPS = acl.QuantizationInfo(0.1, 3)
 W = acl.QTensor(random((3, 3, 16, 16), np.int8), acl.QuantizationInfo(0.001))
@@ -49,8 +51,12 @@ def untouched(shape):
 
 
 def stored(operator, x, backend):
+    return np.asarray(computed(operator, x, backend).values)
+
+
+def computed(operator, x, backend):
     try:
-        return np.asarray(jax.jit(lambda x: operator(x, backend=backend))(x).values)
+        return jax.jit(lambda x: operator(x, backend=backend))(x)
     except acl.BackendError as error:
         if not any(reason in str(error) for reason in ("no kernel", "device allows")):
             raise
@@ -95,3 +101,37 @@ def test_more_than_2_to_the_31_elements(noise, name, shape, backend):
     got = stored(OPERATORS[name], acl.QTensor(x, STEPS), require(backend))
     want = stored(OPERATORS[name], acl.QTensor(x[-1:, -8:], STEPS), "xla")
     assert_same(got[-1, -2:], want[-1, -2:])
+
+
+def _gradient(operator):
+    return lambda x, **on: jax.grad(lambda x: (operator(x, **on) ** 2).sum())(x)
+
+
+KERNEL = random((3, 3, 16, 16))
+ON_FLOATS = {
+    **{name: OPERATORS[name] for name in ("max_pool", "avg_pool", "bilinear", "roi_align")},
+    "winograd": lambda x, **on: acl.conv2d(x, KERNEL, padding="SAME", **on),
+    "strided": lambda x, **on: acl.conv2d(x, KERNEL, stride=2, padding="SAME", **on),
+    "transposed": lambda x, **on: acl.conv2d_transpose(x, KERNEL, padding="SAME", **on),
+    "depthwise": lambda x, **on: acl.depthwise_conv2d(x, KERNEL[:, :, 0], padding="SAME", **on),
+    "response_norm": acl.local_response_norm,
+}
+ON_FLOATS |= {
+    f"{name}_gradient": _gradient({**OPERATORS, **ON_FLOATS}[name])
+    for name in ("pad", "max_pool", "strided", "depthwise", "roi_pool", "roi_align")
+}
+
+
+@pytest.mark.large
+@pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE < 60e9, reason="needs 60 GB")
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+@pytest.mark.parametrize("shape", [(1, 2**15 + 64, 4096, 16), (2**15 + 64, 64, 64, 16)], ids=str)
+@pytest.mark.parametrize("name", ON_FLOATS)
+def test_more_than_2_to_the_31_floats(name, shape, backend):
+    x, operator = (
+        untouched((4 * math.prod(shape),)).view(np.float32).reshape(shape),
+        ON_FLOATS[name],
+    )
+    x[-1:, -8:] = random(x[-1:, -8:].shape)
+    got = computed(operator, x, require(backend))
+    assert_close(np.asarray(got)[-1, -2:], computed(operator, x[-1:, -8:], "xla")[-1, -2:])

@@ -21,19 +21,7 @@ def is_quantized(case):
 
 @vectors.cases("convolution", "depthwise_convolution", where=is_quantized)
 def test_acl_convolution(case, backend):
-    params = case.params
-    op = acl.depthwise_conv2d if "depth_multiplier" in params else acl.conv2d
-    got = op(
-        *map(case.tensor, ("input", "weights", "bias")),
-        stride=params["stride"],
-        padding=params["paddings"],
-        dilation=params["dilation"],
-        activation=acl_activation(params["activation"]),
-        layout=case.layout,
-        out_quantization=case.quantization("output"),
-        backend=backend,
-    )
-    case.check(got)
+    case.check(vectors.convolved(case, backend))
 
 
 @vectors.cases("fully_connected", where=is_quantized)

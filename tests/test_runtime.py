@@ -11,7 +11,15 @@ from jax._src import dispatch
 import acl_jax as acl
 from acl_jax.core import compat
 from acl_jax.ops.pad import _pad
-from tests.support import ROOT, assert_same, compiled, custom_calls, random, run_python
+from tests.support import (
+    ROOT,
+    assert_same,
+    compiled,
+    custom_calls,
+    random,
+    run_python,
+    run_with_cache,
+)
 
 X = random((3, 4))
 
@@ -151,19 +159,13 @@ def test_offsets_beyond_32_bits():
 
 def test_sharded_program_hits_the_persistent_cache(tmp_path, opencl):
     script = """
-        import sys, jax, numpy as np
         jax.config.update("jax_num_cpu_devices", 4)
-        jax.config.update("jax_compilation_cache_dir", sys.argv[1])
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        import acl_jax as acl
-        events = []
-        jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
         sharding = jax.NamedSharding(jax.make_mesh((4,), ("n",)), jax.P("n"))
         x = jax.device_put(np.ones((8, 4, 4), "float32"), sharding)
         y = jax.jit(lambda x: acl.pad(acl.pad(x, {1: 1}, "edge"), {2: 1}, backend="opencl"))(x)
-        print(np.asarray(y).sum(), sum(name.endswith("cache_misses") for name in events))
+        print(np.asarray(y).sum(), count("misses"))
     """
-    runs = [run_python(script, tmp_path, JAX_PLATFORMS="cpu").split() for _ in range(2)]
+    runs = [run_with_cache(script, tmp_path) for _ in range(2)]
     assert runs == [["192.0", "1"], ["192.0", "0"]]
 
 

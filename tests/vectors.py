@@ -118,5 +118,21 @@ def acl_activation(params):
     return params and acl.Activation(params["function"], params["a"], params["b"])
 
 
+def convolved(case, backend):
+    """Our result for one of the convolution cases, in floats or in 8 bits."""
+    params = case.params
+    op = acl.depthwise_conv2d if "depth_multiplier" in params else acl.conv2d
+    return op(
+        *map(case.tensor, ("input", "weights", "bias")),
+        stride=params["stride"],
+        padding=params["paddings"],
+        dilation=params["dilation"],
+        activation=acl_activation(params["activation"]),
+        layout=case.layout,
+        out_quantization=case.quantization("output"),
+        backend=backend,
+    )
+
+
 def is_float(case):
     return not case.entry["quantization"]
