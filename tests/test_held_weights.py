@@ -1,10 +1,13 @@
 """Large packed weights stay out of the compiled program, and live as long as it does."""
 
+import functools
 import gc
 import pickle
+import weakref
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import serialize_executable
 
 import acl_jax as acl
@@ -59,3 +62,17 @@ def test_a_serialized_executable_needs_its_weights_embedded(tmp_path, monkeypatc
                 print("ACL_JAX_EMBED_WEIGHTS=1" in str(error))
     """
     assert run_python(script, tmp_path, JAX_PLATFORMS="cpu").split() == ["True", "300.0"]
+
+
+@pytest.mark.parametrize("wrap", [acl.accelerate, lambda f: f], ids=["accelerated", "direct"])
+def test_closed_over_weights_die_with_their_function(wrap, family):
+    def compile_and_call():
+        w = random((300, 8))
+        direct = functools.partial(acl.fully_connected, w=w)
+        with acl.use_backend(family):
+            jax.jit(wrap((lambda x: x @ w) if wrap is acl.accelerate else direct))(X)
+        return weakref.ref(w)
+
+    weights = compile_and_call()
+    gc.collect()
+    assert weights() is None

@@ -42,6 +42,13 @@ def require_devices_while_lowering(primitive: Primitive) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
+def cache_weakly(parameter_type: type) -> None:
+    """JAX's cache of shape rules would keep such a parameter alive, and the weights in it."""
+    from jax._src import util
+
+    util.weakref_cache_key_types.add(parameter_type)
+
+
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a `scan` equation's operands are constants, and how many are carried."""
     if "num_consts" in params:

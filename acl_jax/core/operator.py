@@ -29,6 +29,8 @@ from acl_jax.core.sharding import agreeing, result_avals
 from acl_jax.tensor.limits import require_addressable
 from acl_jax.tensor.view import Parts
 
+compat.cache_weakly(Invocation)
+
 
 class Operator:
     """One primitive.
