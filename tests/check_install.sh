@@ -64,8 +64,9 @@ done
 
 # --strict reports an `ignore` that hides nothing, so this fails if the types are missing.
 newest/bin/python -m mypy --strict --cache-dir /dev/null -c '
-import typing, acl_jax as acl
+import typing, jax, acl_jax as acl
 typing.assert_type(acl.devices(), list[acl.Device])
+typing.assert_type(acl.pool2d(jax.numpy.ones((2, 2, 2)), "max"), jax.Array)
 acl.pad([1], 1, mode=3)  # type: ignore[arg-type]
 '
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+import pytest
 from jax import lax
 
 from examples.resnet import ResNet
@@ -96,34 +96,15 @@ def mobilenet(full=False, **options):
     return from_linen(MobileNetV2(((1, 8, 1, 1), (3, 8, 2, 2)), 16, 10, **options), (16, 16, 3))
 
 
-class ConvNeXtBlock(nnx.Module):
-    def __init__(self, width, rngs):
-        self.depthwise = nnx.Conv(width, width, (7, 7), feature_group_count=width, rngs=rngs)
-        self.norm = nnx.LayerNorm(width, rngs=rngs)
-        self.expand = nnx.Linear(width, 4 * width, rngs=rngs)
-        self.project = nnx.Linear(4 * width, width, rngs=rngs)
-        self.gamma = nnx.Param(jnp.ones(width))
-
-    def __call__(self, x):
-        y = nnx.gelu(self.expand(self.norm(self.depthwise(x))), approximate=False)
-        return x + self.gamma[...] * self.project(y)
-
-
-class ConvNeXt(nnx.Module):
-    def __init__(self, widths, depths, rngs):
-        layers = [nnx.Conv(3, widths[0], (4, 4), 4, rngs=rngs), nnx.LayerNorm(widths[0], rngs=rngs)]
-        for before, width, depth in zip((None, *widths), widths, depths, strict=False):
-            if before:
-                layers += [nnx.LayerNorm(before, rngs=rngs)]
-                layers += [nnx.Conv(before, width, (2, 2), 2, rngs=rngs)]
-            layers += [ConvNeXtBlock(width, rngs) for _ in range(depth)]
-        self.body, self.head = nnx.Sequential(*layers), nnx.Linear(widths[-1], 10, rngs=rngs)
-
-    def __call__(self, x):
-        return self.head(self.body(x).mean((1, 2)))
+def flax_nnx():
+    """NNX uses JAX's private names, so it can be broken for a while after a release of JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def convnext(full=False):
+    nnx = flax_nnx()
+    from tests.nnx_models import ConvNeXt
+
     sizes = ((48, 96, 192, 384), (2, 2, 6, 2)) if full else ((6, 8), (1, 1))
     structure, shapes = nnx.split(nnx.eval_shape(lambda: ConvNeXt(*sizes, nnx.Rngs(0))))
     image = (224, 224, 3) if full else (24, 24, 3)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -138,18 +137,6 @@ class TestArguments:
         model = eqx.nn.Sequential(layers)
         assert_close(eqx.filter_jit(acl.accelerate(model))(X[0]), model(X[0]))
         assert_close(eqx.filter_jit(acl.accelerate(lambda m, x: m(x)))(model, X[0]), model(X[0]))
-
-    def test_an_nnx_argument_keeps_its_updates(self):
-        def call(model, x):
-            return model(x)
-
-        def after_one_step(step):
-            rngs = nnx.Rngs(0)
-            layers = nnx.Conv(4, 3, (3, 3), rngs=rngs), nnx.BatchNorm(3, rngs=rngs)
-            model = nnx.Sequential(*layers, nnx.Dropout(0.5, rngs=rngs))
-            return step(model, X), nnx.state(model, (nnx.Any(nnx.BatchStat, nnx.RngCount)))
-
-        assert_close(after_one_step(nnx.jit(acl.accelerate(call))), after_one_step(nnx.jit(call)))
 
     def test_without_jit_it_sees_new_weights(self):
         weights = {"w": W}

@@ -143,6 +143,11 @@ class TestFusion:
     def test_a_division_by_zero_stays_infinite(self):
         assert np.isinf(jax.jit(acl.accelerate(lambda x: conv(x) / np.zeros(4)))(X)).all()
 
+    def test_a_scale_that_would_underflow_the_weights_is_not_folded(self):
+        assert check(lambda x: conv(x, W * 1e-25) * 1e-25, X * 1e30, gradient=False)[0] == [
+            "conv 3x3"
+        ]
+
     def test_both_sides_of_a_residual_are_convolutions(self):
         layers, left = check(lambda x: (conv(x) + A) + conv(x) * B)
         assert (layers, left) == (["conv 3x3 + scale", "conv 3x3 + bias + residual"], set())
@@ -194,6 +199,8 @@ class TestActivations:
         {
             "drops NaN": lambda x: jnp.where(x > 0, x, 0),
             "one exception": lambda x: jnp.where(x == 3.21, 0, jax.nn.relu(x)),
+            "a far gap": lambda x: jnp.where(abs(x / 10 - 5) < 2, 0, jax.nn.relu(x)),
+            "a narrow bump": lambda x: jax.nn.relu(x) + jnp.exp(-((x * 7 - 300) ** 2)),
             "almost gelu": lambda x: x * (1 + jnp.tanh(0.7978846 * (x + 0.04 * x**3))) / 2,
             "per channel": lambda x: jnp.maximum(x, A),
             "mish": jax.nn.mish,

@@ -52,8 +52,8 @@ def conversions(fast, x):
     return [sum(r.count for r in left if r.primitive == p) for p in ("quantize", "dequantize")]
 
 
-def block(x, seed=0, activation=jax.nn.relu):
-    x = jax.nn.relu(conv(x, kernel(3, 3, 4, 8, seed=seed)) + 0.1)
+def block(x, seed=0, activation=jax.nn.relu, bias=0.1):
+    x = jax.nn.relu(conv(x, kernel(3, 3, 4, 8, seed=seed)) + bias)
     x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
     x = activation(conv(x, kernel(3, 3, 8, 8)) + x)
     return x.reshape(len(x), -1) @ kernel(240, 6)
@@ -322,6 +322,7 @@ def test_bad_arguments(fn, batches, message):
     ("other", "message"),
     [
         (functools.partial(block, seed=1), "conv1 has different weights"),
+        (functools.partial(block, bias=10), "conv1 has a different bias"),
         (functools.partial(block, activation=jax.nn.silu), "conv2 has a different activation"),
         (lambda x: block(x) @ kernel(6, 6), "that had 3 .* this has 4"),
         (lambda x: conv(conv(conv(x, w := kernel(1, 1, 4, 4)), w), w), "the layers differ"),
@@ -330,3 +331,9 @@ def test_bad_arguments(fn, batches, message):
 def test_another_models_calibration_is_refused(calibration, other, message):
     with pytest.raises(acl.ValidationError, match=f"from another model: {message}"):
         acl.accelerate(other, calibration=calibration)(images(1))
+
+
+def test_a_function_that_is_already_accelerated_takes_a_calibration(calibration):
+    x, fast = images(2), jax.jit(acl.accelerate(block))
+    got, want = (acl.accelerate(fn, calibration=calibration)(x) for fn in (fast, block))
+    np.testing.assert_array_equal(got, want)

@@ -68,6 +68,7 @@ def test_an_editor_may_save_it_again(calibration, path, resave):
         (lambda text: text.replace('"batches": 1', '"batches": 2'), "damaged .*checksum"),
         (lambda text: text.replace('"input"', '"in"'), "damaged .*'input' is missing"),
         (lambda text: text.replace('"weights":[', '"weights":[null,'), "other than numbers"),
+        (lambda text: text.replace('"shares":', '"shares":null,"x":'), "'shares' cannot be null"),
         (lambda text: text.replace('"version": 1', '"version": "x"'), "damaged"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, which is newer"),
         (lambda text: "[1]", "is not a calibration"),

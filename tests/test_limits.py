@@ -27,7 +27,9 @@ REFUSALS = {
     "acl.local_response_norm(x, 10**400 + 1)": "size must be at most",
     "acl.resize(x, 10**5, 'bicubic')": "out of memory",
     "acl.resize(x, 2**24)": "the limit is",
-    "acl.resize(x, (2**24, 2**18), 'bicubic')": "the weights that take 8 pixels to 16777216",
+    "acl.resize(x, (2**24, 2**10))": "out of memory",
+    "acl.pool2d(x, 'avg', 2, padding=(2**23, 2**8))": "out of memory",
+    "acl.resize(x, (2**24, 1), 'bicubic')": "the weights that take 8 pixels to 16777216",
     "lower(acl.resize, (1, 5), 'area', width=2**30)": "the weights that take",
     "lower(acl.resize, (1, 5), 'nearest', width=2**33)": "a side of x must be at most",
     "acl.conv2d(x, w, padding=10**6)": "out of memory",
@@ -122,3 +124,8 @@ def test_pooling_with_the_longest_window(family, kind):
 def test_a_long_side_without_padding_needs_no_table_of_divisors():
     row = acl.TensorInfo((1, 1, 2**40, 1), "int8")
     assert acl.validate(acl.pool2d, row, "avg", (1, 2)).output.shape == (1, 1, 2**39, 1)
+
+
+def test_accelerate_does_not_follow_each_position_of_a_vast_side():
+    row = jax.ShapeDtypeStruct((1, 2**40), np.float32)
+    assert jax.eval_shape(acl.accelerate(lambda x: x[:, 1:]), row).shape == (1, 2**40 - 1)

@@ -13,6 +13,7 @@ from acl_jax.core import compat
 from acl_jax.ops.pad import _pad
 from tests.support import (
     ROOT,
+    assert_close,
     assert_same,
     compiled,
     custom_calls,
@@ -173,3 +174,34 @@ def test_command_line_lists_devices():
     assert "cpu:portable" in run_python(
         "import runpy; runpy.run_module('acl_jax', run_name='__main__')"
     )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: acl.conv2d(x, np.ones((1, 1, 4, 1), "f4"), winograd="no"),
+        lambda x: acl.softmax(x, log="no"),
+        lambda x: acl.box_transform(x, x, 8, apply_scale="no"),
+        lambda x: acl.box_transform(x, x, 8, correct_coords="no"),
+        lambda x: acl.tune(_reflect, x, progress="no"),
+    ],
+)
+def test_a_word_is_not_a_boolean(call):
+    with pytest.raises(acl.ValidationError, match="must be True or False, got 'no'"):
+        call(X[None])
+
+
+def test_numpy_is_told_how_to_get_the_values():
+    with pytest.raises(TypeError, match="dequantize"):
+        np.asarray(acl.quantize(X, acl.QuantizationInfo(1.0)))
+    with pytest.raises(TypeError, match="read"):
+        np.asarray(acl.sub_tensor(X, (0, 0), (1, 1)))
+
+
+def test_export_with_a_symbolic_height():
+    w, (height,) = random((3, 3, 4, 2)), jax.export.symbolic_shape("h + 2")
+    x = random((1, 6, 5, 4))
+    exported = jax.export.export(jax.jit(lambda x: acl.conv2d(x, w)))(
+        jax.ShapeDtypeStruct((1, height, 5, 4), np.float32)
+    )
+    assert_close(exported.call(x), acl.conv2d(x, w))

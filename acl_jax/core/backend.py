@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
+from jax.extend.backend import backends as jax_backends
 
 from acl_jax.core.call import Call
 from acl_jax.core.choice import Choice
@@ -150,6 +151,13 @@ def devices() -> list[Device]:
         with contextlib.suppress(BackendError):
             found += backend.devices()
     return [*found, Device("xla", f"JAX {jax.__version__}", jax.default_backend())]
+
+
+def default_platform() -> str:
+    """Where arrays go unless they are placed, by the name that lowering knows it by."""
+    chosen = jax.default_device.value or jax.default_backend()
+    platform = str(getattr(chosen, "platform", chosen))
+    return "cuda" if platform == "gpu" and "cuda" in jax_backends() else platform
 
 
 class Selection(NamedTuple):

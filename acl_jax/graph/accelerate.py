@@ -21,7 +21,8 @@ from acl_jax.graph.int8.calibration import Calibration
 from acl_jax.graph.int8.rewrite import in_int8, parse_keep_float
 from acl_jax.graph.ir import Graph
 from acl_jax.graph.layers import has_layers
-from acl_jax.graph.pipeline import fused_layers, placed
+from acl_jax.graph.nnx import with_modules
+from acl_jax.graph.pipeline import in_floats, placed
 from acl_jax.graph.tracing import Traced, trace
 from acl_jax.tensor.arguments import entry_point, one_of
 
@@ -56,11 +57,19 @@ class Settings:
         with use_backend(self.backend) if self.backend else contextlib.nullcontext():
             return trace(self.fn, args, kwargs)
 
+    def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        traced = dataclasses.replace(self, fn=fn).trace(args, kwargs)
+        if traced.has_fixed_shapes() and has_layers(graph := self.graph(traced)):
+            return traced.finish(graph.run(traced.arrays, self.choice()))
+        if self.calibration and not traced.has_fixed_shapes():
+            raise ValidationError("accelerate: int8 needs fixed shapes, but these are symbolic")
+        return traced.finish(jaxpr_as_fun(traced.jaxpr)(*traced.arrays))
+
     def graph(self, traced: Traced) -> Graph:
         request = self.request()
         if self.calibration:
             return placed(in_int8(traced.graph(), self.calibration, self.keep_float), request)
-        return placed(fused_layers(traced.graph(), has_regions(request.backend)), request)
+        return placed(in_floats(traced.graph(), request.backend), request)
 
 
 _accelerated: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()
@@ -91,18 +100,15 @@ def accelerate(
     """
     require_callable(fn)
     kept = parse_keep_float(calibration, keep_float)
+    if calibration and (earlier := _accelerated_as(fn)):  # `calibrate` looked inside it too
+        fn, backend = earlier.fn, backend or earlier.backend
     settings = Settings(fn, backend, calibration, kept, one_of("storage", storage, _STORAGES))
     # A bad name is refused now. The ambient back end may yet change.
     settings.request() if backend else settings.choice()
 
     @functools.wraps(fn, updated=())
     def fast(*args: _P.args, **kwargs: _P.kwargs) -> Any:
-        traced = settings.trace(args, kwargs)
-        if traced.has_fixed_shapes() and has_layers(graph := settings.graph(traced)):
-            return traced.finish(graph.run(traced.arrays, settings.choice()))
-        if calibration and not traced.has_fixed_shapes():
-            raise ValidationError("accelerate: int8 needs fixed shapes, but these are symbolic")
-        return traced.finish(jaxpr_as_fun(traced.jaxpr)(*traced.arrays))
+        return with_modules(settings.run, fn, args, kwargs)
 
     if not jax.tree_util.all_leaves([fn]):
         del fast.__wrapped__  # Equinox warns about a wrapped module
@@ -120,8 +126,15 @@ def require_callable(fn: Any) -> None:
 
 def settings_of(fn: Callable[..., Any]) -> Settings:
     """For what `accelerate` returned, even under `jit`; any other function gets the defaults."""
-    inner: Any = fn
-    while isinstance(inner, jax.stages.Wrapped) and hasattr(inner, "__wrapped__"):
-        inner = inner.__wrapped__
-    found = _accelerated.get(inner) if inspect.isfunction(inner) else None  # others may not hash
-    return found or Settings(inner)
+    return _accelerated_as(fn) or Settings(_without_jit(fn))
+
+
+def _accelerated_as(fn: Any) -> Settings | None:
+    inner = _without_jit(fn)
+    return _accelerated.get(inner) if inspect.isfunction(inner) else None  # others may not hash
+
+
+def _without_jit(fn: Any) -> Any:
+    while isinstance(fn, jax.stages.Wrapped) and hasattr(fn, "__wrapped__"):
+        fn = fn.__wrapped__
+    return fn

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from acl_jax.core.backend import backends, refusal, select
+from acl_jax.core.backend import backends, default_platform, refusal, select
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.lowering import outline, planned
@@ -116,7 +116,7 @@ def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
 
 def _kernel(invocation: Invocation, types: Sequence[Any]) -> tuple[str, str]:
     """Where an operator runs, and if that is not where it was asked to, why."""
-    call, choice, platform = outline(invocation, types), invocation.backend, jax.default_backend()
+    call, choice, platform = outline(invocation, types), invocation.backend, default_platform()
     selection = select(choice, call, platform)
     wanted = backends().get(platform if choice.name == "auto" else choice.name)
     reason = wanted and refusal(wanted, call, platform)

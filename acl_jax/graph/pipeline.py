@@ -7,14 +7,15 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-from acl_jax.core.backend import has_regions
+from acl_jax.core.backend import default_platform, has_regions
+from acl_jax.core.choice import Choice
 from acl_jax.core.steps import Request
 from acl_jax.graph.control import with_bodies
 from acl_jax.graph.ir import Graph
 from acl_jax.graph.layers import Layer
 from acl_jax.graph.passes.chains import chain_depthwise
 from acl_jax.graph.passes.concatenation import concatenate_in_place
-from acl_jax.graph.passes.convolutions import find_convolutions
+from acl_jax.graph.passes.convolutions import Scope, find_convolutions
 from acl_jax.graph.passes.fusion import fuse
 from acl_jax.graph.passes.layout import keep_one_layout
 from acl_jax.graph.passes.normalization import fuse_normalization
@@ -26,11 +27,21 @@ from acl_jax.graph.regions import in_regions
 Pass = Callable[[Graph], Graph]
 
 
-def fused_layers(graph: Graph, for_regions: bool = False) -> Graph:
+def in_floats(graph: Graph, choice: Choice) -> Graph:
+    """`fused_layers`, for the layers that gain by it where `choice` will run them."""
+    if has_regions(choice):
+        return fused_layers(graph, Scope.ALL)
+    platform = default_platform()
+    if choice.name != "auto" or platform == "cpu":
+        return fused_layers(graph)
+    return fused_layers(graph, Scope.DEPTHWISE) if platform == "cuda" else graph
+
+
+def fused_layers(graph: Graph, scope: Scope = Scope.MOST) -> Graph:
     """The graph with one named node for each fused layer, and its weights still plain values."""
     passes = (
         find_resampling,
-        functools.partial(find_convolutions, every_dense=for_regions),
+        functools.partial(find_convolutions, scope=scope),
         keep_one_layout,
         find_windows,
         fuse,

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from acl_jax.core.backend import Backend, backends, refusal
+from acl_jax.core.backend import Backend, backends, default_platform, refusal
 from acl_jax.core.choice import Choice
 from acl_jax.core.lowering import outline
 from acl_jax.core.steps import REGION, Program, Step, Variable, needed, opened
@@ -65,7 +65,7 @@ class Survey:
         for eqn in opened(jaxpr)[0].eqns:
             before, scope = len(self.regions), eqn.source_info.name_stack
             request = eqn.params["request"] if eqn.primitive.name == REGION else None
-            if request and backends()[request.backend.name].platform == jax.default_backend():
+            if request and backends()[request.backend.name].platform == default_platform():
                 self._divide(Program.of(eqn.params["jaxpr"], request), request.backend, scope)
             else:
                 reason = "it has effects" if eqn.effects else ""

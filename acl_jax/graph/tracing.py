@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -39,18 +38,9 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct))
 
 
-def _variables(tree: Any) -> list[Any]:
-    """The Flax NNX variables in a pytree. A function may update those of its arguments."""
-    nnx = sys.modules.get("flax.nnx")
-    if nnx is None:
-        return []
-    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return [leaf for leaf in leaves if isinstance(leaf, nnx.Variable)]
-
-
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """`finish` turns the jaxpr's results into the function's, and updates its arguments."""
+    """`finish` turns the jaxpr's results into the function's."""
 
     jaxpr: Any
     arrays: list[Any]
@@ -73,25 +63,14 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     given, returned = Arrays((args, kwargs)), list[Arrays]()
 
     def flat(*arrays: Any) -> list[Any]:
-        own_args, own_kwargs = arguments = given.rebuilt(arrays)
-        before = [(variable, variable.get_raw_value()) for variable in _variables(arguments)]
-        result = fn(*own_args, **own_kwargs)
-        updates = {
-            index: variable.get_raw_value()
-            for index, (variable, old) in enumerate(before)
-            if variable.get_raw_value() is not old
-        }
-        returned.append(Arrays((result, updates)))
+        own_args, own_kwargs = given.rebuilt(arrays)
+        returned.append(Arrays(fn(*own_args, **own_kwargs)))
         outputs, returned[0].arrays = returned[0].arrays, []
         return outputs
 
     def finish(outputs: Sequence[Any]) -> Any:
         arrays = [x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in outputs]
-        result, updates = returned[0].rebuilt(arrays)
-        variables = _variables((args, kwargs)) if updates else []
-        for index, value in updates.items():
-            variables[index].set_raw_value(value)
-        return result
+        return returned[0].rebuilt(arrays)
 
     flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
     return Traced(jax.make_jaxpr(flat)(*given.arrays), given.arrays, finish)

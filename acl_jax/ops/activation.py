@@ -67,7 +67,8 @@ class Activation:
     b: float
 
     def __init__(self, name: str, a: float | None = None, b: float | None = None) -> None:
-        name = one_of("activation", name, tuple(_FUNCTIONS), _ALIASES)
+        name = one_of("activation", name, (*_FUNCTIONS, *_ALIASES))
+        name = _ALIASES.get(name, name)
         _, usual_a, usual_b = _FUNCTIONS[name]
         a = real("a", usual_a if a is None else a, finite=False)
         b = real("b", usual_b if b is None else b, finite=False)

@@ -33,7 +33,7 @@ def box_transform(
     clip: float = math.log(1000 / 16),
     out_quantization: QuantizationInfo | None = None,
     backend: str | None = None,
-) -> Tensor:
+) -> Any:
     """Moves `boxes` `[..., N, 4]` by `deltas` `[..., N, 4 * classes]`, and clips them to the image.
 
     Boxes and `image_size`, which is `(height, width)` and may be traced, are first divided by
@@ -76,7 +76,7 @@ def all_anchors(
     *,
     out_quantization: QuantizationInfo | None = None,
     backend: str | None = None,
-) -> Tensor:
+) -> Any:
     """`anchors` `[..., A, 4]` at every cell of a feature map of `(height, width)`.
 
     Row `(y * width + x) * A + a` is anchor `a` plus `(x, y, x, y) / spatial_scale`.

@@ -139,6 +139,7 @@ def convolution_shape(
         raise ValidationError(
             f"x has {channels} channels, but w takes {group_channels * groups}"
             + f" ({group_channels} in each of {groups} groups)" * (groups > 1)
+            + ". w is [kh, kw, in, out] in both layouts, and x is NHWC unless layout= is given"
         )
     if filters % groups:
         raise ValidationError(f"w has {filters} filters, which groups={groups} does not divide")

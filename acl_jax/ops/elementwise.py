@@ -19,10 +19,11 @@ from acl_jax.ops.requantize import rounded_product
 from acl_jax.tensor.arguments import entry_point, flag, integer, real
 from acl_jax.tensor.layout import channel_axis, parse_layout
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted, parameters
+from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, Tensor, unpack
 
 
-@entry_point
+@tensor_operator
 @plain_lax
 def activation(
     x: Any,
@@ -44,7 +45,7 @@ def activation(
     return activated(values.astype(accumulator(values.dtype)), function).astype(values.dtype)
 
 
-@entry_point
+@tensor_operator
 @plain_lax
 def add(
     a: Any,
@@ -72,7 +73,7 @@ def add(
     return _quantized(total, _target(first, out_quantization, shape))
 
 
-@entry_point
+@tensor_operator
 @plain_lax
 def softmax(
     x: Any,

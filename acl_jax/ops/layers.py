@@ -17,14 +17,15 @@ from acl_jax.ops.quantize import output_quantization
 from acl_jax.ops.quantized_convolution import convolve_quantized, per_tensor
 from acl_jax.ops.relayout import relayout
 from acl_jax.ops.sliding import parse_padding, require_short_steps, span
-from acl_jax.tensor.arguments import entry_point, integer, one_of, pair, sides
+from acl_jax.tensor.arguments import integer, one_of, pair, sides
 from acl_jax.tensor.layout import hwc, parse_layout, require_image
 from acl_jax.tensor.limits import MOST_PARTS
 from acl_jax.tensor.quantization import QuantizationInfo
+from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 
 
-@entry_point
+@tensor_operator
 def conv2d(
     x: Any,
     w: Any,
@@ -67,7 +68,7 @@ def conv2d(
     return _in_layout(source, weights, bias, residual, layout, out_quantization, out, **options)
 
 
-@entry_point
+@tensor_operator
 def depthwise_conv2d(
     x: Any,
     w: Any,
@@ -100,7 +101,7 @@ def depthwise_conv2d(
     return _in_layout(source, weights, bias, residual, layout, out_quantization, out, **options)
 
 
-@entry_point
+@tensor_operator
 def conv2d_transpose(
     x: Any,
     w: Any,
@@ -161,7 +162,7 @@ def conv2d_transpose(
     return _in_layout(source, weights, bias, None, layout, out_quantization, out, **options)
 
 
-@entry_point
+@tensor_operator
 def fully_connected(
     x: Any,
     w: Any,

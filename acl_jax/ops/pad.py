@@ -18,15 +18,16 @@ from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops.fill import as_fill, constants, fill_scalar, stored_constant
 from acl_jax.ops.operands import delivered, destination, written
-from acl_jax.tensor.arguments import Pair, entry_point, integer, one_of, require_static, sides
+from acl_jax.tensor.arguments import Pair, integer, one_of, require_static, sides
 from acl_jax.tensor.layout import parse_layout, require_image
+from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 from acl_jax.tensor.window import Window
 
 Widths = tuple[Pair, ...]  # (before, after) for each of the last axes
 
 
-@entry_point
+@tensor_operator
 def pad(
     x: Any,
     pad_width: Any,
@@ -67,7 +68,7 @@ def pad(
     return delivered(values, quantization, target)
 
 
-@entry_point
+@tensor_operator
 def fill_border(
     x: Any,
     border: Any,

@@ -30,7 +30,7 @@ from acl_jax.ops.operands import (
 from acl_jax.ops.quantize import image_quantization, requantized, rescaled
 from acl_jax.ops.resample import saturated
 from acl_jax.ops.sliding import output_size, parse_padding, require_short_steps
-from acl_jax.tensor.arguments import entry_point, flag, one_of, pair
+from acl_jax.tensor.arguments import flag, one_of, pair
 from acl_jax.tensor.layout import (
     hwc,
     in_layout,
@@ -39,13 +39,18 @@ from acl_jax.tensor.layout import (
     require_image,
     spatial_axes,
 )
-from acl_jax.tensor.limits import LONGEST_TABLE, require_addressable, require_at_most
+from acl_jax.tensor.limits import (
+    LONGEST_TABLE,
+    require_at_most,
+    require_room_before_tables,
+)
 from acl_jax.tensor.quantization import QuantizationInfo, parameters
 from acl_jax.tensor.sweep import Sweep
+from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 
 
-@entry_point
+@tensor_operator
 def pool2d(
     x: Any,
     kind: str,
@@ -77,9 +82,8 @@ def pool2d(
     kind = one_of("kind", kind, ("max", "avg", "l2"), {"average": "avg", "mean": "avg"})
     size = hwc(source.shape, layout)[:2]
     rows, columns = _sweeps(size, window, stride, padding, flag("ceil_mode", ceil_mode))
-    if kind != "max":
-        padded = [_counted(sweep).outputs for sweep in (rows, columns)]
-        require_at_most("a padded side of the result", padded, LONGEST_TABLE)
+    divisors = [] if kind == "max" else [_counted(sweep).outputs for sweep in (rows, columns)]
+    require_at_most("a padded side of the result", divisors, LONGEST_TABLE)
     exclude_padding = flag("exclude_padding", exclude_padding)
     options: dict[str, Any] = {
         "backend": backend,
@@ -88,7 +92,7 @@ def pool2d(
         "layout": layout,
     }
     result = _shape(Struct(source.shape, source.dtype), rows=rows, columns=columns, layout=layout)
-    require_addressable(result.shape, result.dtype)  # before any table of divisors is built
+    require_room_before_tables("pool2d", divisors, result.shape, result.dtype)
     target = image_quantization(source, out_quantization, layout)
     into = destination(out, target)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.backend import choose, select
+from acl_jax.core.backend import choose, default_platform, select
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, materialized
@@ -56,7 +56,7 @@ def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
     if isinstance(hwio, QTensor):
         settings = {"geometry": geometry, "zero_points": (0, hwio.quantization.zero_point)}
         call = dataclasses.replace(call, name="quantized_conv2d", options=settings)
-    selection = select(choose(options.get("backend")), call, jax.default_backend())
+    selection = select(choose(options.get("backend")), call, default_platform())
     found = selection and selection.kernel.pack(dataclasses.replace(call, device=selection.device))
     if not found:
         return prepared

@@ -13,13 +13,14 @@ from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import require_scales_on_channels
-from acl_jax.tensor.arguments import Pair, entry_point, integer, pair
+from acl_jax.tensor.arguments import Pair, integer, pair
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.quantization import select_channels
+from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, Tensor, unpack, with_quantization
 
 
-@entry_point
+@tensor_operator
 def space_to_depth(
     x: Any, block_size: Any, *, layout: str = "NHWC", backend: str | None = None
 ) -> Tensor:
@@ -36,7 +37,7 @@ def space_to_depth(
     return with_quantization(values, quantization)
 
 
-@entry_point
+@tensor_operator
 def depth_to_space(
     x: Any, block_size: Any, *, layout: str = "NHWC", backend: str | None = None
 ) -> Tensor:
@@ -55,7 +56,7 @@ def depth_to_space(
     return with_quantization(values, quantization)
 
 
-@entry_point
+@tensor_operator
 def channel_shuffle(
     x: Any, groups: int, *, layout: str = "NHWC", backend: str | None = None
 ) -> Tensor:

@@ -22,17 +22,18 @@ from acl_jax.ops.operands import (
 )
 from acl_jax.ops.quantize import image_quantization, requantized, rescaled
 from acl_jax.ops.resample import SUM_BITS, fixed_point_sums, resample, rounded_sums, saturated
-from acl_jax.tensor.arguments import entry_point, flag, one_of, pair
-from acl_jax.tensor.layout import hwc, over_pixels, parse_layout, require_image
+from acl_jax.tensor.arguments import flag, one_of, pair
+from acl_jax.tensor.layout import hwc, in_layout, over_pixels, parse_layout, require_image
 from acl_jax.tensor.limits import (
     LARGEST_TABLE,
     LONGEST_STEP,
     LONGEST_TABLE,
-    require_addressable,
     require_at_most,
+    require_room_before_tables,
 )
 from acl_jax.tensor.quantization import QuantizationInfo, parameters
 from acl_jax.tensor.taps import Taps
+from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 
 _METHODS = ("nearest", "bilinear", "bicubic", "area")
@@ -41,7 +42,7 @@ _COORDINATES = ("half_pixel", "align_corners", "asymmetric")
 _COORDINATE_ALIASES = {"center": "half_pixel", "top_left": "asymmetric"}
 
 
-@entry_point
+@tensor_operator
 def resize(
     x: Any,
     size: Any,
@@ -82,7 +83,8 @@ def resize(
     if method in ("nearest", "area"):
         constant = None  # they never look outside the image
     require_at_most("size", size, LONGEST_TABLE)
-    require_addressable((*source.shape[:-3], *size, hwc(source.shape, layout)[2]), source.dtype)
+    image = in_layout(size[0], size[1], hwc(source.shape, layout)[2], layout)
+    require_room_before_tables("resize", size, (*source.shape[:-3], *image), source.dtype)
     rows, columns = (
         _filter(_side(inputs), outputs, method, coordinates, antialias, constant is None)
         for inputs, outputs in zip(hwc(source.shape, layout), size, strict=False)

@@ -17,16 +17,17 @@ from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import accumulator
 from acl_jax.ops.quantize import dequantize_values, output_quantization, quantize_values
-from acl_jax.tensor.arguments import entry_point, flag, integer, one_of, real
+from acl_jax.tensor.arguments import flag, integer, one_of, real
 from acl_jax.tensor.layout import in_layout, parse_layout, require_image
 from acl_jax.tensor.limits import LONGEST_STEP, require_at_most
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted
+from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Tensor, unpack
 
 _ALIASES = {"cross_map": "channels", "in_map_1d": "width", "in_map_2d": "space"}
 
 
-@entry_point
+@tensor_operator
 def local_response_norm(
     x: Any,
     size: int = 5,

@@ -27,6 +27,7 @@ from acl_jax.tensor.arguments import Pair, entry_point, flag, integer, is_sequen
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.limits import MOST_LEVELS
 from acl_jax.tensor.quantization import QuantizationInfo, fitted
+from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, Tensor, unpack, with_quantization
 
 MAX_SAMPLES = 2**30
@@ -35,7 +36,7 @@ MAX_SAMPLES = 2**30
 Rescaling = tuple[int, tuple[float, ...]]
 
 
-@entry_point
+@tensor_operator
 def roi_align(
     x: Any,
     rois: Any,
@@ -81,7 +82,7 @@ def multiscale_roi_align(
     layout: str = "NHWC",
     out_quantization: QuantizationInfo | None = None,
     backend: str | None = None,
-) -> Tensor:
+) -> Any:
     """`roi_align` of each row of `rois` on the level of a feature pyramid that suits its size.
 
     `levels` go from fine to coarse, and level `k` is the one of scale `2**-k`. A box wants level

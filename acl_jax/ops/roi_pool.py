@@ -18,13 +18,14 @@ from acl_jax.ops.fill import fill_scalar, zero_fill
 from acl_jax.ops.operands import require_real, require_scales_on_channels
 from acl_jax.ops.quantize import output_quantization, requantized
 from acl_jax.ops.rois import divided, is_usable, parse_output_size, parse_rois
-from acl_jax.tensor.arguments import Pair, entry_point, one_of, real
+from acl_jax.tensor.arguments import Pair, one_of, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted
+from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Tensor, unpack
 
 
-@entry_point
+@tensor_operator
 def roi_pool(
     x: Any,
     rois: Any,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from acl_jax.core.geometry import Geometry
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import Pair, Sides, one_of, sides
@@ -39,7 +41,8 @@ def output_size(size: Sequence[int], window: Sequence[int], geometry: Geometry) 
     """How many whole windows fit along each axis. At least one must."""
     for axis, length in enumerate(geometry.spread(size)):
         padding, needed = geometry.padding[axis], span(window[axis], geometry.dilation[axis])
-        if (room := length + sum(padding)) < needed:
+        room = length + sum(padding)
+        if not jax.export.is_symbolic_dim(room - needed) and room < needed:
             raise ValidationError(
                 f"the window spans {needed} pixels, but the {('height', 'width')[axis]} of x is "
                 f"{length}, or {room} with padding {padding}"

@@ -24,17 +24,17 @@ from acl_jax.tensor.arguments import (
     Pair,
     Sides,
     dimensions,
-    entry_point,
     is_traced,
     pair,
     sides,
 )
 from acl_jax.tensor.layout import hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.limits import MOST_PARTS, require_at_most
+from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Tensor, as_array, unpack, with_quantization
 
 
-@entry_point
+@tensor_operator
 def space_to_batch(
     x: Any,
     block_shape: Any,
@@ -56,7 +56,7 @@ def space_to_batch(
     )
 
 
-@entry_point
+@tensor_operator
 def batch_to_space(
     x: Any,
     block_shape: Any,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -175,6 +175,9 @@ class QTensor:
     @property
     def dtype(self) -> np.dtype:
         return self.quantization.dtype
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a QTensor is not an array; take its .values, or acl.dequantize it")
 
     def tree_flatten(self) -> tuple[tuple[Any], QuantizationInfo]:
         return (self.values,), self.quantization

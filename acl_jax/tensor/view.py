@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -52,13 +52,13 @@ class SubTensor:
     def info(self) -> SubTensorInfo:
         return SubTensorInfo(info_of(self.parent), self.shape, self.coords)
 
-    def read(self) -> Tensor:
+    def read(self) -> Any:
         """The values inside the view."""
         parts = unpack("view", self)
         return with_quantization(parts.dense(), parts.quantization)
 
     @entry_point
-    def write(self, values: Any) -> Tensor:
+    def write(self, values: Any) -> Any:
         """The parent with `values`, which broadcast to the view's shape, inside the view.
 
         A quantized view takes a `QTensor` of the same quantization, or stored integers.
@@ -82,6 +82,9 @@ class SubTensor:
             )
         update = jnp.broadcast_to(given.dense().astype(view.dtype), view.shape)
         return view.as_parent(self._window.write(view.array, update))
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a SubTensor is not an array; its read() gives the values")
 
     def tree_flatten(self) -> tuple[tuple[Any], Window]:
         return (self.parent,), self._window

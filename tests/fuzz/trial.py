@@ -70,8 +70,11 @@ class Trial:
         """None if the back end has no kernel for it."""
         function = functools.partial(self._call, backend)
         function = functools.partial(self.transform, function) if self.transform else function
+        # cuDNN multiplies by the zeros of a dilation, so on a GPU a NaN spreads further in XLA.
+        home = jax.devices("cuda" if backend == "cuda" else "cpu")[0]
         try:
-            return [np.asarray(x) for x in jax.tree.leaves(jax.jit(function)(self.arguments))]
+            results = jax.jit(function)(jax.device_put(self.arguments, home))
+            return [np.asarray(x) for x in jax.tree.leaves(results)]
         except acl.BackendError as error:
             if "back end cannot run" not in str(error):
                 raise

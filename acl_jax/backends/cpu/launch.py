@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 import os
 import platform
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from acl_jax.backends.seal import sealed
 from acl_jax.core.backend import Backend, Device, Kernel
 from acl_jax.core.call import Call, Operand, buffer_types
 from acl_jax.errors import BackendError
+from acl_jax.tensor.limits import require_memory
 
 _ANY_MACHINE = 2**40  # bytes; less may be meant for a larger machine than the one that compiles
 
@@ -38,12 +38,7 @@ class _Cpu(Backend):
 
     def run(self, kernel: Kernel, call: Call) -> Any:
         # XLA would refuse it too, but only after tables in proportion to it had been planned.
-        needed, memory = call.result.nbytes, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-        if needed > max(memory, _ANY_MACHINE):
-            raise BackendError(
-                f"{call.name} would run out of memory: its result has shape {call.result.shape} "
-                f"and takes {needed:,} bytes, and this machine has {memory:,}"
-            )
+        require_memory("this call", call.result.shape, call.result.dtype, _ANY_MACHINE)
         return super().run(kernel, call)
 
 

@@ -62,7 +62,10 @@ def _read(file: Path, *version_on_disk: int) -> Winners:
     try:
         return parse(file.read_bytes())
     except (OSError, ValueError) as error:
-        _log.warning("%s is not being used (%s); acl.tune writes it again", file, error)
+        remedy = (
+            "upgrade acl_jax" if isinstance(error, _NewerFormat) else "acl.tune writes it again"
+        )
+        _log.warning("%s is not being used (%s); %s", file, error, remedy)
         return {}
 
 

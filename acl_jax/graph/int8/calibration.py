@@ -18,6 +18,7 @@ from acl_jax.tensor.arguments import entry_point
 
 FORMAT = "acl_jax calibration"
 VERSION = 1
+_NUMBER = (int, float)
 
 
 def rounded(values: Any) -> tuple[float, ...]:
@@ -36,7 +37,7 @@ class Range:
 
 @dataclasses.dataclass(frozen=True)
 class LayerRecord:
-    weights: tuple[float, ...]  # a signature, which tells these weights from others
+    weights: tuple[float, ...]  # a signature, which tells these weights and biases from others
     input: Range
     input_means: tuple[float, ...]  # of what each tap meets: [height, width, channels, groups]
     activation: str
@@ -88,7 +89,7 @@ class Calibration:
         if not isinstance(fields, dict) or fields.get("format") != FORMAT:
             raise ValidationError(f'{path} is not a calibration: its "format" is not "{FORMAT}"')
         version = fields.get("version")
-        if isinstance(version, (int, float)) and version > VERSION:
+        if isinstance(version, _NUMBER) and version > VERSION:
             raise ValidationError(
                 f"{path} has format version {version}, which is newer than the {VERSION} that "
                 "this acl_jax reads; upgrade acl_jax, or run acl.calibrate again"
@@ -104,8 +105,11 @@ class Calibration:
     def _parsed(cls, fields: dict[str, Any]) -> Calibration:
         if fields["version"] != VERSION:
             raise ValueError(f"there is no format version {fields['version']!r}")
-        layers = {name: _layer(layer) for name, layer in fields["layers"].items()}
-        calibration = cls(str(fields["fingerprint"]), int(fields["batches"]), layers)
+        listed = _field(fields, "layers", dict)
+        layers = {name: _layer(_field(listed, name, dict)) for name in listed}
+        calibration = cls(
+            str(fields["fingerprint"]), int(_field(fields, "batches", _NUMBER)), layers
+        )
         if calibration._checksum() != fields["checksum"]:
             raise ValueError("its values do not match its checksum")
         return calibration
@@ -137,21 +141,29 @@ def _json(layer: LayerRecord) -> str:
 def _layer(fields: dict[str, Any]) -> LayerRecord:
     return LayerRecord(
         _numbers(fields, "weights"),
-        _range(fields["input"]),
+        _range(fields, "input"),
         _numbers(fields, "input_means"),
         str(fields["activation"]),
         bool(fields["has_residual"]),
-        fields["output"] and _range(fields["output"]),
-        fields["before_activation"] and _range(fields["before_activation"]),
-        float(fields["error"]),
+        fields["output"] and _range(fields, "output"),
+        fields["before_activation"] and _range(fields, "before_activation"),
+        float(_field(fields, "error", _NUMBER)),
     )
 
 
-def _range(fields: dict[str, Any]) -> Range:
-    return Range(float(fields["low"]), float(fields["high"]), _numbers(fields, "shares"))
+def _range(layer: dict[str, Any], key: str) -> Range:
+    fields = _field(layer, key, dict)
+    low, high = (float(_field(fields, end, _NUMBER)) for end in ("low", "high"))
+    return Range(low, high, _numbers(fields, "shares"))
 
 
 def _numbers(fields: dict[str, Any], key: str) -> tuple[float, ...]:
-    if not all(isinstance(value, (int, float)) for value in fields[key]):
+    if not all(isinstance(value, _NUMBER) for value in _field(fields, key, list)):
         raise ValueError(f"{key!r} holds something other than numbers")
     return rounded(fields[key])
+
+
+def _field(fields: dict[str, Any], key: str, kind: Any) -> Any:
+    if not isinstance(fields[key], kind):
+        raise ValueError(f"{key!r} cannot be {json.dumps(fields[key])[:40]}")
+    return fields[key]

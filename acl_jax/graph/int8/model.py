@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -58,21 +59,32 @@ class Model:
         if calibration.fingerprint != self.fingerprint():
             return "the layers differ in kind, shape or stride"
         for name, node in self.layers.items():
-            record = calibration.layers[name]
-            distance = np.abs(np.subtract(signature(node), record.weights)).max()
-            if not distance <= _SIGNATURE_TOLERANCE * record.weights[0]:
+            record, found = calibration.layers[name], signature(node)
+            if _differs(found[:2], record.weights[:2]):
                 return f"{name} has different weights"
+            if ends_as_recorded(node, record) and _differs(found[2:], record.weights[2:]):
+                return f"{name} has a different bias"
             if ends_as_recorded(node, record) and activation_name(node) != record.activation:
                 return f"{name} has a different activation"
         return ""
 
 
 def signature(node: Node) -> tuple[float, ...]:
-    """The length of a sample of the weights, and its projection on a fixed direction."""
-    w = known.evaluate(node.inputs[1].known)
-    places = np.linspace(0, w.size - 1, min(w.size, _SIGNED_WEIGHTS)).astype(np.int64)
-    sample = w[np.unravel_index(places, w.shape)].astype(np.float64)
+    """Two numbers for the weights, and two for the bias, which are zero unless it is known."""
+    w, bias = (value and value.known for value in node.inputs[1:3])
+    return _sketch(known.evaluate(w)) + _sketch(known.evaluate(bias) if bias else np.zeros(1))
+
+
+def _sketch(array: np.ndarray) -> tuple[float, ...]:
+    """The length of a sample of the values, and its projection on a fixed direction."""
+    places = np.linspace(0, array.size - 1, min(array.size, _SIGNED_WEIGHTS)).astype(np.int64)
+    sample = array[np.unravel_index(places, array.shape)].astype(np.float64)
     return rounded([np.linalg.norm(sample), sample @ np.cos(np.arange(sample.size))])
+
+
+def _differs(found: Sequence[float], recorded: Sequence[float]) -> bool:
+    distances = (abs(a - b) for a, b in zip(found, recorded, strict=False))
+    return not all(distance <= _SIGNATURE_TOLERANCE * recorded[0] for distance in distances)
 
 
 def activation_name(node: Node) -> str:

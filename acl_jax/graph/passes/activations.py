@@ -1,12 +1,13 @@
 """Recognizes an activation by its values, however it is written.
 
 The elementwise nodes that follow a value are run in NumPy on a spread of numbers, which includes
-their own constants, and compared with each function that the kernels can apply.
+their own constants and turning points, and compared with each function that kernels can apply.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from acl_jax.ops.activation import Activation
 Users = Mapping[Value, Sequence[Node | None]]
 
 _MAX_NODES = 24  # the longest usual spelling, gelu's, has nine
+_REFINEMENTS = 4
 _TOLERANCE = 2e-6  # gelu's two forms differ by a hundred times more
 _MAGNITUDES = np.concatenate([np.logspace(-30, 30, 61), np.arange(1, 160) * 0.0517])
 _PROBES = np.concatenate([[-1, 0, np.nan], _MAGNITUDES, -_MAGNITUDES])
@@ -124,7 +126,10 @@ def _probes(constants: Sequence[float], dtype: Any) -> np.ndarray:
     return probes[~np.isinf(probes)]
 
 
-def _values_at(graph: Graph, arguments: Sequence[np.ndarray]) -> np.ndarray:
+def _values_at(
+    graph: Graph, arguments: Sequence[np.ndarray], steps: list[np.ndarray] | None = None
+) -> np.ndarray:
+    """`steps` collects each intermediate result, and the differences between its operands."""
     arrays = dict(zip(graph.inputs, arguments, strict=False))
     for node in graph.nodes:
         if all(value.known for value in node.outputs):
@@ -133,18 +138,38 @@ def _values_at(graph: Graph, arguments: Sequence[np.ndarray]) -> np.ndarray:
             np.asarray(known.scalar(v), v.dtype) if v.known else arrays[v] for v in node.inputs
         ]
         if node.kind in CUSTOM_DERIVATIVES:
-            arrays[node.output] = _values_at(node.op.bodies[0], operands)
+            arrays[node.output] = _values_at(node.op.bodies[0], operands, steps)
         else:
             arrays[node.output] = known.in_numpy(node.op, operands, node.output)
+        if steps is not None:
+            numbers = [np.asarray(array, np.float64) for array in (*operands, arrays[node.output])]
+            steps += [numbers[-1], *(a - b for a, b in itertools.pairwise(numbers[:-1]))]
     return arrays[graph.outputs[0]]
+
+
+def _with_turning_points(graph: Graph, probes: np.ndarray) -> np.ndarray:
+    """Also the inputs at which a step changes sign, since a branch or a bump may lie there."""
+    for _ in range(_REFINEMENTS):
+        x, steps = np.unique(probes[~np.isnan(probes)]), list[np.ndarray]()
+        _values_at(graph, [x], steps)
+        table = np.stack(np.broadcast_arrays(x, *steps)[1:])
+        step, place = np.nonzero(table[:, :-1] * table[:, 1:] < 0)
+        before, after, x = table[step, place], table[step, place + 1], x.astype(np.float64)
+        share = np.nan_to_num(before / (before - after), nan=0.5)
+        found = np.setdiff1d((x[place] + share * np.diff(x)[place]).astype(probes.dtype), probes)
+        if not found.size:
+            break
+        probes = np.concatenate([probes, found])
+    x = np.unique(probes[~np.isnan(probes)])
+    return np.concatenate([probes, x[:-1] / 2 + x[1:] / 2])
 
 
 def _identify(written: Graph) -> Activation | None:
     if not jnp.issubdtype(written.outputs[0].dtype, np.floating):
         return None
     constants = _constants(written)
-    probes = _probes(constants, written.inputs[0].dtype)
     with np.errstate(all="ignore"):
+        probes = _with_turning_points(written, _probes(constants, written.inputs[0].dtype))
         got = _values_at(written, [probes]).astype(np.float32)
         probes = probes.astype(np.float32)
         for activation in _candidates(probes, got, constants):

@@ -5,6 +5,7 @@ The layout pass then cancels the transposes. Zero padding in front of a convolut
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,25 +20,46 @@ from acl_jax.graph.layers import Convolution, Layer, WeightGradient
 from acl_jax.graph.passes.limits import objection
 from acl_jax.graph.primitives import Axes, composed, rearrangement
 
+_PRODUCTS = ("conv_general_dilated", "dot_general")
+
+
+class Scope(enum.Enum):
+    """Which layers are worth taking from XLA."""
+
+    ALL = enum.auto()  # in a region, even the products at which XLA is as fast
+    MOST = enum.auto()
+    DEPTHWISE = enum.auto()  # an NVIDIA GPU's tensor cores run the rest, at the user's precision
+
 
 class _Refused(Exception):
     """The equation stays in XLA, for this reason."""
 
 
-def find_convolutions(graph: Graph, every_dense: bool) -> Graph:
-    """`every_dense` also takes the products at which XLA is as fast."""
+def find_convolutions(graph: Graph, scope: Scope) -> Graph:
     builder, producers = Builder(), graph.producers()
     for node in builder.visit(graph):
         try:
+            if scope is Scope.DEPTHWISE and node.kind in _PRODUCTS and not _is_depthwise(node):
+                raise _Refused("XLA's is faster on this device")
             if node.kind == "conv_general_dilated":
                 builder.replace(node.output, _convolution(builder, node, producers))
             elif node.kind == "dot_general" and not node.output.known:
-                builder.replace(node.output, _dense(builder, node, every_dense))
+                builder.replace(node.output, _dense(builder, node, scope is Scope.ALL))
             else:
                 builder.keep(node)
         except _Refused as reason:
             builder.keep(node.replace(note=str(reason)))
     return builder.finish(graph.inputs, graph.outputs)
+
+
+def _is_depthwise(node: Node) -> bool:
+    """In float32 and channels last, so that nothing has to be converted on the way."""
+    if node.kind != "conv_general_dilated" or node.output.dtype != jnp.float32:
+        return False
+    x, params = node.inputs[0], node.op.params
+    channels = [spec[1] for spec in params["dimension_numbers"][::2]]
+    groups = params["feature_group_count"]
+    return channels == [x.ndim - 1] * 2 and 1 < groups == x.shape[-1] == node.output.shape[-1]
 
 
 def _require_plain_floats(node: Node) -> None:

@@ -22,6 +22,7 @@ from acl_jax.graph.passes.activations import Users, familiar_name, match_activat
 from acl_jax.ops.activation import Activation
 
 _ARITHMETIC = {"add": lax.add, "add_any": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
+_WIDEST_SCALE = 1e12
 
 
 @dataclasses.dataclass
@@ -112,8 +113,10 @@ def _can_scale(group: _Group, kind: str, factor: Value) -> bool:
     if factor.known is None:
         return True
     values = known.evaluate(factor.known).astype(np.float32)
-    with np.errstate(all="ignore"):  # an infinite weight would turn a zero pixel into NaN
-        return bool(np.isfinite(values if kind == "mul" else 1 / values).all())
+    with np.errstate(all="ignore"):
+        largest = np.abs(values if kind == "mul" else 1 / values).max()
+    # Otherwise the weights might underflow, or turn a zero pixel into NaN by overflowing.
+    return bool(largest == 0 or 1 / _WIDEST_SCALE < largest < _WIDEST_SCALE)
 
 
 def _fused(builder: Builder, group: _Group) -> Value:

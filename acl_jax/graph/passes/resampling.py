@@ -24,6 +24,7 @@ from acl_jax.tensor.taps import Taps
 _Taken = tuple[Value, int, np.ndarray]  # an array, an axis, and the indices taken along it
 
 _PAD_MODES = ("reflect", "symmetric", "edge", "wrap")
+_LONGEST_SIDE = 2**20  # every position along a side is followed
 _MAX_TAPS = 12  # Lanczos' widest filter has ten. Shrinking widens it in proportion
 
 
@@ -63,6 +64,8 @@ def find_resampling(graph: Graph) -> Graph:
 
     for node in builder.visit(graph):
         is_image = len(node.outputs) == 1 and node.output.ndim >= 2 and not node.output.known
+        sides = (n for value in (*node.inputs, *node.outputs) for n in value.shape)
+        is_image = is_image and max(sides) <= _LONGEST_SIDE
         if is_image and suits_kernels(node.output, empty=True) and (result := layer_for(node)):
             builder.replace(node.output, result)
         else:
