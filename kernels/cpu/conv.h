@@ -18,18 +18,6 @@ struct Filter {
   }
 };
 
-struct Range {
-  Index begin, end;
-
-  Index size() const { return end - begin; }
-};
-
-// The piece numbered `index` when [0, total) is cut into `pieces` of nearly equal size.
-inline Range piece_of(Index total, Index pieces, Index index) {
-  const auto edge = [&](Index i) { return total / pieces * i + std::min(i, total % pieces); };
-  return {edge(index), edge(index + 1)};
-}
-
 // With input dilation, most taps fall on inserted zeros. The outputs along an axis then split into
 // *phases*, each an ordinary convolution with some of the taps. Otherwise there is one phase.
 struct Phase {

@@ -26,6 +26,19 @@ struct Image {
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
 
+struct Range {
+  Index begin, end;
+
+  Index size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+};
+
+// The piece numbered `index` when [0, total) is cut into `pieces` of nearly equal size.
+inline Range piece_of(Index total, Index pieces, Index index) {
+  const auto edge = [&](Index i) { return total / pieces * i + std::min(i, total % pieces); };
+  return {edge(index), edge(index + 1)};
+}
+
 template <class T>
 T* buffer(const Context& context, int index) {
   return static_cast<T*>(context.buffers[index]);

@@ -24,7 +24,7 @@ struct Region {
 
 // Some channels of one image, adjacent in memory at each pixel.
 template <class T>
-struct Pixels {
+struct PixelGrid {
   const T* first;
   Index h_stride, w_stride;
 
@@ -33,7 +33,7 @@ struct Pixels {
 
 // Copies `count` planes into `staging`, so that each pixel's values form kRows BlockRow<T>s.
 template <int kRows = 1, class T>
-Pixels<T> stage_planes(T* staging, const T* planes, const Image& image, Index count) {
+PixelGrid<T> stage_planes(T* staging, const T* planes, const Image& image, Index count) {
   constexpr Index kWidth = kRows * kLanesOf<BlockRow<T>>;
   if (count < kWidth) std::fill_n(staging, image.h * image.w * kWidth, T());
   if (image.h_stride == image.w) {

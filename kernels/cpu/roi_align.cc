@@ -56,7 +56,7 @@ struct Group {
     return read(first, i * (kWidth == 1 ? source.c_stride : kWidth));
   }
 
-  ACL_INLINE void pool(V<T>* means, Range<Tap<float>> rows, Range<Tap<float>> columns,
+  ACL_INLINE void pool(V<T>* means, Slice<Tap<float>> rows, Slice<Tap<float>> columns,
                        Index) const {
     ACL_UNROLL
     for (int i = 0; i < kCount; ++i) means[i] = V<T>{};
@@ -78,7 +78,7 @@ struct Group {
   }
 
   // Each column's sum is rounded to sixteen bits, so that the sum of the columns fits in int32.
-  ACL_INLINE void pool(V<T>* means, Range<Tap<std::int32_t>> rows, Range<Tap<std::int32_t>> columns,
+  ACL_INLINE void pool(V<T>* means, Slice<Tap<std::int32_t>> rows, Slice<Tap<std::int32_t>> columns,
                        Index zero_point) const {
     using Sums = V<std::int32_t>;
     constexpr int kShift = kWeightBits - 8;
@@ -137,7 +137,7 @@ class RoiAlign {
     for (Index l = 0; l < plan_.sampling.level_count; ++l) {
       const Level& level = plan_.sampling.levels[l];
       for (Index n = 0; n < level.features.n; ++n) {
-        const Range<Index> strips = table_.strips(l, n);
+        const Slice<Index> strips = table_.strips(l, n);
         for (Index c = 0; strips.size() && c < out_.c; c += level.block_channels) {
           const Index channels = std::min(level.block_channels, out_.c - c);
           const Source<T> source = stage(image(l, n).from(c), level.features, channels);
@@ -152,7 +152,7 @@ class RoiAlign {
 
  private:
   template <class Body>
-  void each_strip(Range<Index> strips, Index scratch_bytes, const Body& body) const {
+  void each_strip(Slice<Index> strips, Index scratch_bytes, const Body& body) const {
     const Index grain = plan_.strips_per_item;
     parallel_for(context_, ceil_div(strips.size(), grain), scratch_bytes,
                  [&](Index item, void* scratch) {

@@ -18,7 +18,7 @@ struct Band {
 
   float* row(Index y) const { return sums + (y - top) * width * depth; }
 
-  Range<Tap<float>> within(Range<Tap<float>> taps) const {
+  Slice<Tap<float>> within(Slice<Tap<float>> taps) const {
     while (taps.size() && taps.first->pixel < top) ++taps.first;
     while (taps.size() && taps.last[-1].pixel >= bottom) --taps.last;
     return taps;
@@ -27,7 +27,7 @@ struct Band {
 
 // Spreads one row of bins over kCount vectors of channels. A lone vector may have only `lanes`.
 template <int kCount>
-void spread_row(Band band, Range<Tap<float>> rows, Taps<float> taps, Index bins,
+void spread_row(Band band, Slice<Tap<float>> rows, Taps<float> taps, Index bins,
                 const float* change, Index bin_stride, Index lanes) {
   for (Index bin = 0; bin < bins; ++bin, change += bin_stride) {
     Floats values[kCount];
@@ -35,7 +35,7 @@ void spread_row(Band band, Range<Tap<float>> rows, Taps<float> taps, Index bins,
     for (int i = 0; i < kCount; ++i) {
       values[i] = load_first<Floats>(change + i * kLanes, kCount == 1 ? lanes : kLanes);
     }
-    const Range<Tap<float>> columns = taps.column(bin);
+    const Slice<Tap<float>> columns = taps.column(bin);
     for (const Tap<float> y : rows) {
       float* row = band.row(y.pixel);
       for (const Tap<float> x : columns) {
@@ -63,7 +63,7 @@ void spread_region(const Band& band, Taps<float> taps, const Image& out, const f
     change = tile, stride = band.depth;
   }
   for (Index y = first; y < end; ++y, change += out.w * stride) {
-    const Range<Tap<float>> rows = band.within(taps.row(y));
+    const Slice<Tap<float>> rows = band.within(taps.row(y));
     const auto spread = [&](auto count, Index vector) {
       Band group = band;
       group.sums += vector * kLanes;

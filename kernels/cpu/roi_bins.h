@@ -20,23 +20,17 @@ struct RoiPoolPlan {
   Byte fill[16];
 };
 
-struct Span {
-  Index begin, end;
-
-  bool empty() const { return end <= begin; }
-};
-
 // The bins of one region at a time, clipped to the image. All arithmetic is float32, in ACL's or
 // torchvision's order, because another order moves some edges by a pixel.
 class Bins {
  public:
   static Index scratch_bytes(const RoiPoolPlan& plan) {
-    return round_up((plan.pooled.h + plan.pooled.w) * sizeof(Span), 64);
+    return round_up((plan.pooled.h + plan.pooled.w) * sizeof(Range), 64);
   }
 
   // `fractions` holds p / bins for each edge: the rows', then the columns'.
   Bins(const RoiPoolPlan& plan, const float* fractions, void* scratch)
-      : rows(static_cast<Span*>(scratch)),
+      : rows(static_cast<Range*>(scratch)),
         columns(rows + plan.pooled.h),
         plan_(plan),
         fractions_(fractions) {}
@@ -44,17 +38,17 @@ class Bins {
   void place(const Region& region) {
     const Image &in = plan_.features, &out = plan_.pooled;
     if (!region.is_usable(in.n, plan_.scale)) {
-      std::fill_n(rows, out.h + out.w, Span{0, 0});
+      std::fill_n(rows, out.h + out.w, Range{0, 0});
       return;
     }
     place_axis(rows, out.h, fractions_, region.y1, region.y2, in.h);
     place_axis(columns, out.w, fractions_ + out.h + 1, region.x1, region.x2, in.w);
   }
 
-  Span *const rows, *const columns;
+  Range *const rows, *const columns;
 
  private:
-  void place_axis(Span* spans, Index bins, const float* fractions, float first, float last,
+  void place_axis(Range* spans, Index bins, const float* fractions, float first, float last,
                   Index length) const {
     const float scale = plan_.scale, start = std::round(first * scale);
     const auto pixel = [&](float edge) {

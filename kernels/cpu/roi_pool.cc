@@ -60,7 +60,7 @@ class RoiPool {
       Bins bins(plan_, buffer<const float>(context_, 2), scratch);
       T* spare = reinterpret_cast<T*>(static_cast<Byte*>(scratch) + bins_bytes);
       const Index first = item % groups * plan_.regions_per_item;
-      const Span regions{first, std::min(out_.n, first + plan_.regions_per_item)};
+      const Range regions{first, std::min(out_.n, first + plan_.regions_per_item)};
       if (staged) {
         const Index image = item / groups / blocks, channel = item / groups % blocks * width;
         return plan_.staged_vectors == 4 ? pool_staged<4>(bins, regions, image, channel, spare)
@@ -81,7 +81,7 @@ class RoiPool {
 
   // Pools kCount vectors of channels, of which the last holds `lanes`.
   template <class V, int kCount>
-  ACL_INLINE void pool_bin(T* target, Pixels<T> pixels, Span rows, Span columns,
+  ACL_INLINE void pool_bin(T* target, PixelGrid<T> pixels, Range rows, Range columns,
                            Index lanes) const {
     const auto keys = [lanes](const T* pixel, int i) {
       return Order::key(kCount > 1 ? load<V>(pixel + i * kLanesOf<V>)
@@ -108,7 +108,7 @@ class RoiPool {
       for (Index x = 0; x < out_.w; ++x) {
         T* target = pooled_ + out_.at(k, y, x);
         for (Index c = 0; c < in_.c;) {
-          const Pixels<T> pixels{image + c, in_.h_stride, in_.w_stride};
+          const PixelGrid<T> pixels{image + c, in_.h_stride, in_.w_stride};
           if (c + 4 * kWide <= in_.c) {
             pool_bin<Wide, 4>(target + c, pixels, bins.rows[y], bins.columns[x], kWide);
             c += 4 * kWide;
@@ -122,11 +122,11 @@ class RoiPool {
   }
 
   template <int kCount>
-  void pool_staged(Bins& bins, Span regions, Index image, Index channel, T* spare) const {
+  void pool_staged(Bins& bins, Range regions, Index image, Index channel, T* spare) const {
     constexpr Index kWidth = kCount * kBlock;
     const Index count = std::min(kWidth, in_.c - channel);
     T* maxima = spare + in_.h * in_.w * kWidth;
-    Pixels<T> pixels{};
+    PixelGrid<T> pixels{};
     for (Index k = regions.begin; k < regions.end; ++k) {
       if (regions_[k].owner(in_.n, plan_.scale) != image) continue;
       if (!pixels.first)
@@ -150,12 +150,12 @@ class RoiPool {
     const Index reach = std::max<Index>(1, (kStrip - channels) / in_.w_stride);
     const Index last_column = bins.columns[out_.w - 1].end;
     for (Index plane = 0; plane < in_.c; plane += channels) {
-      const Pixels<T> pixels{image + plane * in_.c_stride, in_.h_stride, in_.w_stride};
+      const PixelGrid<T> pixels{image + plane * in_.c_stride, in_.h_stride, in_.w_stride};
       for (Index y = 0; y < out_.h; ++y) {
-        Span held{0, 0};  // the columns in the strip
+        Range held{0, 0};  // the columns in the strip
         for (Index x = 0; x < out_.w; ++x) {
           T* target = pooled_ + out_.at(k, y, x, plane);
-          const Span columns = bins.columns[x];
+          const Range columns = bins.columns[x];
           const bool empty = bins.rows[y].empty() || columns.empty();
           for (Index at = columns.begin; !empty && at < columns.end;) {
             if (at < held.begin || at >= held.end) {
@@ -177,7 +177,8 @@ class RoiPool {
     }
   }
 
-  void column_maxima(T* strip, Pixels<T> pixels, Span rows, Span columns, Index channels) const {
+  void column_maxima(T* strip, PixelGrid<T> pixels, Range rows, Range columns,
+                     Index channels) const {
     const Index count = (columns.end - columns.begin - 1) * pixels.w_stride + channels;
     for (Index y = rows.begin; y < rows.end; ++y) {
       const T* row = pixels.at(y, columns.begin);

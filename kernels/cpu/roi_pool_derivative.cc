@@ -7,7 +7,7 @@ namespace {
 
 // The pixel, counted along the rows, of the first maximum in each lane. NaN is the largest.
 template <class T>
-auto first_maximum(Pixels<T> pixels, Span rows, Span columns, Index lanes, Index width) {
+auto first_maximum(PixelGrid<T> pixels, Range rows, Range columns, Index lanes, Index width) {
   using V = BlockRow<T>;
   using Positions = decltype(V() < V());
   V best = load_first<V>(pixels.at(rows.begin, columns.begin), lanes);
@@ -37,7 +37,7 @@ void follow_maxima(const RoiPoolPlan& plan, Context& context) {
     const Index image = item / blocks, channel = item % blocks * block;
     const Index lanes = std::min(block, in.c - channel), first = in.at(image, 0, 0, channel);
     Bins bins(plan, buffer<const float>(context, 2), scratch);
-    Pixels<T> pixels{features + first, in.h_stride, in.w_stride};
+    PixelGrid<T> pixels{features + first, in.h_stride, in.w_stride};
     if (plan.method == kStaged) {
       T* staging = reinterpret_cast<T*>(static_cast<Byte*>(scratch) + Bins::scratch_bytes(plan));
       pixels = stage_planes(staging, features + first, in, lanes);
@@ -52,7 +52,7 @@ void follow_maxima(const RoiPoolPlan& plan, Context& context) {
       if (regions[k].owner(in.n, plan.scale) != image) continue;
       bins.place(regions[k]);
       for (Index bin = 0; bin < out.h * out.w; ++bin) {
-        const Span rows = bins.rows[bin / out.w], columns = bins.columns[bin % out.w];
+        const Range rows = bins.rows[bin / out.w], columns = bins.columns[bin % out.w];
         const Index pooled = out.at(k, bin / out.w, bin % out.w, channel);
         if (rows.empty() || columns.empty()) {
           for (Index c = 0; !kAdjoint && c < lanes; ++c) result[pooled + c * out.c_stride] = 0;

@@ -34,7 +34,7 @@ enum RoiAlignBuffer { kRegions, kRegionLevels, kInputs, kResult = kInputs + kMax
 constexpr int kMultipliers = kResult - 1, kTaps = kResult + 1, kOrder = kResult + 2;
 
 template <class T>
-struct Range {
+struct Slice {
   const T *first, *last;
 
   const T* begin() const { return first; }
@@ -108,8 +108,8 @@ struct Taps {
   Tap<Weight>* taps;
   Index rows;
 
-  Range<Tap<Weight>> row(Index y) const { return {taps + ends[y], taps + ends[y + 1]}; }
-  Range<Tap<Weight>> column(Index x) const { return row(rows + x); }
+  Slice<Tap<Weight>> row(Index y) const { return {taps + ends[y], taps + ends[y + 1]}; }
+  Slice<Tap<Weight>> column(Index x) const { return row(rows + x); }
 };
 
 struct Strip {
@@ -151,9 +151,9 @@ class TapTable {
     return regions_[region].owner(level.features.n, level.scale);
   }
 
-  Range<Index> strips() const { return {order_, starts_}; }
+  Slice<Index> strips() const { return {order_, starts_}; }
 
-  Range<Index> strips(Index level, Index image) const {
+  Slice<Index> strips(Index level, Index image) const {
     return {order_ + starts_[key(level, image)], order_ + starts_[key(level, image + 1)]};
   }
 
