@@ -38,16 +38,15 @@ class ConvItem {
     indirection_.build(buffer<const float>(context_, kInput), rows, columns, pixels);
     const float* residual = buffer<const float>(context_, kResidual);
     float* output = buffer<float>(context_, kOutput);
-    Indirection::for_each_row(
-        rows, columns, pixels, [&](Index image, Index y, Range xs, Index first) {
-          const auto point = [&](auto* table, auto* data, const Image& shape) {
-            auto* pixel = data + shape.at(image, rows.output(y), columns.output(xs.begin));
-            const Index step = columns.output_step * shape.w_stride;
-            for (Index i = 0; i < xs.size(); ++i) table[first + i] = pixel + i * step;
-          };
-          point(targets_, output, layer_.output);
-          if (residual) point(addends_, residual, layer_.residual);
-        });
+    for_each_row(rows, columns, pixels, [&](Index image, Index y, Range xs, Index first) {
+      const auto point = [&](auto* table, auto* data, const Image& shape) {
+        auto* pixel = data + shape.at(image, rows.output(y), columns.output(xs.begin));
+        const Index step = columns.output_step * shape.w_stride;
+        for (Index i = 0; i < xs.size(); ++i) table[first + i] = pixel + i * step;
+      };
+      point(targets_, output, layer_.output);
+      if (residual) point(addends_, residual, layer_.residual);
+    });
     for (Index i = 0; i < pixels.size(); ++i)
       partial_rows_[i] = partials_ + i * plan_.block_columns;
     for (Index index = blocks.begin; index < blocks.end; ++index) {

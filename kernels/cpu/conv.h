@@ -1,6 +1,7 @@
 // How the convolution kernels are told their geometry; backends/cpu/conv_plan.py writes it.
 #pragma once
 
+#include "kernels/cpu/arena.h"
 #include "kernels/cpu/epilogue.h"
 #include "kernels/cpu/lookahead.h"
 
@@ -45,6 +46,19 @@ struct Phase {
     return kept;
   }
 };
+
+// Calls visit(image, y, range of x, index of the first pixel) for each row that `pixels` touch.
+template <class Visit>
+void for_each_row(const Phase& rows, const Phase& columns, Range pixels, const Visit& visit) {
+  const Index row = pixels.begin / columns.outputs;
+  Index image = row / rows.outputs, y = row % rows.outputs, x = pixels.begin % columns.outputs;
+  for (Index done = 0; done < pixels.size(); x = 0) {
+    const Index count = std::min(columns.outputs - x, pixels.size() - done);
+    visit(image, y, Range{x, x + count}, done);
+    done += count;
+    if (++y == rows.outputs) y = 0, ++image;
+  }
+}
 
 // What every forward kernel's plan starts with.
 struct Layer {
@@ -105,33 +119,5 @@ void for_each_share(const Plan& plan, Context& context, Index blocks, Index scra
     if (pixels.size() > 0) body(Share{rows, columns, pixels, mine, item, items}, scratch);
   });
 }
-
-// Calls body(first, lanes) for each vector of `count` floats. For whole vectors `lanes` is a
-// constant, so their loop is compiled without masks.
-template <class Body>
-ACL_INLINE void for_each_vector(Index count, const Body& body) {
-  Index first = 0;
-  for (; first + kLanes <= count; first += kLanes) body(first, kLanes);
-  if (first < count) body(first, (count - first) % kLanes);
-}
-
-// Hands out aligned pieces of a thread's scratch memory. With a null base it only adds up sizes.
-class Arena {
- public:
-  explicit Arena(void* base) : base_(reinterpret_cast<std::uintptr_t>(base)) {}
-
-  template <class T>
-  T* take(Index count) {
-    T* piece = reinterpret_cast<T*>(base_ + used_);
-    used_ += round_up(count * sizeof(T), 64);
-    return piece;
-  }
-
-  Index used() const { return used_; }
-
- private:
-  std::uintptr_t base_;
-  Index used_ = 0;
-};
 
 }  // namespace acl

@@ -3,23 +3,14 @@
 namespace acl {
 namespace {
 
-template <class... Coefficients>
-ACL_INLINE Floats polynomial(Floats x, float constant, Coefficients... higher) {
-  if constexpr (sizeof...(higher) == 0) {
-    return splat<Floats>(constant);
-  } else {
-    return multiply_add(polynomial(x, higher...), x, splat<Floats>(constant));
-  }
-}
-
-// exp(x) for x <= 0: a power of two times a Taylor series on [-ln(2) / 2, ln(2) / 2].
+// exp(x) for x <= 0: a power of two times the exponential of what remains.
 ACL_INLINE Floats exp_of_negative(Floats x) {
   constexpr float kRounder = 0x1.8p23f;
   const Floats shifted = multiply_add(x, splat<Floats>(1.44269504f), splat<Floats>(kRounder + 127));
   const Floats n = shifted - (kRounder + 127);
   Floats r = multiply_add(n, splat<Floats>(-0.693145752f), x);
   r = multiply_add(n, splat<Floats>(-1.42860677e-6f), r);
-  const Floats series = polynomial(r, 1, 1, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f);
+  const Floats series = exp_near_zero(r);
   const Floats power = Floats(Vector<std::uint32_t, kVectorBytes>(shifted) << 23);
   return x < -87.f ? Floats{} : series * power;
 }

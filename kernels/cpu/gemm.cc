@@ -134,22 +134,17 @@ __attribute__((noinline)) void transposed_tile(const Product& product, Index row
   tile.finish(product, row);
 }
 
-// Calls run(rows, vectors, first row) for tiles of nearly equal height, since a short last
-// tile would not have enough independent sums to hide the latency of a multiply-add.
+// Calls run(rows, vectors, first row) for each tile.
 template <class Run>
 ACL_INLINE void for_each_tile(const Product& product, const Run& run) {
   with_constant<1, kMaxVectors>(ceil_div(product.columns, kLanes), [&](auto vectors) {
     constexpr int kMaxRows = max_rows(decltype(vectors)::value);
-    const unsigned tiles = ceil_div(product.rows, kMaxRows), total = product.rows;
-    const unsigned shortest = total / tiles, taller = total % tiles;
-    for (Index tile = 0, row = 0; tile < tiles; ++tile) {
-      const Index count = shortest + (tile < taller);
-      with_constant<1, kMaxRows>(count, [&](auto rows) { run(rows, vectors, row); });
-      for (Index r = row; product.activation.needs_pass() && r < row + count; ++r) {
+    for_each_even_tile<kMaxRows>(product.rows, [&](Range tile) ACL_LAMBDA {
+      with_constant<1, kMaxRows>(tile.size(), [&](auto rows) { run(rows, vectors, tile.begin); });
+      for (Index r = tile.begin; product.activation.needs_pass() && r < tile.end; ++r) {
         product.activation.apply(product.targets[r] + product.target_offset, product.columns);
       }
-      row += count;
-    }
+    });
   });
 }
 

@@ -24,20 +24,6 @@ class Indirection {
   Index stride() const { return stride_; }
   Index taps_per_segment() const { return row_taps_; }
 
-  // Calls visit(image, y, range of x, index of the first pixel) for each row that `pixels` touch.
-  template <class Visit>
-  static void for_each_row(const Phase& rows, const Phase& columns, Range pixels,
-                           const Visit& visit) {
-    const Index row = pixels.begin / columns.outputs;
-    Index image = row / rows.outputs, y = row % rows.outputs, x = pixels.begin % columns.outputs;
-    for (Index done = 0; done < pixels.size(); x = 0) {
-      const Index count = std::min(columns.outputs - x, pixels.size() - done);
-      visit(image, y, Range{x, x + count}, done);
-      done += count;
-      if (++y == rows.outputs) y = 0, ++image;
-    }
-  }
-
   void build(const float* data, const Phase& rows, const Phase& columns, Range pixels) {
     float* patch = patches_;
     bool has_zeros = false;

@@ -44,19 +44,17 @@ class Int8ConvItem {
 
   void run(const Phase& rows, const Phase& columns, Range pixels, Range blocks) {
     const Byte* data = buffer<const Byte>(context_, kInput);
-    Indirection::for_each_row(
-        rows, columns, pixels, [&](Index image, Index y, Range xs, Index first) {
-          (pixels_ + first)
-              .point(layer_, context_, image, rows.output(y), columns.output(xs.begin),
-                     columns.output_step, xs.size());
-          const bool is_copied = plan_.patch_stride;
-          const Byte* row = is_copied ? patches_ + first * plan_.patch_stride
-                                      : data + layer_.input.at(image, rows.input(y, 0),
-                                                               columns.input(xs.begin, 0));
-          const Index step =
-              is_copied ? plan_.patch_stride : columns.stride * layer_.input.w_stride;
-          for (Index i = 0; i < xs.size(); ++i) inputs_[first + i] = row + i * step;
-        });
+    for_each_row(rows, columns, pixels, [&](Index image, Index y, Range xs, Index first) {
+      (pixels_ + first)
+          .point(layer_, context_, image, rows.output(y), columns.output(xs.begin),
+                 columns.output_step, xs.size());
+      const bool is_copied = plan_.patch_stride;
+      const Byte* row =
+          is_copied ? patches_ + first * plan_.patch_stride
+                    : data + layer_.input.at(image, rows.input(y, 0), columns.input(xs.begin, 0));
+      const Index step = is_copied ? plan_.patch_stride : columns.stride * layer_.input.w_stride;
+      for (Index i = 0; i < xs.size(); ++i) inputs_[first + i] = row + i * step;
+    });
     const Index depth = rows.taps * columns.taps * layer_.filter.channels;
     for (Index index = blocks.begin; index < blocks.end; ++index) {
       const Block block(layer_.filter, kBlockColumns, index);
@@ -103,7 +101,7 @@ class Int8ConvItem {
         inputs_, offset, panel + vectors, ceil_div(depth, has_quads ? 4 : 2), vectors, start, 0};
     if (zero_points) product.start = sums, product.start_stride = kBlockVectors;
     product.prefetch_next_panel(count);
-    for_each_int8_tile(count, [&](Range rows) {
+    for_each_even_tile<kTileRows>(count, [&](Range rows) {
       for (Index r = 0; zero_points && r < rows.size(); ++r) {
         for (int v = 0; v < vectors; ++v) {
           const Words zeros = load<Words>(zero_points + block.output_channel + v * kLanes);

@@ -31,16 +31,4 @@ struct Int8Product {
 // Writes kBlockVectors of sums for each of at most kTileRows `rows`.
 void multiply_tile(Dot dot, Int8Product& product, Range rows, Ints* sums);
 
-// Calls body(rows) for tiles of nearly equal height: a short one could not hide the latency.
-template <class Body>
-ACL_INLINE void for_each_int8_tile(Index rows, const Body& body) {
-  const unsigned tiles = ceil_div(rows, kTileRows), total = rows;
-  const unsigned shortest = total / tiles, taller = total % tiles;
-  for (Index tile = 0, row = 0; tile < tiles; ++tile) {
-    const Index end = row + shortest + (tile < taller);
-    body(Range{row, end});
-    row = end;
-  }
-}
-
 }  // namespace acl

@@ -5,7 +5,6 @@
 // channels stop being a special case.
 #pragma once
 
-#include "kernels/cpu/indirection.h"
 #include "kernels/cpu/int8_stage.h"
 
 namespace acl {
@@ -30,29 +29,24 @@ class PatchWriter {
       whole = {columns_.inside(0, in_.w).begin, columns_.inside(columns_.taps - 1, in_.w).end};
     }
     const Index run = columns_.taps * channels_, step = columns_.stride * in_.w_stride;
-    Indirection::for_each_row(rows_, columns_, pixels,
-                              [&](Index image, Index y, Range xs, Index first) {
-                                const PatchWriter self = *this;  // out of reach of the stores
-                                const Index begin = std::clamp(whole.begin, xs.begin, xs.end);
-                                const Index end = std::clamp(whole.end, begin, xs.end);
-                                for (Index ty = 0; ty < rows_.taps; ++ty) {
-                                  Byte* to = patches + first * stride + ty * run * kSize;
-                                  const Index input_y = rows_.input(y, ty);
-                                  if (input_y < 0 || input_y >= in_.h) {
-                                    for (Index x = xs.begin; x < xs.end; ++x, to += stride)
-                                      self.pad(to, run);
-                                    continue;
-                                  }
-                                  const Byte* line = data + in_.at(image, input_y, 0);
-                                  for (Index x = xs.begin; x < begin; ++x, to += stride)
-                                    self.tap_by_tap(to, line, x);
-                                  const Byte* from = line + columns_.input(begin, 0) * in_.w_stride;
-                                  for (Index x = begin; x < end; ++x, to += stride, from += step)
-                                    self.copy(to, from, run);
-                                  for (Index x = end; x < xs.end; ++x, to += stride)
-                                    self.tap_by_tap(to, line, x);
-                                }
-                              });
+    for_each_row(rows_, columns_, pixels, [&](Index image, Index y, Range xs, Index first) {
+      const PatchWriter self = *this;  // out of reach of the stores
+      const Index begin = std::clamp(whole.begin, xs.begin, xs.end);
+      const Index end = std::clamp(whole.end, begin, xs.end);
+      for (Index ty = 0; ty < rows_.taps; ++ty) {
+        Byte* to = patches + first * stride + ty * run * kSize;
+        const Index input_y = rows_.input(y, ty);
+        if (input_y < 0 || input_y >= in_.h) {
+          for (Index x = xs.begin; x < xs.end; ++x, to += stride) self.pad(to, run);
+          continue;
+        }
+        const Byte* line = data + in_.at(image, input_y, 0);
+        for (Index x = xs.begin; x < begin; ++x, to += stride) self.tap_by_tap(to, line, x);
+        const Byte* from = line + columns_.input(begin, 0) * in_.w_stride;
+        for (Index x = begin; x < end; ++x, to += stride, from += step) self.copy(to, from, run);
+        for (Index x = end; x < xs.end; ++x, to += stride) self.tap_by_tap(to, line, x);
+      }
+    });
   }
 
  private:

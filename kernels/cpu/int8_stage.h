@@ -15,7 +15,7 @@ constexpr int kBlockVectors = 4, kBlockColumns = kBlockVectors * kLanes;
 struct Encoding {
   Index flip, zero_point;
 
-  // `count` stored values less the zero point.
+  // The stored values less the zero point.
   ACL_INLINE Shorts centred(Vector<Byte, kVectorBytes / 2> stored) const {
     return as_shorts(stored ^ Byte(flip)) - std::int16_t(zero_point);
   }

@@ -131,7 +131,7 @@ class Int8WinogradItem {
       Int8Product product{
           rows_, position * input_stride_ * kVectorBytes, panel, steps, vectors, zeros, 0};
       product.prefetch_next_panel(tiles);
-      for_each_int8_tile(tiles, [&](Range rows) {
+      for_each_even_tile<kTileRows>(tiles, [&](Range rows) {
         multiply_tile(layer_.dot, product, rows,
                       sums_ + position * sum_stride_ + rows.begin * kBlockVectors);
       });

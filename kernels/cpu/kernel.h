@@ -39,6 +39,19 @@ inline Range piece_of(Index total, Index pieces, Index index) {
   return {edge(index), edge(index + 1)};
 }
 
+// Calls body(rows) for register tiles of nearly equal height, since a short last tile
+// would not have enough independent sums to hide the latency of a multiply-add.
+template <int kMostRows, class Body>
+__attribute__((always_inline)) inline void for_each_even_tile(Index rows, const Body& body) {
+  const unsigned tiles = ceil_div(rows, kMostRows), total = rows;
+  const unsigned shortest = total / tiles, taller = total % tiles;
+  for (Index tile = 0, row = 0; tile < tiles; ++tile) {
+    const Index count = shortest + (tile < taller);
+    body(Range{row, row + count});
+    row += count;
+  }
+}
+
 template <class T>
 T* buffer(const Context& context, int index) {
   return static_cast<T*>(context.buffers[index]);

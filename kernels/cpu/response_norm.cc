@@ -22,10 +22,7 @@ ACL_INLINE Floats logarithm2(Floats x) {
   const Ints exponent = (Ints(x) - 0x3f3504f3) >> 23;  // leaves a mantissa within sqrt(2) of one
   const Floats mantissa = Floats(Ints(x) - exponent * (1 << 23));
   const Floats t = (mantissa - 1) / (mantissa + 1), t2 = t * t;
-  Floats series = splat<Floats>(1.0f / 9);  // of atanh(t) / t
-  for (float term : {1.0f / 7, 1.0f / 5, 1.0f / 3, 1.0f}) {
-    series = multiply_add(series, t2, splat<Floats>(term));
-  }
+  const Floats series = polynomial(t2, 1, 1 / 3.f, 1 / 5.f, 1 / 7.f, 1 / 9.f);  // atanh(t) / t
   return multiply_add(series, t * float(2 / M_LN2), __builtin_convertvector(exponent, Floats));
 }
 
@@ -33,11 +30,7 @@ ACL_INLINE Floats logarithm2(Floats x) {
 ACL_INLINE Floats exponential2(Floats x) {
   const Ints whole = __builtin_convertvector(x + 128.5f, Ints) - 128;
   const Floats r = (x - __builtin_convertvector(whole, Floats)) * float(M_LN2);
-  Floats series = splat<Floats>(1.0f / 720);
-  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1.0f, 1.0f}) {
-    series = multiply_add(series, r, splat<Floats>(term));
-  }
-  return Floats(Ints(series) + whole * (1 << 23));
+  return Floats(Ints(exp_near_zero(r)) + whole * (1 << 23));
 }
 
 // Replaces each value by value^-beta. `count` is a whole number of vectors.

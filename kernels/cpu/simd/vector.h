@@ -47,6 +47,15 @@ ACL_INLINE void store_first(void* target, V value, std::int64_t count) {
   }
 }
 
+// Calls body(first, lanes) for each vector of `count` floats. For whole vectors `lanes` is a
+// constant, so their loop is compiled without masks.
+template <class Body>
+ACL_INLINE void for_each_vector(std::int64_t count, const Body& body) {
+  std::int64_t first = 0;
+  for (; first + kLanes <= count; first += kLanes) body(first, kLanes);
+  if (first < count) body(first, (count - first) % kLanes);
+}
+
 // The larger of each pair, where NaN is larger than everything. Also takes scalars.
 template <class V>
 ACL_INLINE V max_keeping_nan(V a, V b) {
@@ -59,6 +68,20 @@ template <class V>
 ACL_INLINE V clamp_keeping_nan(V x, V low, V high) {
   const V raised = low > x ? low : x;
   return high < raised ? high : raised;
+}
+
+template <class... Coefficients>
+ACL_INLINE Floats polynomial(Floats x, float constant, Coefficients... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat<Floats>(constant);
+  } else {
+    return multiply_add(polynomial(x, higher...), x, splat<Floats>(constant));
+  }
+}
+
+// The Taylor series, for x within ln(2) / 2 of zero.
+ACL_INLINE Floats exp_near_zero(Floats x) {
+  return polynomial(x, 1, 1, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f);
 }
 
 constexpr int exchanged_lane(int lane, int lanes, int block, bool second) {
