@@ -119,14 +119,3 @@ static inline index_t take_axis(index_t* item, long length) {
   *item = rest;
   return coordinate;
 }
-
-// Neighbouring items get neighbouring elements in either layout. An `n` past the batch is spare.
-static inline Position position_of(Image image, index_t item) {
-  Position at;
-  if (image.c_stride == 1) at.c = take_axis(&item, image.c);
-  at.x = take_axis(&item, image.w);
-  at.y = take_axis(&item, image.h);
-  if (image.c_stride != 1) at.c = take_axis(&item, image.c);
-  at.n = item;
-  return at;
-}

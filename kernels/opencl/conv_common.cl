@@ -99,8 +99,7 @@ static inline void read_x(value_t* to, __global const STORED(X) * from, index_t 
                           ConvPlan plan) {
   read_stored_x(to, from, count);
 #if QUANTIZED
-#pragma unroll
-  for (int i = 0; i < 4; ++i) to[i] = count > 0 ? decoded(to[i], plan.x_encoding) : 0;
+  EACH (i, 4) to[i] = count > 0 ? decoded(to[i], plan.x_encoding) : 0;
 #endif
 }
 
@@ -109,8 +108,7 @@ static inline void read_w(value_t* to, index_t row, index_t column, index_t coun
                           CONV_PARAMETERS) {
   read_stored_w(to, w + row * (index_t)plan.columns + column, count);
 #if QUANTIZED
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  EACH (i, 4) {
     to[i] = decoded(to[i], plan.w_encoding);
     if (plan.w_encoding.zero == 0 && i < count) to[i] -= columns[column + i].w_zero;
   }
@@ -191,8 +189,7 @@ static inline void store_results(const value_t* sums, Addends addends, Position 
                                  CONV_PARAMETERS) {
   if (count <= 0) return;
   STORED(Y) results[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  EACH (i, 4) {
 #if QUANTIZED
     results[i] = ended(sums[i], addends.bias[i], addends.residual[i],
                        columns[at.c + (i < count ? i : 0)], plan);
@@ -207,8 +204,7 @@ static inline void store_results(const value_t* sums, Addends addends, Position 
   quad.x = results[0], quad.y = results[1], quad.z = results[2], quad.w = results[3];
   *(__global QUAD(Y)*)to = quad;
 #else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  EACH (i, 4) {
     if (i < count) to[i] = results[i];
   }
 #endif

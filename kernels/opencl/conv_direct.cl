@@ -8,27 +8,21 @@ __kernel void conv_direct(CONV_PARAMETERS) {
   const index_t pixel = share.row_tile * 4, filter = share.column_tile * COLUMNS;
   const index_t column = share.group * (index_t)plan.filters + filter;
   Place corners[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) corners[i] = window_of(pixel + i, share.group, plan);
+  EACH (i, 4) corners[i] = window_of(pixel + i, share.group, plan);
   value_t sums[4 * COLUMNS];
-#pragma unroll
-  for (int i = 0; i < 4 * COLUMNS; ++i) sums[i] = 0;
+  EACH (i, 4 * COLUMNS) sums[i] = 0;
 
   for (index_t depth = share.begin; depth < share.end; depth += 4) {
     const Steps steps = steps_at(depth, share.end, plan);
     value_t a[4][4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) gather(a[i], x, corners[i], steps, plan);
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
+    EACH (i, 4) gather(a[i], x, corners[i], steps, plan);
+    EACH (k, 4) {
       const index_t count = X_QUADS || depth + k < share.end ? (index_t)plan.filters - filter : 0;
       value_t b[COLUMNS];
 #pragma unroll
       for (int j = 0; j < COLUMNS; j += 4)
         read_w(b + j, depth + k, column + j, count - j, CONV_ARGUMENTS);
-#pragma unroll
-      for (int i = 0; i < 4 * COLUMNS; ++i)
-        sums[i] = multiply_add(a[i / COLUMNS][k], b[i % COLUMNS], sums[i]);
+      EACH (i, 4 * COLUMNS) sums[i] = multiply_add(a[i / COLUMNS][k], b[i % COLUMNS], sums[i]);
     }
   }
 #pragma unroll

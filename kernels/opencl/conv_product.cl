@@ -39,8 +39,7 @@ typedef struct {
 
 static inline Steps steps_at(index_t depth, index_t end, ConvPlan plan) {
   Steps steps;
-#pragma unroll
-  for (int i = 0; i < (X_QUADS ? 1 : 4); ++i) {
+  EACH (i, X_QUADS ? 1 : 4) {
     index_t rest = depth + i;
     const index_t channel = take(&rest, plan.channels);
     const index_t x = take(&rest, plan.window_width) * (index_t)plan.across.dilation;
@@ -53,8 +52,7 @@ static inline Steps steps_at(index_t depth, index_t end, ConvPlan plan) {
 
 static inline void gather(value_t* to, __global const STORED(X) * x, Place corner, Steps steps,
                           ConvPlan plan) {
-#pragma unroll
-  for (int i = 0; i < (X_QUADS ? 1 : 4); ++i) {
+  EACH (i, X_QUADS ? 1 : 4) {
     const Place step = steps.to[i];
     const bool inside = (unsigned_index_t)(corner.y + step.y) < (unsigned_index_t)plan.x.h &&
                         (unsigned_index_t)(corner.x + step.x) < (unsigned_index_t)plan.x.w;
@@ -93,8 +91,7 @@ static inline void deliver(const value_t* sums, int pitch, index_t pixel, index_
   const index_t count = (index_t)plan.filters - filter;
   if (count <= 0) return;
   if (plan.splits > 1) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    EACH (i, 4) {
       if (pixel + i >= plan.pixels) continue;
       *partial_at(share.split, pixel + i, share.group, filter, CONV_ARGUMENTS) =
           as_quad(sums + i * pitch);
@@ -103,14 +100,12 @@ static inline void deliver(const value_t* sums, int pitch, index_t pixel, index_
   }
   Position at[4];
   Addends addends[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  EACH (i, 4) {
     at[i] = pixel_at(min(pixel + i, (index_t)plan.pixels - 1), plan);
     at[i].c = share.group * (index_t)plan.filters + filter;
     addends[i] = addends_at(at[i], count, CONV_ARGUMENTS);
   }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  EACH (i, 4) {
     store_results(sums + i * pitch, addends[i], at[i], pixel + i < plan.pixels ? count : 0,
                   CONV_ARGUMENTS);
   }

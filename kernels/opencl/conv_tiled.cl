@@ -27,8 +27,7 @@ __kernel void GROUP_OF(ITEMS) conv_tiled(CONV_PARAMETERS) {
   const index_t w_count = (index_t)plan.filters - first_filter - 4 * w_quad;
   const index_t w_column = share.group * (index_t)plan.filters + first_filter + 4 * w_quad;
   Place corners[X_LOADS];
-#pragma unroll
-  for (int i = 0; i < X_LOADS; ++i) {
+  EACH (i, X_LOADS) {
     corners[i] = window_of(first_pixel + x_row + i * (ROWS / X_LOADS), share.group, plan);
   }
 
@@ -36,60 +35,44 @@ __kernel void GROUP_OF(ITEMS) conv_tiled(CONV_PARAMETERS) {
   const int across = item % 8 + item / 32 % (ACROSS / 8) * 8;
   const int down = item / 8 % 4 + item / 32 / (ACROSS / 8) * 4;
   value_t sums[ITEM_ROWS * ITEM_COLUMNS];
-#pragma unroll
-  for (int i = 0; i < ITEM_ROWS * ITEM_COLUMNS; ++i) sums[i] = 0;
+  EACH (i, ITEM_ROWS * ITEM_COLUMNS) sums[i] = 0;
 
   // The first turn only loads, and the last loads nothing but zeros.
   int side = 0;
   for (index_t depth = share.begin; depth < share.end + SLICE; depth += SLICE, side ^= 1) {
     value_t next_x[X_LOADS][4], next_w[W_LOADS][4];
     const Steps steps = steps_at(depth + x_depth, share.end, plan);
-#pragma unroll
-    for (int i = 0; i < X_LOADS; ++i) gather(next_x[i], x, corners[i], steps, plan);
-#pragma unroll
-    for (int i = 0; i < W_LOADS; ++i) {
+    EACH (i, X_LOADS) gather(next_x[i], x, corners[i], steps, plan);
+    EACH (i, W_LOADS) {
       const index_t row = depth + w_depth + i * (SLICE / W_LOADS);
       read_w(next_w[i], row, w_column, row < share.end ? w_count : 0, CONV_ARGUMENTS);
     }
 
     if (depth > share.begin) {
-#pragma unroll
-      for (int k = 0; k < SLICE; ++k) {
+      EACH (k, SLICE) {
         value_t a[ITEM_ROWS], b[ITEM_COLUMNS];
-#pragma unroll
-        for (int i = 0; i < ITEM_ROWS / 4; ++i)
-          from_quad(a + 4 * i, x_slices[side ^ 1][k][down + i * DOWN]);
-#pragma unroll
-        for (int j = 0; j < ITEM_COLUMNS / 4; ++j)
-          from_quad(b + 4 * j, w_slices[side ^ 1][k][across + j * ACROSS]);
-#pragma unroll
-        for (int i = 0; i < ITEM_ROWS; ++i) {
-#pragma unroll
-          for (int j = 0; j < ITEM_COLUMNS; ++j) {
+        EACH (i, ITEM_ROWS / 4) from_quad(a + 4 * i, x_slices[side ^ 1][k][down + i * DOWN]);
+        EACH (j, ITEM_COLUMNS / 4) from_quad(b + 4 * j, w_slices[side ^ 1][k][across + j * ACROSS]);
+        EACH (i, ITEM_ROWS) {
+          EACH (j, ITEM_COLUMNS) {
             sums[i * ITEM_COLUMNS + j] = multiply_add(a[i], b[j], sums[i * ITEM_COLUMNS + j]);
           }
         }
       }
     }
 
-#pragma unroll
-    for (int i = 0; i < X_LOADS; ++i) {
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
+    EACH (i, X_LOADS) {
+      EACH (k, 4) {
         ((__local value_t*)x_slices[side][x_depth + k])[x_row + i * (ROWS / X_LOADS)] =
             next_x[i][k];
       }
     }
-#pragma unroll
-    for (int i = 0; i < W_LOADS; ++i)
-      w_slices[side][w_depth + i * (SLICE / W_LOADS)][w_quad] = as_quad(next_w[i]);
+    EACH (i, W_LOADS) w_slices[side][w_depth + i * (SLICE / W_LOADS)][w_quad] = as_quad(next_w[i]);
     barrier(CLK_LOCAL_MEM_FENCE);
   }
 
-#pragma unroll
-  for (int i = 0; i < ITEM_ROWS / 4; ++i) {
-#pragma unroll
-    for (int j = 0; j < ITEM_COLUMNS / 4; ++j) {
+  EACH (i, ITEM_ROWS / 4) {
+    EACH (j, ITEM_COLUMNS / 4) {
       deliver(sums + 4 * (i * ITEM_COLUMNS + j), ITEM_COLUMNS, first_pixel + 4 * (down + i * DOWN),
               first_filter + 4 * (across + j * ACROSS), share, CONV_ARGUMENTS);
     }

@@ -30,8 +30,7 @@ __kernel void sum_slabs(__global const float* x, __global const float* cotangent
   const index_t channels = plan.channels, filters = plan.filters,
                 first = slab * (index_t)plan.slab_pixels;
   float block[16];
-#pragma unroll
-  for (int i = 0; i < 16; ++i) block[i] = 0;
+  EACH (i, 16) block[i] = 0;
   for (index_t pixel = first; pixel < min(first + (index_t)plan.slab_pixels, (index_t)plan.pixels);
        ++pixel) {
     index_t n = pixel;
@@ -42,8 +41,7 @@ __kernel void sum_slabs(__global const float* x, __global const float* cotangent
     __global const float* a = x + offset_of(plan.x, n, y, at, group * channels + channel);
     __global const float* b =
         cotangent + offset_of(plan.cotangent, n, row, column, group * filters + filter);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
+    EACH (i, 16) {
       if (channel + i / 4 < channels && filter + i % 4 < filters)
         block[i] = fma(a[i / 4], b[i % 4], block[i]);
     }
@@ -51,8 +49,7 @@ __kernel void sum_slabs(__global const float* x, __global const float* cotangent
   const index_t tap = tap_y * (index_t)plan.taps_x.value + tap_x, columns = plan.cotangent.c;
   sums += slab * (index_t)plan.weights + (tap * channels + channel) * columns + group * filters +
           filter;
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
+  EACH (i, 16) {
     if (channel + i / 4 < channels && filter + i % 4 < filters)
       sums[i / 4 * columns + i % 4] = block[i];
   }

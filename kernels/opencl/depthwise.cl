@@ -13,30 +13,24 @@ static inline void read_pixel(value_t* to, __global const STORED(X) * x, Positio
 }
 
 static inline void add_products(value_t* sums, const value_t* inputs, const value_t* weights) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] = multiply_add(inputs[i], weights[i], sums[i]);
+  EACH (i, 4) sums[i] = multiply_add(inputs[i], weights[i], sums[i]);
 }
 
 #if WINDOW
 static inline void sum_windows(value_t sums[COLUMNS][ROWS][4], Position corner, index_t count,
                                CONV_PARAMETERS) {
-#pragma unroll
-  for (int across = 0; across < (COLUMNS - 1) * STRIDE + WINDOW; ++across) {
+  EACH (across, (COLUMNS - 1) * STRIDE + WINDOW) {
     value_t inputs[(ROWS - 1) * STRIDE + WINDOW][4];
-#pragma unroll
-    for (int down = 0; down < (ROWS - 1) * STRIDE + WINDOW; ++down) {
+    EACH (down, (ROWS - 1) * STRIDE + WINDOW) {
       const Position at = {corner.n, corner.y + down, corner.x + across, corner.c};
       read_pixel(inputs[down], x, at, count, plan);
     }
-#pragma unroll
-    for (int i = 0; i < COLUMNS * WINDOW; ++i) {
+    EACH (i, COLUMNS * WINDOW) {
       const int column = i / WINDOW, tap_y = i % WINDOW, tap_x = across - column * STRIDE;
       if (tap_x < 0 || tap_x >= WINDOW) continue;
       value_t weights[4];
       read_w(weights, tap_y * WINDOW + tap_x, corner.c, count, CONV_ARGUMENTS);
-#pragma unroll
-      for (int row = 0; row < ROWS; ++row)
-        add_products(sums[column][row], inputs[row * STRIDE + tap_y], weights);
+      EACH (row, ROWS) add_products(sums[column][row], inputs[row * STRIDE + tap_y], weights);
     }
   }
 }
@@ -70,11 +64,9 @@ __kernel void depthwise(CONV_PARAMETERS) {
 
   Addends addends = addends_at(first, count, CONV_ARGUMENTS);
   value_t sums[COLUMNS][ROWS][4];
-#pragma unroll
-  for (int i = 0; i < COLUMNS * ROWS * 4; ++i) sums[i / (4 * ROWS)][i / 4 % ROWS][i % 4] = 0;
+  EACH (i, COLUMNS * ROWS * 4) sums[i / (4 * ROWS)][i / 4 % ROWS][i % 4] = 0;
   sum_windows(sums, corner, count, CONV_ARGUMENTS);
-#pragma unroll
-  for (int i = 0; i < COLUMNS * ROWS; ++i) {
+  EACH (i, COLUMNS * ROWS) {
     const Position at = {first.n, first.y + i / COLUMNS, first.x + i % COLUMNS, first.c};
     if (at.y >= (index_t)plan.y.h || at.x >= (index_t)plan.y.w) continue;
     if (i > 0 && HAS_RESIDUAL) read_residual_at(&addends, at, count, CONV_ARGUMENTS);

@@ -51,14 +51,14 @@ PACK_OF(BOOL)
 #define NUMBER(type, i) BITS_AS(type)(plan.numbers[i])
 
 // Declares `at`: where each access is at the element with this number.
-#define LOCATE(number)                                                                  \
-  index_t at[ACCESSES], rest = number;                                                  \
-  _Pragma("unroll") for (int i = 0; i < ACCESSES; ++i) at[i] = plan.accesses[i].offset; \
-  _Pragma("unroll") for (int axis = RANK - 1; axis >= 0; --axis) {                      \
-    const index_t position = axis ? take(&rest, plan.lengths[axis]) : rest;             \
-    _Pragma("unroll") for (int i = 0; i < ACCESSES; ++i) {                              \
-      at[i] += position * (index_t)plan.accesses[i].strides[axis];                      \
-    }                                                                                   \
+#define LOCATE(number)                                                      \
+  index_t at[ACCESSES], rest = number;                                      \
+  EACH (i, ACCESSES) at[i] = plan.accesses[i].offset;                       \
+  _Pragma("unroll") for (int axis = RANK - 1; axis >= 0; --axis) {          \
+    const index_t position = axis ? take(&rest, plan.lengths[axis]) : rest; \
+    EACH (i, ACCESSES) {                                                    \
+      at[i] += position * (index_t)plan.accesses[i].strides[axis];          \
+    }                                                                       \
   }
 
 static inline int saturated(float x, int lowest, int highest) {
@@ -81,8 +81,7 @@ __kernel void map(SOURCES __global STORED(RESULT) * restrict result, const GlueP
   LOCATE(item * LANES)
   LOADS
   PACK(RESULT) pack;
-#pragma unroll
-  for (int lane = 0; lane < LANES; ++lane) {
+  EACH (lane, LANES) {
     TERMS
     pack.lanes[lane] = NARROW(RESULT)(VALUE);
   }

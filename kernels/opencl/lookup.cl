@@ -12,7 +12,6 @@ __kernel void lookup(__global const unit_t* source, __global const uchar* table,
     uchar bytes[UNIT_BYTES];
   } value;
   value.unit = source[get_global_id(0)];
-#pragma unroll
-  for (int i = 0; i < UNIT_BYTES; ++i) value.bytes[i] = table[value.bytes[i]];
+  EACH (i, UNIT_BYTES) value.bytes[i] = table[value.bytes[i]];
   result[get_global_id(0)] = value.unit;
 }

@@ -49,16 +49,14 @@ __kernel void nms_merge(__global const ulong* restrict keys, __global ulong* res
   const ulong key = keys[i];
   index_t smaller[RUNS] = {0};
   for (index_t stride = run; stride > 0; stride /= 2) {
-#pragma unroll
-    for (int r = 0; r < RUNS; ++r) {
+    EACH (r, RUNS) {
       const long probe = (long)r * run + smaller[r] + stride - 1;
       const ulong other = keys[first + min(probe, (long)size - 1)];
       if ((smaller[r] < run) & (probe < size) & (other < key)) smaller[r] += stride;
     }
   }
   index_t place = first;
-#pragma unroll
-  for (int r = 0; r < RUNS; ++r) place += smaller[r];
+  EACH (r, RUNS) place += smaller[r];
   merged[place] = key;
 }
 
