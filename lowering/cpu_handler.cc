@@ -1,7 +1,6 @@
 // The custom call that runs a CPU kernel on XLA's buffers and thread pool.
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "lowering/isolation.h"
 #include "lowering/pages.h"
@@ -12,8 +11,6 @@
 
 namespace acl {
 namespace {
-
-namespace ffi = xla::ffi;
 
 constexpr Index kInstructionSets = 4;
 constexpr Index kMaxBuffers = 32;
@@ -40,7 +37,7 @@ ffi::Error mismatch(std::string_view name, const char* cause) {
 }
 
 ffi::Error run_kernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                      std::string_view name, ffi::Span<const Index> plan, HeldInputs held) {
+                      std::string_view name, Words plan, HeldInputs held) {
   if (plan.size() * sizeof(Index) < sizeof(Header)) return mismatch(name, "has no plan");
   const Header header{plan[0], plan[1], plan[2], plan[3]};
   const Kernel* kernel = find_kernel(header.isa, name);
@@ -97,7 +94,7 @@ ACL_EXPORT XLA_FFI_Error* acl_cpu_handler(XLA_FFI_CallFrame* frame) {
                              .RemainingArgs()
                              .RemainingRets()
                              .Attr<std::string_view>("kernel")
-                             .Attr<ffi::Span<const Index>>("plan")
+                             .Attr<Words>("plan")
                              .Attr<HeldInputs>("held")
                              .To(run_kernel)
                              .release();

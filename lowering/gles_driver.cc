@@ -1,9 +1,6 @@
 #include "lowering/gles_driver.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <atomic>
 #include <condition_variable>
 #include <cstdlib>
 #include <exception>
@@ -13,6 +10,7 @@
 #include <thread>
 #include <utility>
 
+#include "lowering/driver_owner.h"
 #include "lowering/plan_reader.h"
 
 namespace acl::gles {
@@ -116,12 +114,12 @@ struct Driver {
   const Device* current = nullptr;
 };
 
-std::atomic<pid_t> owner;  // the process that opened the driver
+DriverOwner owner;
 Driver& driver();
 
 // Lets a running job finish and refuses later ones, before the driver's own exit handlers run.
 void close_driver() {
-  if (owner != getpid()) return;
+  if (owner.is_forked()) return;
   const auto release = [&open = driver()] {
     if (open.current) api.make_current(open.current->display, nullptr, nullptr, nullptr);
     for (const Device& device : open.devices) api.destroy_context(device.display, device.context);
@@ -134,7 +132,7 @@ void close_driver() {
 Driver* open_driver() try {
   if (!api.load()) return nullptr;
   auto* opened = new Driver;
-  owner = getpid();
+  owner.claim();
   opened->worker.run([opened] { opened->devices = open_devices(); });
   std::atexit(close_driver);
   return opened;
@@ -144,7 +142,7 @@ Driver* open_driver() try {
 }
 
 Driver& driver() {
-  if (owner != 0 && owner != getpid()) {
+  if (owner.is_forked()) {
     refuse(
         "OpenGL ES was opened before this process was forked, and its driver does not survive "
         "that; use the 'spawn' start method, or fork before the first OpenGL ES call");

@@ -1,7 +1,6 @@
 #include "lowering/opencl_device.h"
 
-#include <unistd.h>
-
+#include <algorithm>
 #include <atomic>
 
 #include "lowering/held.h"
@@ -9,10 +8,10 @@
 namespace acl::cl {
 
 Api api;
+DriverOwner owner;
 
 namespace {
 
-std::atomic<pid_t> owner;  // the process that opened the driver
 std::atomic<Index> allocated_bytes;
 
 }  // namespace
@@ -24,8 +23,6 @@ void check(Status status, const char* step) {
                 std::string(full ? "the OpenCL device is out of memory" : "OpenCL failed") +
                     " while " + step + " (error " + std::to_string(status) + ")"};
 }
-
-bool is_forked() { return owner != 0 && owner != getpid(); }
 
 Device& device_for(Index key) {
   // Never destroyed, because executables can outlive static objects.
@@ -42,7 +39,7 @@ Memory Device::allocate(Flags flags, std::size_t bytes, void* host) const {
   const Index counted = flags & (kUseHostPointer | kAllocateHostPointer) ? 0 : bytes;
   allocated_bytes += counted;
   return Memory(handle, [counted](Handle buffer) {
-    if (!is_forked()) api.release_buffer(buffer);
+    if (!owner.is_forked()) api.release_buffer(buffer);
     allocated_bytes -= counted;
   });
 }
@@ -70,7 +67,7 @@ char* Device::staging() {
 
 // `library` is any shared library that links the OpenCL loader.
 ACL_EXPORT int acl_opencl_load(const char* library) {
-  owner = getpid();
+  owner.claim();
   return api.load(library);
 }
 
@@ -104,7 +101,7 @@ ACL_EXPORT Held* acl_opencl_hold(Index device_key, Index digest, const void* dat
 ACL_EXPORT Held* acl_opencl_claim_arena(Index device_key, Index digest) {
   return hold(digest, [&] {
     return Held(&device_for(device_key), [](Device* device) {
-      if (is_forked()) return;
+      if (owner.is_forked()) return;
       const std::lock_guard<std::mutex> turn(device->turn);
       device->arena.clear();
     });

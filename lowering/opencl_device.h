@@ -6,20 +6,19 @@
 #include <mutex>
 #include <vector>
 
+#include "lowering/driver_owner.h"
 #include "lowering/opencl_api.h"
 #include "lowering/plan_reader.h"
 
 namespace acl::cl {
 
 extern Api api;
+extern DriverOwner owner;
 
 using Memory = std::shared_ptr<void>;  // owns a buffer's handle
 
 // Throws a Failure that names `step`.
 void check(Status status, const char* step);
-
-// A forked process has none of the driver's threads, so it must not call the driver at all.
-bool is_forked();
 
 struct Device {
   Handle context = nullptr, queue = nullptr;

@@ -2,6 +2,7 @@
 //
 // backends/opencl/backend.py writes the plan. Its buffers are numbered in this order: those that
 // are exchanged with the host (arguments, then results that replace none), held tables, the arena.
+#include <algorithm>
 #include <string_view>
 #include <vector>
 
@@ -89,8 +90,8 @@ void synchronize(Device& device, const Exchanged& buffer) {
   check(api.unmap(device.queue, buffer.memory.get(), mapped, 0, nullptr, nullptr), "downloading");
 }
 
-void run_job(Device& device, Context& threads, ffi::RemainingArgs args, ffi::RemainingRets results,
-             PlanReader& plan, HeldInputs held) {
+void run_job(Device& device, Scheduler& threads, ffi::RemainingArgs args,
+             ffi::RemainingRets results, PlanReader& plan, HeldInputs held) {
   const Words arena = plan.list();
   std::vector<Exchanged> exchanged = read_exchanged(plan, args, results);
   const std::vector<Launch> launches = read_launches(plan);
@@ -124,7 +125,7 @@ void run_job(Device& device, Context& threads, ffi::RemainingArgs args, ffi::Rem
 ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                Words words, HeldInputs held, std::string_view) {
   return reporting([&] {
-    if (is_forked()) {
+    if (owner.is_forked()) {
       refuse("OpenCL was opened before this process was forked; use the 'spawn' start method");
     }
     PlanReader plan(words);
@@ -160,7 +161,7 @@ ffi::ErrorOr<std::unique_ptr<Pins>> instantiate(ffi::Dictionary attributes) {
   const auto listing = attributes.get<std::string_view>("kernels");
   const ffi::Error error = reporting([&] {
     require_intact(words.has_value() && listing.has_value());
-    if (!is_forked() && !has_kernels(*words)) build_kernels(std::string(*listing).c_str());
+    if (!owner.is_forked() && !has_kernels(*words)) build_kernels(std::string(*listing).c_str());
   });
   if (error.failure()) return ffi::Unexpected(error);
   return pin(attributes);

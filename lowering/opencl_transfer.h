@@ -3,15 +3,17 @@
 
 #include <algorithm>
 #include <cstring>
+#include <new>
 #include <vector>
 
 #include "lowering/opencl_device.h"
+#include "lowering/scheduler.h"
 
 namespace acl::cl {
 
 class Transfers {
  public:
-  Transfers(Device& device, Context& threads) : device_(device), threads_(threads) {}
+  Transfers(Device& device, Scheduler& threads) : device_(device), threads_(threads) {}
 
   // The device takes each piece while the next one is being staged.
   void upload(Handle buffer, const void* host, std::size_t bytes) {
@@ -65,10 +67,11 @@ class Transfers {
       std::memcpy(to + at, from + at, std::min(kThreadShare, bytes - at));
     };
     threads_.spread(threads_, (whole.bytes + kThreadShare - 1) / kThreadShare, 0, share, &whole);
+    if (threads_.out_of_memory()) throw std::bad_alloc();
   }
 
   Device& device_;
-  Context& threads_;
+  Scheduler& threads_;
   std::size_t used_ = 0;
   std::vector<Copy> arriving_;
 };

@@ -4,14 +4,12 @@
 #include <vector>
 
 #include "lowering/held.h"
-#include "xla/ffi/api/ffi.h"
+#include "lowering/plan_reader.h"
 
 namespace acl {
 
-namespace ffi = xla::ffi;
-
 // The `held` attribute lists pairs: which input, and the digest of the constant that it is.
-using HeldInputs = ffi::Span<const Index>;
+using HeldInputs = Words;
 
 inline ffi::Error not_held() {
   return ffi::Error(ffi::ErrorCode::kFailedPrecondition,
