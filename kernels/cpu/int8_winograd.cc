@@ -12,15 +12,7 @@ template <int kOutputs>
 struct ExactWinograd;
 
 template <>
-struct ExactWinograd<2> {
-  ACL_INLINE static void input(const Shorts* d, Shorts* v) {
-    v[0] = d[0] - d[2], v[1] = d[1] + d[2], v[2] = d[2] - d[1], v[3] = d[3] - d[1];
-  }
-
-  ACL_INLINE static void output(const Words* m, Words* y) {
-    y[0] = m[0] + m[1] + m[2], y[1] = m[1] - m[2] + m[3];
-  }
-
+struct ExactWinograd<2> : TwoOutputs<Shorts, Words> {
   ACL_INLINE static Ints unscaled(Words y) { return Ints(y) >> 2; }
 };
 
@@ -73,11 +65,8 @@ class Int8WinogradItem {
         sums_(arena.take<Ints>(kPositions * sum_stride_)) {}
 
   void run(Range tiles, Range blocks) {
-    const Index down = ceil_div(layer_.output.h, kOutputs),
-                across = ceil_div(layer_.output.w, kOutputs);
     for (Index t = 0; t < tiles.size(); ++t) {
-      const Index row = (tiles.begin + t) / across, x = (tiles.begin + t) % across;
-      corners_[t] = {row / down, row % down * kOutputs, x * kOutputs};
+      corners_[t] = corner_of<kOutputs>(layer_.output, tiles.begin + t);
       rows_[t] = reinterpret_cast<const Byte*>(inputs_ + t * row_vectors_);
       transform_input(corners_[t], inputs_ + t * row_vectors_);
     }
@@ -91,10 +80,6 @@ class Int8WinogradItem {
 
  private:
   static constexpr int kLineVectors = 64 / kVectorBytes;
-
-  struct Corner {
-    Index image, y, x;
-  };
 
   void transform_input(Corner corner, Shorts* row) const {
     const Image in = layer_.input;
@@ -178,8 +163,7 @@ class Int8WinogradItem {
 
 template <int kOutputs>
 void run_items(const Int8WinogradPlan& plan, Context& context) {
-  const Image& out = plan.layer.output;
-  const Index tiles = out.n * ceil_div(out.h, kOutputs) * ceil_div(out.w, kOutputs);
+  const Index tiles = count_tiles<kOutputs>(plan.layer.output);
   const Index blocks = Block::count(plan.layer.filter, kBlockColumns);
   Arena sizing(nullptr);
   const Int8WinogradItem<kOutputs> measured(plan, context, sizing);

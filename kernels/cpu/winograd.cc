@@ -43,7 +43,7 @@ class WinogradItem {
     for (Index i = 0; i < tiles.size(); ++i) {
       input_rows_[i] = inputs_ + i * input_row_;
       sum_rows_[i] = sums_ + i * plan_.block_columns;
-      transform_tile(corner_of(tiles.begin + i), inputs_ + i * input_row_);
+      transform_tile(corner_of<kOutputs>(layer_.output, tiles.begin + i), inputs_ + i * input_row_);
     }
   }
 
@@ -64,20 +64,10 @@ class WinogradItem {
       multiply(product, lookahead);
     }
     for (Index i = 0; i < tiles.size(); ++i)
-      store_tile(corner_of(tiles.begin + i), sum_rows_[i], block);
+      store_tile(corner_of<kOutputs>(layer_.output, tiles.begin + i), sum_rows_[i], block);
   }
 
  private:
-  struct Corner {
-    Index image, y, x;
-  };
-
-  Corner corner_of(Index tile) const {
-    const Index across = ceil_div(layer_.output.w, kOutputs),
-                down = ceil_div(layer_.output.h, kOutputs);
-    return {tile / across / down, tile / across % down * kOutputs, tile % across * kOutputs};
-  }
-
   void transform_tile(Corner corner, float* target) const {
     const Image& input = layer_.input;
     const float* pixels[kSide][kSide];
@@ -145,8 +135,7 @@ std::atomic<Index> calls;
 
 template <int kOutputs>
 void run_winograd(const WinogradPlan& plan, Context& context) {
-  const Image& output = plan.layer.output;
-  const Index total = output.n * ceil_div(output.h, kOutputs) * ceil_div(output.w, kOutputs);
+  const Index total = count_tiles<kOutputs>(plan.layer.output);
   const Index blocks = Block::count(plan.layer.filter, plan.block_columns), call = ++calls;
   Arena sizing(nullptr);
   const WinogradItem<kOutputs> measured(plan, context, sizing);

@@ -2,9 +2,26 @@
 // input and the weights are each evaluated at some points, multiplied, and interpolated back.
 #pragma once
 
+#include "kernels/cpu/kernel.h"
 #include "kernels/cpu/simd/vector.h"
 
 namespace acl {
+
+// The first pixel of a square tile of outputs. Tiles are numbered along the rows.
+struct Corner {
+  Index image, y, x;
+};
+
+template <int kOutputs>
+Index count_tiles(const Image& output) {
+  return output.n * ceil_div(output.h, kOutputs) * ceil_div(output.w, kOutputs);
+}
+
+template <int kOutputs>
+ACL_INLINE Corner corner_of(const Image& output, Index tile) {
+  const Index across = ceil_div(output.w, kOutputs), down = ceil_div(output.h, kOutputs);
+  return {tile / across / down, tile / across % down * kOutputs, tile % across * kOutputs};
+}
 
 ACL_INLINE Floats scaled_add(float factor, Floats a, Floats b) {
   return multiply_add(splat<Floats>(factor), a, b);
@@ -13,20 +30,23 @@ ACL_INLINE Floats scaled_add(float factor, Floats a, Floats b) {
 template <int kOutputs>
 struct Winograd;
 
-// At 0, 1, -1 and infinity.
-template <>
-struct Winograd<2> {
-  ACL_INLINE static void input(const Floats* d, Floats* v) {
+// F(2) at 0, 1, -1 and infinity only adds and subtracts, so it serves integers too.
+template <class Input, class Sum>
+struct TwoOutputs {
+  ACL_INLINE static void input(const Input* d, Input* v) {
     v[0] = d[0] - d[2], v[1] = d[1] + d[2], v[2] = d[2] - d[1], v[3] = d[3] - d[1];
   }
 
+  ACL_INLINE static void output(const Sum* m, Sum* y) {
+    y[0] = m[0] + m[1] + m[2], y[1] = m[1] - m[2] + m[3];
+  }
+};
+
+template <>
+struct Winograd<2> : TwoOutputs<Floats, Floats> {
   ACL_INLINE static void weights(const Floats* g, Floats* u) {
     const Floats even = g[0] + g[2];
     u[0] = g[0], u[1] = (even + g[1]) * 0.5f, u[2] = (even - g[1]) * 0.5f, u[3] = g[2];
-  }
-
-  ACL_INLINE static void output(const Floats* m, Floats* y) {
-    y[0] = m[0] + m[1] + m[2], y[1] = m[1] - m[2] + m[3];
   }
 };
 
