@@ -11,6 +11,14 @@
 namespace acl {
 namespace {
 
+// The 36 vectors of F(4)'s input do not fit NEON's registers, and two halves take fewer
+// instructions than the spills. The other transforms spill less than halving them would cost.
+#if defined(ACL_ISA_neon)
+constexpr int kInputRowsOfFour = 3;
+#else
+constexpr int kInputRowsOfFour = 6;
+#endif
+
 struct WinogradPlan {
   Layer layer;
   Index top, left;  // padding
@@ -81,7 +89,7 @@ class WinogradItem {
     const Index plane = input_plane_;
     for_each_vector(input.c, [&](Index c, Index lanes) ACL_LAMBDA {
       float* next = target + c;
-      transform_square<kSide, kSide, Transforms::input>(
+      transform_square<kSide, kSide, Transforms::input, kOutputs == 4 ? kInputRowsOfFour : kSide>(
           [&](int y, int x) ACL_LAMBDA { return load_first<Floats>(pixels[y][x] + c, lanes); },
           [&](int, int, Floats value) ACL_LAMBDA { store(next, value), next += plane; });
     });

@@ -84,11 +84,13 @@ struct Winograd<4> {
   }
 };
 
-// Applies `transform` down the columns and then along the rows of a square of vectors.
-template <int kIn, int kOut, auto kTransform, class Get, class Put>
+// Applies `transform` down the columns and then along the rows of a square of vectors. With kRows,
+// it makes only that many rows at a time, which needs fewer registers but reads the square again.
+template <int kIn, int kOut, auto kTransform, int kRows = kOut, int kFirst = 0, class Get,
+          class Put>
 ACL_INLINE void transform_square(const Get& get, const Put& put) {
   using V = decltype(get(0, 0));
-  V half[kOut][kIn];
+  V half[kRows][kIn];
   ACL_UNROLL
   for (int x = 0; x < kIn; ++x) {
     V from[kIn], to[kOut];
@@ -96,15 +98,17 @@ ACL_INLINE void transform_square(const Get& get, const Put& put) {
     for (int y = 0; y < kIn; ++y) from[y] = get(y, x);
     kTransform(from, to);
     ACL_UNROLL
-    for (int y = 0; y < kOut; ++y) half[y][x] = to[y];
+    for (int y = 0; y < kRows; ++y) half[y][x] = to[kFirst + y];
   }
   ACL_UNROLL
-  for (int y = 0; y < kOut; ++y) {
+  for (int y = 0; y < kRows; ++y) {
     V to[kOut];
     kTransform(half[y], to);
     ACL_UNROLL
-    for (int x = 0; x < kOut; ++x) put(y, x, to[x]);
+    for (int x = 0; x < kOut; ++x) put(kFirst + y, x, to[x]);
   }
+  if constexpr (kFirst + kRows < kOut)
+    transform_square<kIn, kOut, kTransform, kRows, kFirst + kRows>(get, put);
 }
 
 }  // namespace acl
