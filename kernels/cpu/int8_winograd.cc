@@ -65,8 +65,9 @@ class Int8WinogradItem {
         sums_(arena.take<Ints>(kPositions * sum_stride_)) {}
 
   void run(Range tiles, Range blocks) {
+    const TileGrid<kOutputs> grid(layer_.output);
     for (Index t = 0; t < tiles.size(); ++t) {
-      corners_[t] = corner_of<kOutputs>(layer_.output, tiles.begin + t);
+      corners_[t] = grid.corner(tiles.begin + t);
       rows_[t] = reinterpret_cast<const Byte*>(inputs_ + t * row_vectors_);
       transform_input(corners_[t], inputs_ + t * row_vectors_);
     }
@@ -163,7 +164,7 @@ class Int8WinogradItem {
 
 template <int kOutputs>
 void run_items(const Int8WinogradPlan& plan, Context& context) {
-  const Index tiles = count_tiles<kOutputs>(plan.layer.output);
+  const Index tiles = TileGrid<kOutputs>(plan.layer.output).size();
   const Index blocks = Block::count(plan.layer.filter, kBlockColumns);
   Arena sizing(nullptr);
   const Int8WinogradItem<kOutputs> measured(plan, context, sizing);

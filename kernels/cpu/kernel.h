@@ -46,9 +46,9 @@ __attribute__((always_inline)) inline void for_each_even_tile(Index rows, const 
   const unsigned tiles = ceil_div(rows, kMostRows), total = rows;
   const unsigned shortest = total / tiles, taller = total % tiles;
   for (Index tile = 0, row = 0; tile < tiles; ++tile) {
-    const Index count = shortest + (tile < taller);
-    body(Range{row, row + count});
-    row += count;
+    const Index end = row + shortest + (tile < taller);
+    body(Range{row, end});
+    row = end;
   }
 }
 

@@ -51,7 +51,7 @@ class WinogradItem {
     for (Index i = 0; i < tiles.size(); ++i) {
       input_rows_[i] = inputs_ + i * input_row_;
       sum_rows_[i] = sums_ + i * plan_.block_columns;
-      transform_tile(corner_of<kOutputs>(layer_.output, tiles.begin + i), inputs_ + i * input_row_);
+      transform_tile(corner_of(tiles.begin + i), inputs_ + i * input_row_);
     }
   }
 
@@ -72,10 +72,12 @@ class WinogradItem {
       multiply(product, lookahead);
     }
     for (Index i = 0; i < tiles.size(); ++i)
-      store_tile(corner_of<kOutputs>(layer_.output, tiles.begin + i), sum_rows_[i], block);
+      store_tile(corner_of(tiles.begin + i), sum_rows_[i], block);
   }
 
  private:
+  Corner corner_of(Index tile) const { return TileGrid<kOutputs>(layer_.output).corner(tile); }
+
   void transform_tile(Corner corner, float* target) const {
     const Image& input = layer_.input;
     const float* pixels[kSide][kSide];
@@ -143,7 +145,7 @@ std::atomic<Index> calls;
 
 template <int kOutputs>
 void run_winograd(const WinogradPlan& plan, Context& context) {
-  const Index total = count_tiles<kOutputs>(plan.layer.output);
+  const Index total = TileGrid<kOutputs>(plan.layer.output).size();
   const Index blocks = Block::count(plan.layer.filter, plan.block_columns), call = ++calls;
   Arena sizing(nullptr);
   const WinogradItem<kOutputs> measured(plan, context, sizing);

@@ -7,21 +7,28 @@
 
 namespace acl {
 
-// The first pixel of a square tile of outputs. Tiles are numbered along the rows.
+// The first pixel of a tile.
 struct Corner {
   Index image, y, x;
 };
 
+// The output, cut into square tiles that are numbered along the rows.
 template <int kOutputs>
-Index count_tiles(const Image& output) {
-  return output.n * ceil_div(output.h, kOutputs) * ceil_div(output.w, kOutputs);
-}
+struct TileGrid {
+  Index images, down, across;
 
-template <int kOutputs>
-ACL_INLINE Corner corner_of(const Image& output, Index tile) {
-  const Index across = ceil_div(output.w, kOutputs), down = ceil_div(output.h, kOutputs);
-  return {tile / across / down, tile / across % down * kOutputs, tile % across * kOutputs};
-}
+  explicit TileGrid(const Image& output)
+      : images(output.n),
+        down(ceil_div(output.h, kOutputs)),
+        across(ceil_div(output.w, kOutputs)) {}
+
+  Index size() const { return images * down * across; }
+
+  Corner corner(Index tile) const {
+    const Index row = tile / across, x = tile % across;
+    return {row / down, row % down * kOutputs, x * kOutputs};
+  }
+};
 
 ACL_INLINE Floats scaled_add(float factor, Floats a, Floats b) {
   return multiply_add(splat<Floats>(factor), a, b);
