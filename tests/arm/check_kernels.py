@@ -211,6 +211,19 @@ def test_the_cases_leave_no_kernel_out(processor):
     assert covered == processor.kernels == set(isa.kernel_names())
 
 
+@pytest.mark.parametrize(
+    ("model", "features"),
+    [
+        (WITHOUT_DOT, ["neon"]),
+        (WITH_DOT, ["neon", "neon_dotprod"]),
+        ("max", ["neon", "neon_dotprod"]),
+    ],
+)
+def test_the_lowering_library_loads_and_knows_the_processor(machine, model, features):
+    machine.use(model)
+    assert machine.processor.features == features
+
+
 def test_the_dot_product_is_used_where_the_processor_has_it(processor):
     wanted = int8_weights.Dot.SIGNED_QUADS if processor.model == WITH_DOT else None
     assert int8_weights.exact_quads(isa.load("neon")) == wanted

@@ -1,4 +1,4 @@
-"""Cross-compiles the NEON kernel library, and runs its kernels under qemu-user."""
+"""Cross-compiles the native code, and runs the NEON kernels under qemu-user."""
 
 import functools
 import os
@@ -48,9 +48,9 @@ class Emulator:
         self._start()
 
     def _start(self):
-        program = BUILD / "runner", BUILD / "product" / "acl_cpu_neon.so"
+        libraries = (BUILD / "product" / f"acl_{name}.so" for name in ("cpu_neon", "lowering"))
         self._process = subprocess.Popen(
-            [QEMU, "-cpu", self.model, "-L", _system_root(), *program],
+            [QEMU, "-cpu", self.model, "-L", _system_root(), BUILD / "runner", *libraries],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )

@@ -18,8 +18,6 @@
 
 #include "lowering/scheduler.h"
 
-extern "C" int acl_cpu_has(const char* feature);
-
 namespace {
 
 using acl::Index;
@@ -30,6 +28,14 @@ void require(bool condition, const char* complaint) {
   if (condition) return;
   std::fprintf(stderr, "runner: %s\n", complaint);
   std::exit(1);
+}
+
+template <class Function>
+Function* find(const char* path, const char* name) {
+  void* library = dlopen(path, RTLD_NOW);
+  void* function = library ? dlsym(library, name) : nullptr;
+  require(function, dlerror());
+  return reinterpret_cast<Function*>(function);
 }
 
 void receive(void* target, std::size_t bytes) {
@@ -102,16 +108,13 @@ void serve(const acl::Kernel* kernel) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  require(count == 2, "usage: runner LIBRARY");
-  void* library = dlopen(arguments[1], RTLD_NOW);
-  require(library, dlerror());
-  const auto trait = [&](const char* name) {
-    return reinterpret_cast<int (*)()>(dlsym(library, name))();
-  };
-  const auto* kernels = reinterpret_cast<const acl::Kernel* (*)()>(dlsym(library, "acl_kernels"))();
-  std::printf("%d %d", trait("acl_vector_bytes"), trait("acl_vector_registers"));
-  for (const char* feature : {"neon", "neon_dotprod"}) {
-    if (acl_cpu_has(feature)) std::printf(" %s", feature);
+  require(count == 3, "usage: runner KERNEL_LIBRARY LOWERING_LIBRARY");
+  const auto* kernels = find<const acl::Kernel*()>(arguments[1], "acl_kernels")();
+  std::printf("%d %d", find<int()>(arguments[1], "acl_vector_bytes")(),
+              find<int()>(arguments[1], "acl_vector_registers")());
+  const auto cpu_has = find<int(const char*)>(arguments[2], "acl_cpu_has");
+  for (const char* feature : {"neon", "neon_dotprod", "avx2", "avx512"}) {
+    if (cpu_has(feature)) std::printf(" %s", feature);
   }
   std::printf("\n");
   for (const auto* kernel = kernels; kernel; kernel = kernel->next)
