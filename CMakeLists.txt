@@ -44,6 +44,8 @@ elseif(TARGETS_X86)
   set(AVX2 -mavx2 -mfma -mbmi2 -mtune=skylake)
   add_kernel_library(avx2 ${AVX2})
   add_kernel_library(avx512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+else()
+  message(WARNING "The target is not one of x86-64 and AArch64, so only the portable kernels are built")
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
