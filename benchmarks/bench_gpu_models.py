@@ -1,9 +1,9 @@
-"""Whole models from host array to host array: OpenCL beside XLA with cuDNN in true float32."""
+"""Whole models on a GPU: through OpenCL from host to host, and on JAX's own CUDA arrays."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from benchmarks.gpu_harness import gpu_backends, home
 from benchmarks.harness import (
     Contender,
     Table,
+    jitted,
     milliseconds,
     race,
     random,
@@ -33,31 +34,50 @@ def _host_to_host(function: Callable[..., Any], x: np.ndarray, backend: str) -> 
     return lambda: np.asarray(compiled(x))
 
 
-def main() -> None:
-    if gpu_backends() != ["opencl", "cuda"]:
-        print("\nGPU models: these need a GPU that both OpenCL and JAX see.")
-        return
+def _cases(suffix: str) -> Iterator[tuple[str, int, Callable[..., Any], np.ndarray]]:
     from benchmarks.bench_models import twins
 
+    for name in MODELS:
+        for batch in (n for n in BATCHES if selected(f"{name} batch {n} {suffix}")):
+            _, model, variables = twins(name)
+            predict = functools.partial(model.apply, jax.device_get(variables))
+            yield name, batch, predict, random((batch, 224, 224, 3))
+
+
+def _on_cuda() -> None:
+    table = Table(
+        "Whole models on CUDA arrays, with JAX's default precision (target: no slower than XLA)",
+        ["Model", "Batch", "ms", "XLA ms", "Over XLA"],
+    )
+    for name, batch, predict, x in _cases("cuda"):
+        contenders = {"ours": jitted(acl.accelerate(predict), x), "XLA": jitted(predict, x)}
+        require_agreement(name, contenders["ours"](), contenders["XLA"](), 1e-2)  # TF32
+        times = race(contenders)
+        table.row(name, batch, *map(milliseconds, times.values()), ratio(times, "XLA"))
+
+
+def _on_opencl() -> None:
     table = Table(
         "Whole models, host to host (target: ResNet-50 no slower than XLA)",
         ["Model", "Batch", "OpenCL ms", "float16 storage ms", "XLA ms", "Over XLA"],
     )
-    for name in MODELS:
-        for batch in (n for n in BATCHES if selected(f"{name} batch {n}")):
-            _, model, variables = twins(name)
-            predict, x = (
-                functools.partial(model.apply, jax.device_get(variables)),
-                random((batch, 224, 224, 3)),
-            )
-            fast = functools.partial(acl.accelerate, predict, backend="opencl")
-            contenders = {
-                "ours": _host_to_host(fast(), x, "opencl"),
-                "float16": _host_to_host(fast(storage="float16"), x, "opencl"),
-                "XLA": _host_to_host(predict, x, "cuda"),
-            }
-            want = contenders["XLA"]()
-            require_agreement(name, contenders["ours"](), want, 1e-4)
-            require_agreement(f"{name} in float16", contenders["float16"](), want, 2e-2)
-            times = race(contenders)
-            table.row(name, batch, *map(milliseconds, times.values()), ratio(times, "XLA"))
+    for name, batch, predict, x in _cases("opencl"):
+        fast = functools.partial(acl.accelerate, predict, backend="opencl")
+        contenders = {
+            "ours": _host_to_host(fast(), x, "opencl"),
+            "float16": _host_to_host(fast(storage="float16"), x, "opencl"),
+            "XLA": _host_to_host(predict, x, "cuda"),
+        }
+        want = contenders["XLA"]()
+        require_agreement(name, contenders["ours"](), want, 1e-4)
+        require_agreement(f"{name} in float16", contenders["float16"](), want, 2e-2)
+        times = race(contenders)
+        table.row(name, batch, *map(milliseconds, times.values()), ratio(times, "XLA"))
+
+
+def main() -> None:
+    if gpu_backends() != ["opencl", "cuda"]:
+        print("\nGPU models: these need a GPU that both OpenCL and JAX see.")
+        return
+    _on_opencl()
+    _on_cuda()

@@ -376,3 +376,12 @@ class TestContract(Contract):
             lambda x: _taps(x, 0).mean(0),
         ),
     )
+
+
+def test_the_root_of_wide_integers_has_the_same_bits_on_a_gpu(family):
+    x = random((1, 200, 200, 8), np.uint16)
+    means = (x.astype(np.int64) ** 2).reshape(1, 200, 100, 2, 8).sum(3) / 2
+    floats = np.float32(np.floor(means)) + np.float32(means % 1)
+    assert_same(
+        acl.pool2d(x, "l2", (1, 2), backend=family), np.rint(np.sqrt(floats)).astype(x.dtype)
+    )

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.errors import ValidationError
+from acl_jax.ops.rounding import divided
 from acl_jax.tensor.view import Parts
 
 _ROOM_BITS = 30  # a step of the long division is below `2 * count << digit bits`, in int32
@@ -32,7 +33,8 @@ class Mean(NamedTuple):
 
     def above(self, origin: Any) -> jax.Array:
         """The mean less `origin`, in float32. A fused multiply-add cannot change it."""
-        fraction = jnp.round(self.remainder * (np.float32(_FRACTIONS) / self.divisor))
+        step = divided(jnp.float32(_FRACTIONS), self.divisor)
+        fraction = jnp.round(self.remainder * step)
         return self.whole.astype(jnp.float32) - np.float32(origin) + fraction / _FRACTIONS
 
 

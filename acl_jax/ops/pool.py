@@ -29,6 +29,7 @@ from acl_jax.ops.operands import (
 )
 from acl_jax.ops.quantize import image_quantization, requantized, rescaled
 from acl_jax.ops.resample import saturated
+from acl_jax.ops.rounding import square_root
 from acl_jax.ops.sliding import output_size, parse_padding, require_short_steps
 from acl_jax.tensor.arguments import flag, one_of, pair
 from acl_jax.tensor.layout import (
@@ -177,7 +178,7 @@ def _integer_l2(
         raise ValidationError(f'kind "l2" takes integers of 8 or 16 bits, or floats; got {x.dtype}')
     steps = x.dense().astype(jnp.int32) - (parameters(x.quantization)[1] if x.quantization else 0)
     squares = jnp.square(jnp.abs(steps).astype(jnp.uint16 if x.dtype.itemsize == 1 else jnp.uint32))
-    root = jnp.sqrt(_integer_mean(squares, 0, exclude_padding, options).above(0))
+    root = square_root(_integer_mean(squares, 0, exclude_padding, options).above(0))
     if x.quantization is None or target is None:
         return saturated(root, x.dtype)
     return rescaled(root, x.quantization, target)

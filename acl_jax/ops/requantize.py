@@ -11,6 +11,7 @@ import numpy as np
 from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import int32s
+from acl_jax.ops.rounding import rounded_product
 from acl_jax.tensor.arguments import data_type, entry_point, integer, integers, is_traced, one_of
 from acl_jax.tensor.output_stage import OutputStage
 
@@ -83,15 +84,6 @@ def apply_stage(stage: OutputStage, sums: jax.Array, residual: jax.Array | None)
     return (
         real if stage.kind == "real" else (jnp.round(real) + stage.zero_point).astype(stage.dtype)
     )
-
-
-def rounded_product(steps: jax.Array, scale: Any) -> jax.Array:
-    """`steps * scale` in float32, which the compiler cannot fuse with an addition that follows.
-
-    Only some processors have a fused multiply-add, and results must not depend on that.
-    """
-    product = steps.astype(jnp.float32) * jnp.broadcast_to(np.float32(scale), steps.shape)
-    return jnp.minimum(product, np.finfo(np.float32).max)
 
 
 def _fixed_point(sums: jax.Array, multipliers: jax.Array, shifts: jax.Array) -> jax.Array:

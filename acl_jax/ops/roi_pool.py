@@ -17,7 +17,8 @@ from acl_jax.core.operator import Operator
 from acl_jax.ops.fill import fill_scalar, zero_fill
 from acl_jax.ops.operands import require_real, require_scales_on_channels
 from acl_jax.ops.quantize import output_quantization, requantized
-from acl_jax.ops.rois import divided, is_usable, parse_output_size, parse_rois
+from acl_jax.ops.rois import is_usable, parse_output_size, parse_rois
+from acl_jax.ops.rounding import divided
 from acl_jax.tensor.arguments import Pair, one_of, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted

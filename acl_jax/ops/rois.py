@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from acl_jax.errors import ValidationError
@@ -46,29 +44,3 @@ def is_usable(roi: jax.Array, images: int, scale: float) -> jax.Array:
     """False for an image index out of range, and for a NaN, infinite or huge corner."""
     near = jnp.abs(roi[..., 1:] * jnp.float32(scale)) <= MAX_COORDINATE
     return (roi[..., 0] >= 0) & (roi[..., 0] < images) & near.all(-1)
-
-
-def unfused(product: jax.Array) -> jax.Array:
-    """The same values, rounded here: XLA would otherwise merge the product into the next step."""
-    return jnp.maximum(product, np.finfo(product.dtype).min)
-
-
-def divided(value: jax.Array, by: jax.Array | int) -> jax.Array:
-    """The correctly rounded quotient, which bin edges and thresholds depend on.
-
-    In float32 XLA multiplies by reciprocals, or on a GPU approximates. The remainder repairs that.
-    """
-    if value.dtype != np.float32 or (isinstance(by, int) and by.bit_count() == 1):
-        return value / by
-    remainder, divisor = unfused(value), jnp.asarray(by, np.float32)
-    estimate = unfused(remainder / divisor)
-    parts = [divisor] if isinstance(by, int) and by < 2**12 else _halves(divisor)
-    for half, part in itertools.product(_halves(estimate), parts):
-        remainder -= half * part
-    return estimate + remainder / divisor
-
-
-def _halves(value: jax.Array) -> list[jax.Array]:
-    """Of twelve bits each, so that the product of two is exact."""
-    high = lax.reduce_precision(value, 8, 11)
-    return [high, value - high]
