@@ -129,3 +129,12 @@ def test_a_long_side_without_padding_needs_no_table_of_divisors():
 def test_accelerate_does_not_follow_each_position_of_a_vast_side():
     row = jax.ShapeDtypeStruct((1, 2**40), np.float32)
     assert jax.eval_shape(acl.accelerate(lambda x: x[:, 1:]), row).shape == (1, 2**40 - 1)
+
+
+def test_roi_pools_gradient_leaves_an_image_of_2_to_the_31_pixels_to_xla():
+    def targets(side):
+        gradient = jax.grad(lambda x: acl.roi_pool(x, [[0, 0, 0, 9, 9]], 2, backend="cpu").sum())
+        return jax.jit(gradient).lower(jax.ShapeDtypeStruct((1, side, side, 1), "f4")).as_text()
+
+    assert "roi_pool_adjoint" in targets(46340)
+    assert "roi_pool_adjoint" not in targets(46341)

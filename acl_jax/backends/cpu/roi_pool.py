@@ -69,10 +69,17 @@ def plan_roi_pool(call: Call) -> Any:
     return launch(call, "roi_pool", _plan(call, pooled, method, per_item), inputs)
 
 
+def _refuses_derivative(call: Call) -> str | None:
+    features = Image.of(call.operands[0], call.options["layout"])
+    if features.h * features.w >= 2**31 and call.operands[0].dtype != np.float64:
+        return f"its kernel numbers pixels in 31 bits, and {features.h}x{features.w} is too many"
+    return unless_dtype(*FLOATS, "float64")(call)
+
+
 @CPU.implements(
     "roi_pool_tangent",
     "roi_pool_adjoint",
-    refuses=unless_dtype(*FLOATS, "float64"),
+    refuses=_refuses_derivative,
     views="none",
     widen=True,
 )
