@@ -10,6 +10,7 @@ import pytest
 
 import acl_jax as acl
 from acl_jax.backends.gpu import program
+from acl_jax.core.backend import backends
 from tests.conftest import GPU, require
 from tests.support import assert_close, assert_same, random
 
@@ -82,6 +83,13 @@ def test_gpu_kernels_with_64_bit_indices(gpu, name, monkeypatch):
     jax.clear_caches()
 
 
+@pytest.fixture(params=["cpu", GPU])
+def fast_backend(request):
+    if require(request.param) != "cpu" and backends()[GPU].target("0").is_cpu:
+        pytest.skip("an OpenCL driver for the CPU would take hours")
+    return request.param
+
+
 @pytest.fixture(scope="module")
 def noise():
     """Its period is a prime, so an offset that wraps around finds other values."""
@@ -93,12 +101,11 @@ def noise():
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("backend", ["cpu", GPU])
 @pytest.mark.parametrize("shape", [(1, -1, 4096, 16), (-1, 64, 64, 16)], ids=["image", "batch"])
 @pytest.mark.parametrize("name", OPERATORS)
-def test_more_than_2_to_the_31_elements(noise, name, shape, backend):
+def test_more_than_2_to_the_31_elements(noise, name, shape, fast_backend):
     x = noise.reshape(shape)
-    got = stored(OPERATORS[name], acl.QTensor(x, STEPS), require(backend))
+    got = stored(OPERATORS[name], acl.QTensor(x, STEPS), fast_backend)
     want = stored(OPERATORS[name], acl.QTensor(x[-1:, -8:], STEPS), "xla")
     assert_same(got[-1, -2:], want[-1, -2:])
 
@@ -124,14 +131,13 @@ ON_FLOATS |= {
 
 @pytest.mark.large
 @pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE < 60e9, reason="needs 60 GB")
-@pytest.mark.parametrize("backend", ["cpu", GPU])
 @pytest.mark.parametrize("shape", [(1, 2**15 + 64, 4096, 16), (2**15 + 64, 64, 64, 16)], ids=str)
 @pytest.mark.parametrize("name", ON_FLOATS)
-def test_more_than_2_to_the_31_floats(name, shape, backend):
+def test_more_than_2_to_the_31_floats(name, shape, fast_backend):
     x, operator = (
         untouched((4 * math.prod(shape),)).view(np.float32).reshape(shape),
         ON_FLOATS[name],
     )
     x[-1:, -8:] = random(x[-1:, -8:].shape)
-    got = computed(operator, x, require(backend))
+    got = computed(operator, x, fast_backend)
     assert_close(np.asarray(got)[-1, -2:], computed(operator, x[-1:, -8:], "xla")[-1, -2:])
