@@ -75,12 +75,6 @@ def backend(request):
     return require(request.param)
 
 
-@pytest.fixture(params=[*ISAS, "xla"])
-def cpu_backend(request):
-    """For operators that have no OpenCL kernel."""
-    return request.param
-
-
 @pytest.fixture(params=[*ISAS, GPU])
 def native(request):
     """For comparing all of our kernels with `lax` itself."""

@@ -110,9 +110,6 @@ class Invocation:
         """The invocation inside the outermost lane."""
         return self.replace(lanes=self.lanes[1:])
 
-    def lane_size(self, args: Sequence[Any]) -> int:
-        return int(args[self.lanes[0].index(True)].shape[0])
-
     def lane_axes(self) -> list[int | None]:
         return [0 if mapped else None for mapped in self.lanes[0]]
 
