@@ -18,7 +18,7 @@ from tests import support
 from tests.arm import emulator
 
 _NEON = isa.NAMES.index("neon")
-_BACKEND_FIXTURES = "backend", "cpu_backend", "engine", "family", "gpu", "isa", "native"
+_BACKEND_FIXTURES = "backend", "engine", "family", "gpu", "isa", "native"
 _JUNK = 0xFB  # in results, so that what a kernel fails to write is noticed
 
 
