@@ -89,6 +89,12 @@ DIRECT = [
     Layer("ConvNeXt", 224, 3, 96, 4, 4),
     Layer("ConvNeXt", 14, 384, 1536, 1),
 ]
+THIN = [
+    Layer("Denoiser", 128, 64, 3, 3),
+    Layer("Style transfer", 128, 32, 3, 9),
+    Layer("Optical flow", 64, 192, 2, 3),
+    Layer("U-Net", 128, 64, 1, 1),
+]
 DEPTHWISE = [
     Layer("MobileNet", 112, 32, 0, 3),
     Layer("MobileNet", 112, 96, 0, 3, 2),
@@ -199,6 +205,7 @@ def _scan() -> None:
 def main() -> None:
     _constant_weights("3x3", THREE_BY_THREE)
     _constant_weights("direct", DIRECT)
+    _constant_weights("thin", THIN)
     _constant_weights("depthwise", DEPTHWISE)
     _traced_weights()
     _scan()

@@ -64,6 +64,7 @@ def _deep_model(scale: int) -> Problem:
 
 
 PROBLEMS: dict[str, Callable[[int], Problem]] = {
+    "XLA's x + 1, for comparison": _on_image(lambda x: x + 1),
     "pad": _on_image(lambda x: acl.pad(x, {1: 3, 2: 3}, "reflect")),
     "space_to_batch": _on_image(lambda x: acl.space_to_batch(x, 2)),
     "pool2d": _on_image(lambda x: acl.pool2d(x, "avg", 3, stride=2, padding=1)),

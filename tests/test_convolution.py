@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import acl_jax as acl
+from acl_jax.backends.cpu import conv_weights
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.convolution import convolve
 from tests import vectors
@@ -116,6 +118,33 @@ def test_dense_equals_lax(native, data, window, channels, filters, groups, seed)
         random((*window, channels, filters * groups)),
     )
     check_with_gradients(x, w, geometry, native)
+
+
+@given(
+    data=st.data(),
+    window=pairs(1, 3),
+    wide=WIDTHS,
+    narrow=st.integers(1, 9),
+    groups=st.sampled_from([1, 1, 2]),
+)
+def test_the_thin_kernel_equals_lax(isa, data, window, wide, narrow, groups):
+    geometry, size = data.draw(geometries(window, groups))
+    x, w = random((*size, wide * groups)), random((*window, wide, narrow * groups), seed=1)
+    with mock.patch.object(conv_weights, "is_thin", return_value=True):  # the gradient too
+        check_with_gradients(x, w, geometry, isa)
+
+
+@pytest.mark.parametrize("activation", ["relu6", "sigmoid", "gelu"])
+def test_a_layer_that_makes_an_image_takes_the_thin_kernel(isa, activation):
+    x, w, bias = random((2, 20, 23, 64)), random((4, 4, 64, 2), seed=1) / 8, random(2)
+
+    def layer(x, backend=isa):
+        view = acl.sub_tensor(jnp.ones((2, 40, 46, 5)), (0, 0, 0, 1), (2, 40, 46, 2))
+        options = {"stride": 2, "padding": "SAME", "activation": activation, "out": view}
+        return acl.conv2d_transpose(x, w, bias, **options, backend=backend)
+
+    assert custom_calls(layer, x) == ["acl_cpu_thin_conv"]
+    assert_close(layer(x), layer(x, "xla"))
 
 
 @given(

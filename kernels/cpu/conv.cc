@@ -23,8 +23,7 @@ class ConvItem {
         layer_(plan.layer),
         context_(context),
         indirection_(layer_.input, layer_.filter, plan.merges_row, plan.max_pixels, arena),
-        targets_(arena.take<float*>(plan.max_pixels)),
-        addends_(arena.take<const float*>(plan.max_pixels)),
+        destinations_(plan.max_pixels, arena),
         partial_rows_(arena.take<float*>(plan.max_pixels)),
         partials_(arena.take<float>(plan.max_pixels * plan.block_columns)),
         bias_(arena.take<float>(plan.block_columns)),
@@ -32,21 +31,12 @@ class ConvItem {
         chunk_(arena.take<float>(
             plan.is_packed ? 0 : plan.chunk_segments * plan.chunk_depth * plan.block_columns)) {}
 
-  void run(const Phase& rows, const Phase& columns, Range pixels, Range blocks,
-           const Lookahead& lookahead) {
-    lookahead_ = lookahead;
+  void run(const Share& share) {
+    const Phase &rows = share.rows, &columns = share.columns;
+    const Range pixels = share.pixels, blocks = share.blocks;
+    lookahead_ = look_past(layer_.streams, context_, share.item, share.items);
     indirection_.build(buffer<const float>(context_, kInput), rows, columns, pixels);
-    const float* residual = buffer<const float>(context_, kResidual);
-    float* output = buffer<float>(context_, kOutput);
-    for_each_row(rows, columns, pixels, [&](Index image, Index y, Range xs, Index first) {
-      const auto point = [&](auto* table, auto* data, const Image& shape) {
-        auto* pixel = data + shape.at(image, rows.output(y), columns.output(xs.begin));
-        const Index step = columns.output_step * shape.w_stride;
-        for (Index i = 0; i < xs.size(); ++i) table[first + i] = pixel + i * step;
-      };
-      point(targets_, output, layer_.output);
-      if (residual) point(addends_, residual, layer_.residual);
-    });
+    destinations_.build(layer_, context_, share);
     for (Index i = 0; i < pixels.size(); ++i)
       partial_rows_[i] = partials_ + i * plan_.block_columns;
     for (Index index = blocks.begin; index < blocks.end; ++index) {
@@ -86,8 +76,8 @@ class ConvItem {
       multiply(product, lookahead_);
       product.start = partials_, product.start_stride = plan_.block_columns;
     }
-    product.addends = context_.buffers[kResidual] ? addends_ : nullptr;
-    product.targets = targets_, product.activation = layer_.activation;
+    product.addends = context_.buffers[kResidual] ? destinations_.addends : nullptr;
+    product.targets = destinations_.targets, product.activation = layer_.activation;
     product.addend_offset = product.target_offset = block.output_channel;
     multiply(product, lookahead_);
   }
@@ -113,8 +103,7 @@ class ConvItem {
   const Layer& layer_;
   const Context& context_;
   Indirection indirection_;
-  float** targets_;
-  const float** addends_;
+  Destinations destinations_;
   float** partial_rows_;
   float *partials_, *bias_;
   const float** panels_;
@@ -123,15 +112,7 @@ class ConvItem {
 };
 
 void conv(const ConvPlan& plan, Context& context) {
-  const Index blocks = Block::count(plan.layer.filter, plan.block_columns);
-  Arena sizing(nullptr);
-  const ConvItem measured(plan, context, sizing);
-  for_each_share(plan, context, blocks, sizing.used(), [&](const Share& share, void* scratch) {
-    Arena arena(scratch);
-    ConvItem(plan, context, arena)
-        .run(share.rows, share.columns, share.pixels, share.blocks,
-             look_past(plan.layer.streams, context, share.item, share.items));
-  });
+  run_items<ConvItem>(plan, context, Block::count(plan.layer.filter, plan.block_columns));
 }
 ACL_KERNEL(conv);
 

@@ -104,19 +104,22 @@ struct Share {
   Index item, items;
 };
 
-// Runs body(share, scratch) for each share that has pixels.
-template <class Plan, class Body>
-void for_each_share(const Plan& plan, Context& context, Index blocks, Index scratch_bytes,
-                    const Body& body) {
+// Runs an Item, which takes its scratch memory from an arena, on each share that has pixels.
+template <class Item, class Plan>
+void run_items(const Plan& plan, Context& context, Index blocks) {
+  Arena sizing(nullptr);
+  const Item measured(plan, context, sizing);
   const Index items = plan.pixel_pieces * plan.block_pieces * plan.phases.size();
-  parallel_for(context, items, scratch_bytes, [&](Index item, void* scratch) {
+  parallel_for(context, items, sizing.used(), [&](Index item, void* scratch) {
     const Phase& rows = plan.phases.row_phase(context, item);
     const Phase& columns = plan.phases.column_phase(context, item);
     const Index piece = item / plan.phases.size();
     const Index total = plan.layer.output.n * rows.outputs * columns.outputs;
     const Range pixels = piece_of(total, plan.pixel_pieces, piece / plan.block_pieces);
     const Range mine = piece_of(blocks, plan.block_pieces, piece % plan.block_pieces);
-    if (pixels.size() > 0) body(Share{rows, columns, pixels, mine, item, items}, scratch);
+    if (pixels.empty()) return;
+    Arena arena(scratch);
+    Item(plan, context, arena).run({rows, columns, pixels, mine, item, items});
   });
 }
 

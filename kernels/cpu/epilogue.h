@@ -9,7 +9,7 @@
 
 namespace acl {
 
-// In the order of FUNCTIONS in backends/cpu/conv_plan.py.
+// In the order of FUNCTIONS in backends/convolution.py.
 enum Function : Index {
   kNone,
   kClamp,

@@ -1,4 +1,4 @@
-// Builds the table of pointers through which the matrix product reads a convolution's input.
+// Builds the tables of pointers through which a convolution reads its input and writes its result.
 //
 // A *segment* is the stretch of input that one pointer stands for: the channels of one tap. With
 // very few channels, as in a first layer, it is a whole row of the window instead.
@@ -70,6 +70,30 @@ class Indirection {
   Index row_taps_, stride_;
   const float** table_;
   float *zeros_, *patches_;
+};
+
+// For each pixel of a share: where its result goes, and where its residual lies if there is one.
+struct Destinations {
+  float** targets;
+  const float** addends;
+
+  Destinations(Index max_pixels, Arena& arena)
+      : targets(arena.take<float*>(max_pixels)), addends(arena.take<const float*>(max_pixels)) {}
+
+  void build(const Layer& layer, const Context& context, const Share& share) {
+    const Phase &rows = share.rows, &columns = share.columns;
+    const float* residual = buffer<const float>(context, kResidual);
+    float* output = buffer<float>(context, kOutput);
+    for_each_row(rows, columns, share.pixels, [&](Index image, Index y, Range xs, Index first) {
+      const auto point = [&](auto* table, auto* data, const Image& shape) {
+        auto* pixel = data + shape.at(image, rows.output(y), columns.output(xs.begin));
+        const Index step = columns.output_step * shape.w_stride;
+        for (Index i = 0; i < xs.size(); ++i) table[first + i] = pixel + i * step;
+      };
+      point(targets, output, layer.output);
+      if (residual) point(addends, residual, layer.residual);
+    });
+  }
 };
 
 }  // namespace acl

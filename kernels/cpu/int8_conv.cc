@@ -42,7 +42,9 @@ class Int8ConvItem {
         row_sums_(arena.take<std::uint32_t>(plan.max_pixels)),
         patches_(arena.take<Byte>(plan.max_pixels * plan.patch_stride)) {}
 
-  void run(const Phase& rows, const Phase& columns, Range pixels, Range blocks) {
+  void run(const Share& share) {
+    const Phase &rows = share.rows, &columns = share.columns;
+    const Range pixels = share.pixels, blocks = share.blocks;
     const Byte* data = buffer<const Byte>(context_, kInput);
     for_each_row(rows, columns, pixels, [&](Index image, Index y, Range xs, Index first) {
       (pixels_ + first)
@@ -124,13 +126,7 @@ class Int8ConvItem {
 };
 
 void int8_conv(const Int8ConvPlan& plan, Context& context) {
-  const Index blocks = Block::count(plan.layer.filter, kBlockColumns);
-  Arena sizing(nullptr);
-  const Int8ConvItem measured(plan, context, sizing);
-  for_each_share(plan, context, blocks, sizing.used(), [&](const Share& share, void* scratch) {
-    Arena arena(scratch);
-    Int8ConvItem(plan, context, arena).run(share.rows, share.columns, share.pixels, share.blocks);
-  });
+  run_items<Int8ConvItem>(plan, context, Block::count(plan.layer.filter, kBlockColumns));
 }
 ACL_KERNEL(int8_conv);
 

@@ -69,6 +69,14 @@ def dense():
         yield given(conv, w=w, bias=random(filters), activation="gelu"), x
 
 
+@case("thin_conv")
+def thin():
+    for channels, filters in (39, 1), (64, 2):
+        w, bias = random((2, 3, channels, filters)), random(filters)
+        conv = given(acl.conv2d, w=w, bias=bias, padding="SAME", activation="relu")
+        yield conv, random((2, 9, 15, channels))
+
+
 @case("winograd", "pack_winograd")
 def winograd():
     for shape, filters in ((1, 22, 23, 33), 34), ((1, 6, 6, 70), 64):

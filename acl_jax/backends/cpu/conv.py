@@ -18,6 +18,7 @@ _INPUT = 64 << 10  # of an item's input, which every block reads again
 _TILES = 96 << 10  # of an item's transformed tiles, in and out
 _STREAMED = 16 << 10  # of an item's input and output, if the next item's are fetched meanwhile
 _POINTERS = 32 << 10
+_THIN_BLOCK = 4  # kMostFilters in thin_conv.cc
 
 
 @CPU.implements("conv2d", refuses=unless_dtype(*FLOATS), widen=True, pack=conv_weights.pack_ahead)
@@ -28,6 +29,10 @@ def plan_conv(call: Call) -> Any:
     weights, phases = w.array, problem.phase_table()
     if problem.filter.is_depthwise:
         kernel, fields = "depthwise", depthwise_fields(problem)
+    elif conv_weights.is_thin(problem, isa_of(call).lanes, call.options["winograd"]):
+        weights, filter = conv_weights.channels_adjacent(w, problem.filter)
+        problem = problem._replace(filter=filter)
+        kernel, fields = "thin_conv", _thin(problem)
     else:
         tile_size, panels = _method(call, problem)
         weights = weights if panels is None else panels
@@ -120,6 +125,20 @@ def direct_fields(call: Call, problem: Problem, is_packed: bool) -> dict[str, An
         "chunk_segments": ceil_div(segments, ceil_div(segments, max(1, chunk // depth))),
         "chunk_depth": ceil_div(depth, ceil_div(depth, chunk)),
         **split_product(pixels, most, fewest, blocks, pixels * weights, problem.is_band),
+    }
+
+
+def _thin(problem: Problem) -> dict[str, Any]:
+    filter, (rows, columns) = problem.filter, problem.phases()
+    per_group = ceil_div(filter.filters, _THIN_BLOCK)
+    pixels = problem.output.n * rows[0].outputs * columns[0].outputs
+    most = max(1, min(256, _POINTERS // (filter.h * filter.w)))
+    work = 4 * pixels * filter.depth * filter.filters * filter.groups  # loads count
+    return {
+        "row_phases": len(rows),
+        "column_phases": len(columns),
+        "block_filters": ceil_div(filter.filters, per_group),
+        **split_product(pixels, most, 24, filter.groups * per_group, work),
     }
 
 

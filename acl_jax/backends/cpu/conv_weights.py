@@ -1,7 +1,8 @@
-"""Chooses between direct and Winograd convolution, and gets the weights into the layout for it."""
+"""Chooses a direct, thin or Winograd convolution, and gets the weights into the layout for it."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ DIRECT = 1  # in place of Winograd's tile size
 # Costs, in vector multiply-adds, measured on Zen 4.
 _FETCH = 20  # of a vector of weights from main memory, which overlaps with the products
 _TRANSFORM = 9  # of one position of one vector of a tile, on the way in or out
+_THIN_TAP, _FOLD = 1, 8  # of starting on a tap, and of finishing a sum, in the thin kernel
 _PACK = 24  # of making one vector of Winograd weights and storing it
 
 
@@ -42,6 +44,28 @@ def cost(problem: Problem, tile_size: int, lanes: int, is_packed: bool) -> float
     products = channels * vectors * (max(tiles, _FETCH) + _PACK * (not is_packed))
     transforms = _TRANSFORM * tiles * (ceil_div(channels, lanes) + vectors)
     return 1.1 * (tile_size + 2) ** 2 * (products + transforms)
+
+
+def is_thin(problem: Problem, lanes: int, winograd: bool) -> bool:
+    """Whether it costs least to run vectors over the channels rather than the filters."""
+    filter, geometry = problem.filter, problem.geometry
+    if 2 * filter.filters > lanes:
+        return False
+    taps = filter.h * filter.w / math.prod(geometry.input_dilation)
+    steps = taps * (ceil_div(filter.channels, lanes) + _THIN_TAP)
+    own = steps * (filter.filters + ceil_div(filter.filters, 4)) + _FOLD * filter.filters
+    tiled = tile_sizes(filter, geometry, winograd)[1:]
+    others = [cost(problem, size, lanes, is_packed=True) / problem.pixels for size in tiled]
+    return own < min([taps * filter.channels, *others])
+
+
+def channels_adjacent(weights: Operand, filter: Filter) -> tuple[Any, Filter]:
+    """The weights as the thin kernel reads them. A gradient's are that way already."""
+    if filter.channel_stride == 1:
+        return weights.array, filter
+    swapped, channels = weights.array.swapaxes(2, 3), filter.channels
+    strides = {"filter_stride": channels, "group_stride": filter.filters * channels}
+    return swapped, filter._replace(channel_stride=1, **strides)
 
 
 def packed(call: Call, weights: Operand, filter: Filter, tile_size: int) -> Any:
