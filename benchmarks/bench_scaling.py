@@ -1,4 +1,4 @@
-"""How compiling, running and memory grow when the work is ten times the usual.
+"""How compiling, running and memory grow when the work is ten times the usual, and ten times that.
 
 Each size is measured in a process of its own, so that its peak memory is its own.
 """
@@ -25,7 +25,7 @@ STEPS = acl.QuantizationInfo(0.1)
 
 def _image(scale: int, channels: int = 64, dtype: Any = np.float32) -> np.ndarray:
     """Grows along both sides, since tables have a row for each."""
-    height, width = {1: (1, 1), 10: (2, 5)}[scale]
+    height, width = {1: (1, 1), 10: (2, 5), 100: (10, 10)}[scale]
     return random((1, 224 * height, 224 * width, channels), dtype)
 
 
@@ -107,10 +107,10 @@ def _measure(name: str, scale: int) -> tuple[float, float, int]:
 
 def main() -> None:
     columns = "trace, plan and compile, CPU ms", "one call, CPU ms", "peak memory, MB"
-    table = Table("The usual size, and ten times the work", ["", *columns])
+    table = Table("At the usual size, and the growth with each tenfold step", ["", *columns])
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name in filter(selected, PROBLEMS):
-            usual, large = (pool.apply(_measure, (name, scale)) for scale in (1, 10))
+            sizes = [pool.apply(_measure, (name, scale)) for scale in (1, 10, 100)]
             shown = milliseconds, milliseconds, lambda size: f"{size / 1e6:.0f}"
-            cells = zip(shown, usual, large, strict=True)
-            table.row(name, *(f"{show(a)} to {show(b)} ({b / a:.1f}x)" for show, a, b in cells))
+            cells = zip(shown, *sizes, strict=True)
+            table.row(name, *(f"{show(a)}, {b / a:.1f}x, {c / b:.1f}x" for show, a, b, c in cells))
