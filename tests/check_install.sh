@@ -67,7 +67,7 @@ newest/bin/python -m mypy --strict --cache-dir /dev/null -c '
 import typing, jax, acl_jax as acl
 typing.assert_type(acl.devices(), list[acl.Device])
 typing.assert_type(acl.pool2d(jax.numpy.ones((2, 2, 2)), "max"), jax.Array)
-acl.pad([1], 1, mode=3)  # type: ignore[arg-type]
+acl.pad([1], 1, mode=3)  # type: ignore[call-overload]
 '
 
 install oldest jax==0.4.38 jaxlib==0.4.38
