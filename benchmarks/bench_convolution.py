@@ -35,10 +35,11 @@ class Layer(NamedTuple):
     filters: int  # 0 for depthwise
     window: int
     stride: int = 1
+    splits: int = 1  # the groups, unless it is depthwise
 
     @property
     def groups(self) -> int:
-        return 1 if self.filters else self.channels
+        return self.splits if self.filters else self.channels
 
     @property
     def padding(self) -> int:
@@ -95,6 +96,12 @@ THIN = [
     Layer("Optical flow", 64, 192, 2, 3),
     Layer("U-Net", 128, 64, 1, 1),
 ]
+GROUPED = [
+    Layer("ResNeXt", 56, 128, 128, 3, splits=32),
+    Layer("ResNeXt", 28, 256, 256, 3, splits=32),
+    Layer("RegNet", 14, 152, 152, 3, splits=19),
+    Layer("ResNeXt", 56, 64, 64, 3, splits=32),
+]
 DEPTHWISE = [
     Layer("MobileNet", 112, 32, 0, 3),
     Layer("MobileNet", 112, 96, 0, 3, 2),
@@ -115,6 +122,7 @@ def _cases(
             name = f"{layer.network} {'x'.join(map(str, shape))}, "
             name += f"{layer.window}x{layer.window}/{layer.stride}"
             name += f" to {layer.filters}" if layer.filters else " depthwise"
+            name += f" in {layer.splits} groups" if layer.splits > 1 else ""
             if selected(f"{section} {name}"):
                 yield name, layer, random(shape)
 
@@ -165,7 +173,7 @@ def _against_xla(name: str, use: Any, layer: Layer, *args: Any) -> str:
 def _traced_weights() -> None:
     columns = ["Layer", "NHWC", "NCHW", "Both gradients"]
     table = Table("Weights as arguments: our speed over XLA's", columns)
-    for name, layer, x in _cases("traced", THREE_BY_THREE + DIRECT + DEPTHWISE):
+    for name, layer, x in _cases("traced", THREE_BY_THREE + DIRECT + GROUPED + DEPTHWISE):
         w, nchw = layer.weights(), x.transpose(0, 3, 1, 2).copy()
         cotangent = random(jax.eval_shape(layer.xla, x, w).shape, seed=2)
         table.row(
@@ -206,6 +214,7 @@ def main() -> None:
     _constant_weights("3x3", THREE_BY_THREE)
     _constant_weights("direct", DIRECT)
     _constant_weights("thin", THIN)
+    _constant_weights("grouped", GROUPED)
     _constant_weights("depthwise", DEPTHWISE)
     _traced_weights()
     _scan()

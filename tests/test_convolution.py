@@ -149,6 +149,39 @@ def test_a_layer_that_makes_an_image_takes_the_thin_kernel(isa, activation):
 
 @given(
     data=st.data(),
+    window=pairs(1, 3),
+    widths=st.sampled_from([(2, 2), (4, 4), (8, 8), (3, 3), (8, 1), (2, 1), (5, 2), (3, 7)]),
+    groups=st.sampled_from([2, 3, 4, 7, 16, 19]),
+)
+def test_narrow_groups_equal_lax(isa, data, window, widths, groups):
+    geometry, size = data.draw(geometries(window, groups))
+    x, w = random((*size, widths[0] * groups)), random((*window, widths[0], widths[1] * groups))
+    check_with_gradients(x, w, geometry, isa)
+
+
+@pytest.mark.parametrize("activation", ["relu6", "gelu"])
+def test_narrow_groups_share_vectors_but_not_their_nans(isa, activation):
+    x, w, bias = random((2, 40, 43, 45)), random((3, 3, 2, 42), seed=1), random(42)
+    x[1, 20, 20, 7] = np.nan
+
+    def layer(x, w, backend=isa):
+        source = acl.sub_tensor(x, (0, 0, 0, 3), (2, 40, 43, 42))
+        view = acl.sub_tensor(jnp.ones((2, 40, 43, 47)), (0, 0, 0, 1), (2, 40, 43, 42))
+        options = {"groups": 21, "padding": "SAME", "activation": activation, "out": view}
+        return acl.conv2d(source, w, bias, **options, backend=backend)
+
+    assert custom_calls(layer, x, w) == ["acl_cpu_narrow_conv"]
+    assert set(np.nonzero(np.isnan(layer(x, w)))[3]) == {5, 6}
+    assert_close(layer(x, w), layer(x, w, "xla"))
+
+
+def test_the_gradients_of_narrow_groups_across_threads(isa):
+    x, w = random((3, 37, 41, 66)), random((3, 3, 2, 66), seed=1)
+    check_with_gradients(x, w, Geometry(padding=((1, 1), (1, 1)), groups=33), isa)
+
+
+@given(
+    data=st.data(),
     window=st.tuples(st.integers(1, 4), st.sampled_from([3, 5, 7, 1, 2, 9])),
     channels=WIDTHS,
     seed=seeds,

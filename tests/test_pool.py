@@ -107,6 +107,25 @@ def test_floats_match_numpy(everywhere, configuration, kind, exclude_padding, la
         assert_close(got, want, 0 if kind == "max" else 1e-5)
 
 
+@settings(max_examples=20)
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 70), st.integers(1, 20), st.integers(1, 20)),
+    kind=st.sampled_from(["max", "avg"]),
+    padding=st.integers(0, 1),
+)
+def test_global_pooling_of_small_planes(isa, shape, kind, padding):
+    x = random(shape) - 5  # a lane left at zero would win the maximum
+    x[-1, -1, -1, -1] = np.nan
+    window = shape[2] + 2 * padding, shape[3] + 2 * padding
+
+    def pool(x):
+        return acl.pool2d(x, kind, window, padding=padding, layout="NCHW", backend=isa)
+
+    want = x.max((2, 3)) if kind == "max" else x.sum((2, 3)) / np.float32(np.prod(window))
+    assert custom_calls(pool, x) == ["acl_cpu_global_pool"]
+    assert_close(pool(x), want[..., None, None])
+
+
 @settings(max_examples=15)
 @given(configurations(), st.sampled_from(["int8", "uint8", "int16", "uint16", "int32"]), layouts)
 def test_integers_are_exact(everywhere, configuration, dtype, layout):

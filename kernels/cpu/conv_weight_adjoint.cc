@@ -52,17 +52,13 @@ void conv_weight_adjoint(const WeightAdjointPlan& plan, Context& context) {
     Product product = {};
     product.panels = &space.panel, product.rows = rows.size();
     product.start = kZeroRow, product.targets = space.targets;
-    const Index chunks = ceil_div(pixels.size(), plan.chunk_pixels);
-    for (Index chunk = 0; chunk < chunks; ++chunk, product.addends = space.targets) {
-      const Range part = piece_of(pixels.size(), chunks, chunk);
-      const Index first = pixels.begin + part.begin;
+    for_each_chunk(pixels, plan.chunk_pixels, [&](Range part) {
       product.depth = part.size();
-      space.indirection.build(buffer<const float>(context, kImages), phases[0], phases[1],
-                              {first, first + part.size()});
+      space.indirection.build(buffer<const float>(context, kImages), phases[0], phases[1], part);
       for (Index index = blocks.begin; index < blocks.end; ++index) {
         const Block block(filter, plan.block_columns, index);
         const float* cotangent =
-            buffer<const float>(context, kCotangent) + first * filters + block.output_channel;
+            buffer<const float>(context, kCotangent) + part.begin * filters + block.output_channel;
         for (Index p = 0; p < part.size(); ++p)
           pack_row(space.panel + p * block.width, cotangent + p * filters, block.columns);
         product.columns = block.columns;
@@ -74,7 +70,8 @@ void conv_weight_adjoint(const WeightAdjointPlan& plan, Context& context) {
           multiply_transposed(product);
         }
       }
-    }
+      product.addends = space.targets;
+    });
   });
   add_slabs(context, plan.slabs, size);
 }

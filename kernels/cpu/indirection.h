@@ -72,6 +72,18 @@ class Indirection {
   float *zeros_, *patches_;
 };
 
+// Points at the unpacked weights of one filter for each tap of a share, and counts the taps.
+inline Index point_at_taps(const float** taps, const Context& context, const Filter& filter,
+                           const Share& share, Index group, Index first_filter) {
+  const float* weights = buffer<const float>(context, kWeights);
+  for (Index y = 0; y < share.rows.taps; ++y) {
+    for (Index x = 0; x < share.columns.taps; ++x)
+      *taps++ =
+          weights + filter.at(group, share.rows.tap(y), share.columns.tap(x), 0, first_filter);
+  }
+  return share.rows.taps * share.columns.taps;
+}
+
 // For each pixel of a share: where its result goes, and where its residual lies if there is one.
 struct Destinations {
   float** targets;

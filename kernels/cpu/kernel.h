@@ -39,6 +39,16 @@ inline Range piece_of(Index total, Index pieces, Index index) {
   return {edge(index), edge(index + 1)};
 }
 
+// Calls body(chunk) for chunks of `whole` of nearly equal size, none larger than `most`.
+template <class Body>
+void for_each_chunk(Range whole, Index most, const Body& body) {
+  const Index chunks = ceil_div(whole.size(), most);
+  for (Index i = 0; i < chunks; ++i) {
+    const Range part = piece_of(whole.size(), chunks, i);
+    body(Range{whole.begin + part.begin, whole.begin + part.end});
+  }
+}
+
 // Calls body(rows) for register tiles of nearly equal height, since a short last tile
 // would not have enough independent sums to hide the latency of a multiply-add.
 template <int kMostRows, class Body>

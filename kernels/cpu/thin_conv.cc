@@ -16,28 +16,14 @@ constexpr int most_rows(int filters) {
 struct ThinPlan {
   Layer layer;
   PhaseGrid phases;
-  Index block_filters;
   Index pixel_pieces, max_pixels, block_pieces;
+  Index block_filters;
 };
-
-// Leaves in rows[0] the sum of each row's lanes. Rows from kCount on are taken to be zero.
-template <int kCount, int kBlock = kLanes / 2>
-ACL_INLINE void fold(Floats* rows) {
-  constexpr auto kAll = std::make_index_sequence<kLanes>();
-  constexpr int kLeft = std::min(kCount, kBlock);
-  ACL_UNROLL
-  for (int i = 0; i < kLeft; ++i) {
-    const Floats a = rows[i], b = i + kBlock < kCount ? rows[i + kBlock] : Floats{};
-    rows[i] =
-        exchange_blocks<kBlock, false>(a, b, kAll) + exchange_blocks<kBlock, true>(a, b, kAll);
-  }
-  if constexpr (kBlock > 1) fold<kLeft, kBlock / 2>(rows);
-}
 
 // Stores the sum of each of kCount vectors, and may write up to a vector past them.
 template <int kCount>
 ACL_INLINE void store_folded(float* target, Floats* sums) {
-  fold<std::min(kCount, kLanes)>(sums);
+  fold<std::min(kCount, kLanes)>(sums, kAdd);
   store(target, sums[0]);
   if constexpr (kCount > kLanes) store_folded<kCount - kLanes>(target + kLanes, sums + kLanes);
 }
@@ -55,18 +41,14 @@ class ThinItem {
 
   void run(const Share& share) {
     const Filter& filter = layer_.filter;
-    const Phase &rows = share.rows, &columns = share.columns;
-    indirection_.build(buffer<const float>(context_, kInput), rows, columns, share.pixels);
+    indirection_.build(buffer<const float>(context_, kInput), share.rows, share.columns,
+                       share.pixels);
     destinations_.build(layer_, context_, share);
     const Index per_group = ceil_div(filter.filters, plan_.block_filters);
-    const Index taps = rows.taps * columns.taps, pixels = share.pixels.size();
+    const Index pixels = share.pixels.size();
     for (Index block = share.blocks.begin; block < share.blocks.end; ++block) {
       const Index group = block / per_group, first = block % per_group * plan_.block_filters;
-      for (Index t = 0; t < taps; ++t) {
-        taps_[t] =
-            buffer<const float>(context_, kWeights) +
-            filter.at(group, rows.tap(t / columns.taps), columns.tap(t % columns.taps), 0, first);
-      }
+      const Index taps = point_at_taps(taps_, context_, filter, share, group, first);
       const Index count = std::min(plan_.block_filters, filter.filters - first);
       with_constant<1, kMostFilters>(count, [&](auto filters) {
         constexpr int kFilters = decltype(filters)::value, kMostRows = most_rows(kFilters);

@@ -77,6 +77,14 @@ def thin():
         yield conv, random((2, 9, 15, channels))
 
 
+@case("narrow_conv", "narrow_weight_adjoint")
+def narrow():
+    for channels, filters in (2, 2), (2, 1):
+        conv = given(acl.conv2d, padding="SAME", groups=7, activation="relu")
+        x, w = random((2, 9, 15, 7 * channels)), random((2, 3, channels, 7 * filters))
+        yield with_gradients(conv), x, w
+
+
 @case("winograd", "pack_winograd")
 def winograd():
     for shape, filters in ((1, 22, 23, 33), 34), ((1, 6, 6, 70), 64):
@@ -155,6 +163,13 @@ def pooling():
     for x, layout in images(np.int8):
         yield given(pool, kind="max", layout=layout), x
         yield given(pool, kind="avg", layout=layout), x
+
+
+@case("global_pool")
+def global_pooling():
+    for kind in "max", "avg":
+        for size in (1, 3), (4, 4), (7, 9):
+            yield given(acl.pool2d, kind=kind, layout="NCHW"), random((2, 7, *size))
 
 
 @case("resample")

@@ -136,6 +136,8 @@ def convolution(draw):
     channels, filters = draw.channels(), draw.channels()
     if is_depthwise:
         groups, channels, filters = channels, 1, draw.pick(1, 1, 1, 2)
+    elif draw.chance(0.15):
+        groups, (channels, filters) = draw.channels(), draw.pair(1, 8)
     shape = (*window, channels, groups * filters)
     tensors, options = _weights(draw, dtype, shape, shape[-1])
     dilation = [draw.huge_or(draw.pick(1, 1, 1, 1, 2, 3)) for _ in size]

@@ -26,10 +26,14 @@ _THIN_BLOCK = 4  # kMostFilters in thin_conv.cc
 def plan_conv(call: Call) -> Any:
     problem = Problem.of(call)
     x, w, bias, residual, _ = call.operands
-    weights, phases = w.array, problem.phase_table()
+    weights, phases, lanes = w.array, problem.phase_table(), isa_of(call).lanes
     if problem.filter.is_depthwise:
         kernel, fields = "depthwise", depthwise_fields(problem)
-    elif conv_weights.is_thin(problem, isa_of(call).lanes, call.options["winograd"]):
+    elif vectors := conv_weights.group_vectors(problem.filter, lanes):
+        weights, filter = conv_weights.filters_adjacent(w, problem.filter)
+        problem = problem._replace(filter=filter)
+        kernel, fields = "narrow_conv", _unpacked(problem, vectors)
+    elif conv_weights.is_thin(problem, lanes, call.options["winograd"]):
         weights, filter = conv_weights.channels_adjacent(w, problem.filter)
         problem = problem._replace(filter=filter)
         kernel, fields = "thin_conv", _thin(problem)
@@ -129,16 +133,23 @@ def direct_fields(call: Call, problem: Problem, is_packed: bool) -> dict[str, An
 
 
 def _thin(problem: Problem) -> dict[str, Any]:
+    per_group = ceil_div(problem.filter.filters, _THIN_BLOCK)
+    return {
+        **_unpacked(problem, problem.filter.groups * per_group),
+        "block_filters": ceil_div(problem.filter.filters, per_group),
+    }
+
+
+def _unpacked(problem: Problem, blocks: int) -> dict[str, Any]:
+    """The items of the kernels whose weights are small, and are read where they lie."""
     filter, (rows, columns) = problem.filter, problem.phases()
-    per_group = ceil_div(filter.filters, _THIN_BLOCK)
     pixels = problem.output.n * rows[0].outputs * columns[0].outputs
     most = max(1, min(256, _POINTERS // (filter.h * filter.w)))
     work = 4 * pixels * filter.depth * filter.filters * filter.groups  # loads count
     return {
         "row_phases": len(rows),
         "column_phases": len(columns),
-        "block_filters": ceil_div(filter.filters, per_group),
-        **split_product(pixels, most, 24, filter.groups * per_group, work),
+        **split_product(pixels, most, 24, blocks, work),
     }
 
 

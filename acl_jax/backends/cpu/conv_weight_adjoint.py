@@ -6,6 +6,7 @@ from typing import Any
 
 from acl_jax.backends.convolution import Filter
 from acl_jax.backends.cpu.conv_plan import Problem, block_columns, pieces_for_threads
+from acl_jax.backends.cpu.conv_weights import group_vectors
 from acl_jax.backends.cpu.launch import CPU, isa_of, launch, scratch, threads
 from acl_jax.backends.image import Image
 from acl_jax.backends.plan import ceil_div
@@ -14,6 +15,7 @@ from acl_jax.core.call import Call, Operand
 
 _SUMS = 48 << 10  # float32 values of the gradient that an item keeps adding to, in cache
 _SLAB_SUMS = 2 << 20  # float32 values in the sums of all slabs
+_CHUNK_ENTRIES = 256 << 10  # pointers or copied values through which a chunk of pixels is read
 
 
 def _refuses(call: Call) -> str | None:
@@ -46,11 +48,29 @@ def _gradient(call: Call, x: Operand, cotangent: Operand, result: Operand, geome
         wanted = pieces_for_threads(8 * problem.pixels * result.size, threads())
         slabs = min(wanted, problem.output.n * problem.output.h, max(1, _SLAB_SUMS // result.size))
         kernel, plan = "depthwise_weight_adjoint", {"input": problem.input, "slabs": slabs}
+    elif vectors := group_vectors(filter, isa_of(call).lanes):
+        kernel, plan = "narrow_weight_adjoint", _narrow(problem, vectors, result.size)
     else:
         kernel, plan = "conv_weight_adjoint", _dense(call, problem, result.size)
     sums = scratch((plan["slabs"] - 1) * result.nbytes)
     inputs = [x.array, cotangent.array, problem.phase_table()]
     return launch(call, kernel, plan, inputs, [result, sums])[0]
+
+
+def _slabs(problem: Problem, wanted: int, size: int) -> int:
+    return max(1, min(wanted, problem.pixels // 128, _SLAB_SUMS // size))
+
+
+def _narrow(problem: Problem, vectors: int, size: int) -> dict[str, Any]:
+    wanted = pieces_for_threads(4 * problem.pixels * size, threads())
+    slabs = _slabs(problem, wanted, size)
+    return {
+        "input": problem.input,
+        "filter": problem.filter,
+        "chunk_pixels": max(1, min(64, _CHUNK_ENTRIES // (problem.filter.h * problem.filter.w))),
+        "slabs": slabs,
+        "block_pieces": min(vectors, ceil_div(wanted, slabs)),
+    }
 
 
 def _dense(call: Call, problem: Problem, size: int) -> dict[str, Any]:
@@ -65,15 +85,14 @@ def _dense(call: Call, problem: Problem, size: int) -> dict[str, Any]:
     rows = ceil_div(depth, depth_pieces) * segments
     block_pieces = ceil_div(blocks, max(1, _SUMS // (rows * width)))
     wanted = pieces_for_threads(problem.pixels * size, threads())
-    slabs = ceil_div(wanted, depth_pieces * block_pieces)
-    slabs = max(1, min(slabs, problem.pixels // 128, _SLAB_SUMS // size))
+    slabs = _slabs(problem, ceil_div(wanted, depth_pieces * block_pieces), size)
     return {
         "input": problem.input,
         "filter": filter,
         "merges_row": problem.merges_row,
         "block_columns": width,
         "chunk_pixels": max(
-            1, min(128, (256 << 10) // (filter.depth if problem.merges_row else segments))
+            1, min(128, _CHUNK_ENTRIES // (filter.depth if problem.merges_row else segments))
         ),
         "slabs": slabs,
         "depth_pieces": depth_pieces,

@@ -1,4 +1,4 @@
-"""Chooses a direct, thin or Winograd convolution, and gets the weights into the layout for it."""
+"""Chooses the method of a convolution, and gets the weights into the layout for it."""
 
 from __future__ import annotations
 
@@ -46,6 +46,21 @@ def cost(problem: Problem, tile_size: int, lanes: int, is_packed: bool) -> float
     return 1.1 * (tile_size + 2) ** 2 * (products + transforms)
 
 
+def group_vectors(filter: Filter, lanes: int) -> int:
+    """How many vectors hold the groups, if they are narrow enough to share them; otherwise zero."""
+    together = min(filter.groups, lanes // max(filter.channels, filter.filters))
+    return ceil_div(filter.groups, together) if together > 1 else 0
+
+
+def filters_adjacent(weights: Operand, filter: Filter) -> tuple[Any, Filter]:
+    """The weights as the narrow kernel reads them. Only a gradient's have to move."""
+    if filter.filter_stride == 1:
+        return weights.array, filter
+    split = weights.array.reshape(-1, filter.filters, filter.groups, filter.channels)
+    strides = {"channel_stride": filter.groups * filter.filters, "group_stride": filter.filters}
+    return split.swapaxes(1, 3), filter._replace(filter_stride=1, **strides)
+
+
 def is_thin(problem: Problem, lanes: int, winograd: bool) -> bool:
     """Whether it costs least to run vectors over the channels rather than the filters."""
     filter, geometry = problem.filter, problem.geometry
@@ -88,7 +103,7 @@ def pack_ahead(call: Call) -> tuple[Hashable, Any] | None:
     """Packs for `prepare`, which does not know the image's size. Wide layers have small images."""
     weights, geometry = call.operands[1], call.options["geometry"]
     filter = Filter.of(weights.shape, geometry.groups)
-    if filter.is_depthwise or weights.size == 0:
+    if weights.size == 0 or filter.is_depthwise or group_vectors(filter, isa_of(call).lanes):
         return None
     tile_size = DIRECT
     if len(tile_sizes(filter, geometry, call.options["winograd"])) > 1 and filter.channels >= 16:

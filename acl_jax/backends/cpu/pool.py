@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from acl_jax.backends.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 
 _MAX_VARIANTS = ("float32", *filters.MAX_POOL_INTEGERS)  # as in the kernel's table
-_BAND_BYTES = 128 << 10  # of the image, in one piece of a derivative's work
+_BAND_BYTES = 128 << 10  # of the image, in one piece of work
+_SMALL_PLANE = 4096  # pixels; larger ones are as fast row by row, and round less that way
 _STAGING_LIMIT = 8 << 20  # bytes of the image in a thread's scratch
 
 
@@ -24,6 +26,8 @@ _STAGING_LIMIT = 8 << 20  # bytes of the image in a thread's scratch
     "max_pool", refuses=filters.unless_poolable(*FLOATS, *filters.MAX_POOL_INTEGERS), widen=True
 )
 def plan_max_pool(call: Call) -> Any:
+    if _is_global(call):
+        return _global(call, weight=None)
     variant = _MAX_VARIANTS.index(call.result.dtype.name)
     taps = [sweep.taps() for sweep in filters.sweeps(call)]
     return separable(call, "max_pool", variant, taps, None, call.options["layout"])
@@ -33,7 +37,36 @@ def plan_max_pool(call: Call) -> Any:
     "avg_pool", "avg_pool_adjoint", refuses=filters.unless_poolable(*FLOATS), widen=True
 )
 def plan_avg_pool(call: Call) -> Any:
-    return weighted_sums(call, filters.mean_taps(call), call.options["layout"])
+    taps = filters.mean_taps(call)
+    if call.name == "avg_pool" and _is_global(call):
+        return _global(call, weight=math.prod(float(each.weights[0, 0]) for each in taps))
+    return weighted_sums(call, taps, call.options["layout"])
+
+
+def _is_global(call: Call) -> bool:
+    """Whether one window covers each plane, and the planes are small and follow one another."""
+    x, sweeps = call.operands[0], filters.sweeps(call)
+    return (
+        call.options["layout"] == "NCHW"
+        and x.dtype == np.float32
+        and x.shape[-2] * x.shape[-1] <= _SMALL_PLANE
+        and all(each.shape == each.whole.shape for each in (x, call.result))
+        and all(s.outputs == 1 and s.taps().count[0] == s.inputs for s in sweeps)
+    )
+
+
+def _global(call: Call, weight: float | None) -> Any:
+    """A mean with this `weight` for each pixel, or without one the maximum."""
+    x = call.operands[0]
+    size = x.shape[-2] * x.shape[-1]
+    plan = {
+        "planes": call.result.size,
+        "plane_size": size,
+        "planes_per_item": round_up(ceil_div(_BAND_BYTES, 4 * size), isa_of(call).lanes),
+        "is_max": weight is None,
+        "weight": weight or 0.0,
+    }
+    return launch(call, "global_pool", plan, [x.array])
 
 
 @CPU.implements("sum_pool", refuses=filters.unless_poolable("int8", "uint8"))

@@ -46,4 +46,36 @@ ACL_INLINE Ints look_up(const Ints (&table)[kSize], Ints places) {
 constexpr int kMostTableVectors = 0;
 #endif
 
+// Gives lane i the value of lane `places[i]`. If kIsNear, those two lie in the same 16 bytes, and a
+// shuffle of bytes does it; on x86 that is the faster instruction. Vectors of 16 bytes are near.
+template <bool kIsNear>
+class LanePicker {
+ public:
+  LanePicker() = default;
+  explicit LanePicker(Ints places)
+      : places_(kIsNear ? (places & 3) * kByteStep + 0x03020100 : places) {}
+
+  ACL_INLINE void move_one_lane_up() { places_ += kIsNear ? kByteStep : 1; }
+
+  ACL_INLINE Floats operator()(Floats values) const {
+#if defined(__AVX512F__)
+    if constexpr (kIsNear) return Floats(_mm512_shuffle_epi8(__m512i(values), __m512i(places_)));
+    return _mm512_maskz_permutexvar_ps(-1, __m512i(places_), values);
+#elif defined(__AVX2__)
+    if constexpr (kIsNear) return Floats(_mm256_shuffle_epi8(__m256i(values), __m256i(places_)));
+    return _mm256_permutevar8x32_ps(values, __m256i(places_));
+#elif defined(ACL_ISA_neon)
+    return Floats(vqtbl1q_u8(uint8x16_t(values), uint8x16_t(places_)));
+#else
+    Floats picked = {};
+    for (int i = 0; i < kLanes; ++i) picked[i] = values[places_[i] >> 2 & 3];
+    return picked;
+#endif
+  }
+
+ private:
+  static constexpr int kByteStep = 0x04040404;
+  Ints places_;
+};
+
 }  // namespace acl

@@ -99,6 +99,22 @@ ACL_INLINE V exchange_blocks(V a, V b, std::index_sequence<kLane...>) {
 #endif
 }
 
+constexpr auto kAdd = [](Floats a, Floats b) { return a + b; };
+
+// Leaves in lane i of rows[0] the merged lanes of row i, for the first kCount rows.
+template <int kCount, int kBlock = kLanes / 2, class Merge>
+ACL_INLINE void fold(Floats* rows, const Merge& merge) {
+  constexpr auto kAll = std::make_index_sequence<kLanes>();
+  constexpr int kLeft = kCount < kBlock ? kCount : kBlock;
+  ACL_UNROLL
+  for (int i = 0; i < kLeft; ++i) {
+    const Floats a = rows[i], b = i + kBlock < kCount ? rows[i + kBlock] : Floats{};
+    rows[i] = merge(exchange_blocks<kBlock, false>(a, b, kAll),
+                    exchange_blocks<kBlock, true>(a, b, kAll));
+  }
+  if constexpr (kBlock > 1) fold<kLeft, kBlock / 2>(rows, merge);
+}
+
 // Transposes a square block held in registers.
 template <class V, int kBlock = kLanesOf<V> / 2>
 ACL_INLINE void transpose(V* rows) {
