@@ -7,7 +7,7 @@ namespace acl {
 namespace {
 
 constexpr int kMostRows = kVectorRegisters >= 32 ? 8 : 6;  // each has a sum and an input
-constexpr Index kPassPixels = 48;  // whose inputs stay in cache while every vector is computed
+constexpr Index kTileLines = kMostRows * kVectorBytes / 64;
 
 struct NarrowPlan {
   Layer layer;
@@ -32,21 +32,24 @@ class NarrowItem {
                        share.pixels);
     destinations_.build(layer_, context_, share);
     const Index taps = point_at_taps(taps_, context_, filter, share, 0, 0);
-    for_each_chunk({0, share.pixels.size()}, kPassPixels, [&](Range pixels) {
-      for (Index index = share.blocks.begin; index < share.blocks.end; ++index) {
-        const GroupVector vector(filter, index);
-        for_each_even_tile<kMostRows>(pixels.size(), [&](Range tile) ACL_LAMBDA {
-          with_constant<1, kMostRows>(tile.size(), [&](auto height) {
-            compute_tile<decltype(height)::value>(pixels.begin + tile.begin, taps, vector);
-          });
+    const Index pixels = share.pixels.size();
+    Lookahead ahead = look_past(layer_.streams, context_, share.item, share.items);
+    const Index input_lines = kTileLines * share.rows.stride * share.columns.stride;
+    for (Index index = share.blocks.begin; index < share.blocks.end; ++index) {
+      const GroupVector vector(filter, index);
+      for_each_even_tile<kMostRows>(pixels, [&](Range tile) ACL_LAMBDA {
+        ahead.input.fetch(input_lines), ahead.output.fetch(kTileLines),
+            ahead.residual.fetch(kTileLines);
+        with_constant<1, kMostRows>(tile.size(), [&](auto height) {
+          compute_tile<decltype(height)::value>(tile.begin, taps, vector);
         });
-      }
-      if (!layer_.activation.needs_pass()) return;
-      const Index first = GroupVector(filter, share.blocks.begin).filters.begin;
-      const Index end = GroupVector(filter, share.blocks.end - 1).filters.end;
-      for (Index i = pixels.begin; i < pixels.end; ++i)
-        layer_.activation.apply(destinations_.targets[i] + first, end - first);
-    });
+      });
+    }
+    if (!layer_.activation.needs_pass()) return;
+    const Index first = GroupVector(filter, share.blocks.begin).filters.begin;
+    const Index end = GroupVector(filter, share.blocks.end - 1).filters.end;
+    for (Index i = 0; i < pixels; ++i)
+      layer_.activation.apply(destinations_.targets[i] + first, end - first);
   }
 
  private:

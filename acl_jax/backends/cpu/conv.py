@@ -32,7 +32,7 @@ def plan_conv(call: Call) -> Any:
     elif vectors := conv_weights.group_vectors(problem.filter, lanes):
         weights, filter = conv_weights.filters_adjacent(w, problem.filter)
         problem = problem._replace(filter=filter)
-        kernel, fields = "narrow_conv", _unpacked(problem, vectors)
+        kernel, fields = "narrow_conv", _narrow(problem, vectors)
     elif conv_weights.is_thin(problem, lanes, call.options["winograd"]):
         weights, filter = conv_weights.channels_adjacent(w, problem.filter)
         problem = problem._replace(filter=filter)
@@ -135,16 +135,22 @@ def direct_fields(call: Call, problem: Problem, is_packed: bool) -> dict[str, An
 def _thin(problem: Problem) -> dict[str, Any]:
     per_group = ceil_div(problem.filter.filters, _THIN_BLOCK)
     return {
-        **_unpacked(problem, problem.filter.groups * per_group),
+        **_unpacked(problem, problem.filter.groups * per_group, 256),
         "block_filters": ceil_div(problem.filter.filters, per_group),
     }
 
 
-def _unpacked(problem: Problem, blocks: int) -> dict[str, Any]:
+def _narrow(problem: Problem, vectors: int) -> dict[str, Any]:
+    # Each vector is one pass over an item's pixels, so those have to stay in cache.
+    pixels = _STREAMED // (problem.input.c + problem.output.c)
+    return _unpacked(problem, vectors, min(256, max(24, pixels)))
+
+
+def _unpacked(problem: Problem, blocks: int, most_pixels: int) -> dict[str, Any]:
     """The items of the kernels whose weights are small, and are read where they lie."""
     filter, (rows, columns) = problem.filter, problem.phases()
     pixels = problem.output.n * rows[0].outputs * columns[0].outputs
-    most = max(1, min(256, _POINTERS // (filter.h * filter.w)))
+    most = max(1, min(most_pixels, _POINTERS // (filter.h * filter.w)))
     work = 4 * pixels * filter.depth * filter.filters * filter.groups  # loads count
     return {
         "row_phases": len(rows),
