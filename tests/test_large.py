@@ -121,6 +121,8 @@ ON_FLOATS = {
     "strided": lambda x, **on: acl.conv2d(x, KERNEL, stride=2, padding="SAME", **on),
     "transposed": lambda x, **on: acl.conv2d_transpose(x, KERNEL, padding="SAME", **on),
     "depthwise": lambda x, **on: acl.depthwise_conv2d(x, KERNEL[:, :, 0], padding="SAME", **on),
+    "thin": lambda x, **on: acl.conv2d(x, KERNEL[..., :1], padding="SAME", **on),
+    "grouped": lambda x, **on: acl.conv2d(x, KERNEL[:, :, :2], padding="SAME", groups=8, **on),
     "response_norm": acl.local_response_norm,
 }
 ON_FLOATS |= {
