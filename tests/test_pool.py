@@ -267,6 +267,17 @@ def test_known_rows(kind, values, options, want, backend):
     assert_close(acl.pool2d(row(values), kind, **options, backend=backend), row(want))
 
 
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize(("window", "stride"), [((2, 2), (2, 2)), ((8, 1), (8, 1))])
+def test_padding_after_a_lone_column(backend, kind, window, stride):
+    x = random((1, 64, 1, 128))  # large enough for XLA's library of reductions
+    geometry = {"window": window, "stride": stride, "padding": ((0, 0), (0, 1))}
+    assert_close(
+        acl.pool2d(x, kind, **geometry, backend=backend),
+        pooled(x, kind, **geometry).astype(x.dtype),
+    )
+
+
 def test_integer_halves_round_away_from_zero(backend):
     x = row([2, 3, -2, -3, 127, 127], np.int8)
     assert_same(acl.pool2d(x, "avg", (1, 2), backend=backend), row([3, -3, 127], np.int8))

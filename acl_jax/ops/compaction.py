@@ -22,6 +22,9 @@ _VAST = 1024  # pixels of padding; networks use far fewer
 
 def for_pooling(x: jax.Array, axis: int, sweep: Sweep, fill: Any) -> tuple[jax.Array, Sweep]:
     if not _is_worth_it(sum(sweep.padding), sweep.inputs, sweep.outputs, sweep.window):
+        # In JAX 0.10 and 0.11, XLA repeats a lone pixel into padding that only follows it.
+        if sweep.inputs == 1 and sweep.before == 0 and sweep.padding[1] > 0:
+            return _taken(x, axis, np.arange(2), np.True_, fill), sweep._replace(inputs=2)
         return x, sweep
     taps, begins = min(sweep.window, sweep.inputs), sweep.begins()[:, None]
     places = np.maximum(begins, 0) + np.arange(taps)
@@ -56,7 +59,7 @@ def _is_worth_it(*sizes: Any) -> bool:
     return bool(padding > _VAST and 0 < outputs * min(taps, inputs) <= min(padding, LARGEST_TABLE))
 
 
-def _taken(x: jax.Array, axis: int, places: np.ndarray, is_met: np.ndarray, fill: Any) -> jax.Array:
+def _taken(x: jax.Array, axis: int, places: np.ndarray, is_met: Any, fill: Any) -> jax.Array:
     length = x.shape[axis]
     indices = np.where(is_met & (places >= 0) & (places < length), places, length)
     return jnp.take(x, indices.ravel().astype(np.int32), axis, mode="fill", fill_value=fill)
