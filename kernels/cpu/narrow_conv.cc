@@ -34,12 +34,12 @@ class NarrowItem {
     const Index taps = point_at_taps(taps_, context_, filter, share, 0, 0);
     const Index pixels = share.pixels.size();
     Lookahead ahead = look_past(layer_.streams, context_, share.item, share.items);
-    const Index input_lines = kTileLines * share.rows.stride * share.columns.stride;
+    const Index input_lines = kTileLines * (share.columns.stride > 1 ? 4 : 1);
     for (Index index = share.blocks.begin; index < share.blocks.end; ++index) {
       const GroupVector vector(filter, index);
       for_each_even_tile<kMostRows>(pixels, [&](Range tile) ACL_LAMBDA {
-        ahead.input.fetch(input_lines), ahead.output.fetch(kTileLines),
-            ahead.residual.fetch(kTileLines);
+        ahead.input.fetch(input_lines), ahead.output.fetch(kTileLines);
+        ahead.residual.fetch(kTileLines);
         with_constant<1, kMostRows>(tile.size(), [&](auto height) {
           compute_tile<decltype(height)::value>(tile.begin, taps, vector);
         });
