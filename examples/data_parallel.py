@@ -11,6 +11,7 @@ import argparse
 import functools
 import multiprocessing
 import multiprocessing.connection
+import os
 import re
 import socket
 import sys
@@ -86,10 +87,11 @@ def join(process: int, port: int) -> None:
 
 
 def use_cache(directory: str) -> None:
+    """Each process writes a cache of its own, so that none reads a file that another is writing."""
     jax.config.update("jax_compilation_cache_dir", directory)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # On CPUs each process has its own cache keys, but JAX lets only process 0 write. The others
-    # would never hit, and JAX 0.12.1 hangs when a cached program meets a freshly compiled one.
+    # JAX lets only process 0 write, yet up to 0.12.1 each process on CPUs has its own keys. The
+    # others would never hit, and 0.12.1 hangs when a cached program meets a freshly compiled one.
     from jax._src import distributed
 
     jax.devices()  # the back end takes its real process number first
@@ -114,7 +116,7 @@ def work(process: int, port: int, cache: str | None, want: tuple[Any, Any]) -> N
     join(process, port)
     events: list[str] = []
     if cache:
-        use_cache(cache)
+        use_cache(os.path.join(cache, f"process_{process}"))
         jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
 
     mesh = jax.make_mesh((jax.device_count(),), ("batch",), (jax.sharding.AxisType.Auto,))
