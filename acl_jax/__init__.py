@@ -13,23 +13,23 @@ from acl_jax.graph.int8.calibrate import calibrate
 from acl_jax.graph.int8.calibration import Calibration
 from acl_jax.graph.tune import tune
 from acl_jax.ops.activation import Activation
-from acl_jax.ops.boxes import all_anchors, box_transform
+from acl_jax.ops.conv.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected
+from acl_jax.ops.conv.prepare import prepare
+from acl_jax.ops.detection.boxes import all_anchors, box_transform
+from acl_jax.ops.detection.nms import nms
+from acl_jax.ops.detection.proposals import generate_proposals
+from acl_jax.ops.detection.roi_align import multiscale_roi_align, roi_align
+from acl_jax.ops.detection.roi_pool import roi_pool
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
-from acl_jax.ops.gemmlowp import gemmlowp
-from acl_jax.ops.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected
-from acl_jax.ops.nms import nms
-from acl_jax.ops.pad import fill_border, pad
-from acl_jax.ops.pool import pool2d
-from acl_jax.ops.prepare import prepare
-from acl_jax.ops.proposals import generate_proposals
-from acl_jax.ops.quantize import dequantize, quantize
-from acl_jax.ops.requantize import requantize
-from acl_jax.ops.reshuffle import channel_shuffle, depth_to_space, space_to_depth
-from acl_jax.ops.resize import resize
-from acl_jax.ops.response_norm import local_response_norm
-from acl_jax.ops.roi_align import multiscale_roi_align, roi_align
-from acl_jax.ops.roi_pool import roi_pool
-from acl_jax.ops.space_batch import batch_to_space, space_to_batch
+from acl_jax.ops.movement.pad import fill_border, pad
+from acl_jax.ops.movement.reshuffle import channel_shuffle, depth_to_space, space_to_depth
+from acl_jax.ops.movement.space_batch import batch_to_space, space_to_batch
+from acl_jax.ops.norm.response_norm import local_response_norm
+from acl_jax.ops.quantized.gemmlowp import gemmlowp
+from acl_jax.ops.quantized.quantize import dequantize, quantize
+from acl_jax.ops.quantized.requantize import requantize
+from acl_jax.ops.sampling.pool import pool2d
+from acl_jax.ops.sampling.resize import resize
 from acl_jax.tensor.info import SubTensorInfo, TensorInfo
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo
 from acl_jax.tensor.view import SubTensor, sub_tensor

@@ -10,7 +10,7 @@ import numpy as np
 
 import acl_jax as acl
 from acl_jax.core.geometry import Geometry
-from acl_jax.ops.quantized_convolution import convolve_quantized
+from acl_jax.ops.quantized.convolution import convolve_quantized
 from benchmarks.bench_convolution import DEPTHWISE, DIRECT, THREE_BY_THREE, Layer
 from benchmarks.harness import (
     Table,

@@ -12,7 +12,7 @@ from jax import lax
 import acl_jax as acl
 from acl_jax.backends.cpu import conv_weights
 from acl_jax.core.geometry import Geometry
-from acl_jax.ops.convolution import convolve
+from acl_jax.ops.conv.convolution import convolve
 from tests import vectors
 from tests.conftest import ISAS
 from tests.contract import Contract, Example

@@ -7,7 +7,7 @@ import pytest
 from acl_jax.backends.gpu import settings
 from acl_jax.backends.gpu.conv_tiles import TILES, Cut, Tile
 from acl_jax.core.geometry import Geometry
-from acl_jax.ops.convolution import convolve
+from acl_jax.ops.conv.convolution import convolve
 from tests.support import assert_close, random
 from tests.test_convolution import lax_conv
 from tests.test_int8_kernels import check_layer

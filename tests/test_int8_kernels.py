@@ -10,7 +10,7 @@ import acl_jax as acl
 from acl_jax.backends.cpu import int8_weights
 from acl_jax.backends.cpu.isa import Isa, load
 from acl_jax.core.geometry import Geometry
-from acl_jax.ops.quantized_convolution import convolve_quantized
+from acl_jax.ops.quantized.convolution import convolve_quantized
 from tests import int8_reference
 from tests.conftest import GPU, ISAS, require
 from tests.support import assert_same, custom_calls, random, seeds

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acl_jax as acl
-from acl_jax.ops.relayout import relayout
+from acl_jax.ops.movement.relayout import relayout
 from tests import vectors
 from tests.contract import Contract, Example
 from tests.support import assert_same, layouts, random, to_layout

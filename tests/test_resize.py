@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import acl_jax as acl
-from acl_jax.ops.resample import resample
+from acl_jax.ops.sampling.resample import resample
 from acl_jax.tensor.taps import Taps
 from tests import vectors
 from tests.contract import Contract, Example

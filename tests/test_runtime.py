@@ -10,7 +10,7 @@ from jax._src import dispatch
 
 import acl_jax as acl
 from acl_jax.core import compat
-from acl_jax.ops.pad import _pad
+from acl_jax.ops.movement.pad import _pad
 from tests.support import (
     ROOT,
     assert_close,

@@ -19,12 +19,12 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, overlaid
 from acl_jax.graph.ir import Graph, Node, Op, Shape
 from acl_jax.ops.activation import Activation
-from acl_jax.ops.chain import convolve_chain
-from acl_jax.ops.convolution import convolve, weight_gradient
-from acl_jax.ops.normalize import normalize
-from acl_jax.ops.pad import copy_into, pad
-from acl_jax.ops.pool import pool2d
-from acl_jax.ops.resample import resample
+from acl_jax.ops.conv.chain import convolve_chain
+from acl_jax.ops.conv.convolution import convolve, weight_gradient
+from acl_jax.ops.movement.pad import copy_into, pad
+from acl_jax.ops.norm.normalize import normalize
+from acl_jax.ops.sampling.pool import pool2d
+from acl_jax.ops.sampling.resample import resample
 from acl_jax.tensor.arguments import Pair
 from acl_jax.tensor.taps import Taps
 from acl_jax.tensor.view import SubTensor, sub_tensor

@@ -13,8 +13,8 @@ from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation, activated, parse_activation
 from acl_jax.ops.operands import accumulator, floats
-from acl_jax.ops.quantize import output_quantization, quantize_values
-from acl_jax.ops.quantized_activation import looked_up
+from acl_jax.ops.quantized.activation import looked_up
+from acl_jax.ops.quantized.quantize import output_quantization, quantize_values
 from acl_jax.ops.rounding import rounded_product
 from acl_jax.tensor.arguments import entry_point, flag, integer, real
 from acl_jax.tensor.layout import channel_axis, parse_layout

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.errors import ValidationError
-from acl_jax.ops.quantize import quantize_values
+from acl_jax.ops.quantized.quantize import quantize_values
 from acl_jax.tensor.arguments import is_traced
 from acl_jax.tensor.quantization import QuantizationInfo, parameters
 from acl_jax.tensor.view import Parts

@@ -12,9 +12,9 @@ import pytest
 import acl_jax as acl
 from acl_jax.backends.cpu import int8_weights, isa
 from acl_jax.core.geometry import Geometry
-from acl_jax.ops.chain import convolve_chain
-from acl_jax.ops.normalize import normalize
-from acl_jax.ops.relayout import relayout
+from acl_jax.ops.conv.chain import convolve_chain
+from acl_jax.ops.movement.relayout import relayout
+from acl_jax.ops.norm.normalize import normalize
 from tests.arm.emulator import WITH_DOT, WITHOUT_DOT
 from tests.support import LAYOUTS, assert_close, assert_same, random, random_rois, to_layout
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from acl_jax.errors import ValidationError
 from acl_jax.graph.int8.calibration import Range
-from acl_jax.ops.quantize import dequantize_values, quantize_values
+from acl_jax.ops.quantized.quantize import dequantize_values, quantize_values
 from acl_jax.tensor.quantization import QuantizationInfo, parameters
 
 _DEAD = 1e-9  # a narrower range is taken to be a tensor of zeros

@@ -18,8 +18,8 @@ from acl_jax.graph.int8.model import has_fixed_bias
 from acl_jax.graph.ir import Node, Recipe, Value
 from acl_jax.graph.layers import Convolution, Layer
 from acl_jax.ops.activation import Activation
-from acl_jax.ops.quantized_activation import looked_up
-from acl_jax.ops.quantized_convolution import convolve_quantized
+from acl_jax.ops.quantized.activation import looked_up
+from acl_jax.ops.quantized.convolution import convolve_quantized
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, parameters
 from acl_jax.tensor.view import SubTensor
 

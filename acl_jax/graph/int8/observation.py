@@ -19,7 +19,7 @@ from acl_jax.graph.int8.rewrite import Int8Builder
 from acl_jax.graph.int8.statistics import Summary, summarize
 from acl_jax.graph.ir import Equation, Graph, Node, Value
 from acl_jax.graph.passes.packing import pack_weights
-from acl_jax.ops.convolution import weight_gradient
+from acl_jax.ops.conv.convolution import weight_gradient
 
 
 class Observation(NamedTuple):

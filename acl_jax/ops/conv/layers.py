@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from acl_jax.core.geometry import Geometry
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation
-from acl_jax.ops.convolution import allows_winograd, convolve
-from acl_jax.ops.hwio import as_hwio, is_quantized
+from acl_jax.ops.conv.convolution import allows_winograd, convolve
+from acl_jax.ops.conv.hwio import as_hwio, is_quantized
+from acl_jax.ops.movement.relayout import relayout
 from acl_jax.ops.operands import delivered, destination, floats, written
-from acl_jax.ops.quantize import output_quantization
-from acl_jax.ops.quantized_convolution import convolve_quantized, per_tensor
-from acl_jax.ops.relayout import relayout
+from acl_jax.ops.quantized.convolution import convolve_quantized, per_tensor
+from acl_jax.ops.quantized.quantize import output_quantization
 from acl_jax.ops.sliding import parse_padding, require_short_steps, span
 from acl_jax.tensor.arguments import integer, one_of, pair, sides
 from acl_jax.tensor.layout import hwc, parse_layout, require_image

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from acl_jax.errors import ValidationError
-from acl_jax.ops.weights import (
+from acl_jax.ops.conv.weights import (
     Prepared,
     Weights,
     parse_quantized_weights,

@@ -20,8 +20,14 @@ from acl_jax.ops.operands import (
     require_scales_on_channels,
     written,
 )
-from acl_jax.ops.quantize import image_quantization, requantized, rescaled
-from acl_jax.ops.resample import SUM_BITS, fixed_point_sums, resample, rounded_sums, saturated
+from acl_jax.ops.quantized.quantize import image_quantization, requantized, rescaled
+from acl_jax.ops.sampling.resample import (
+    SUM_BITS,
+    fixed_point_sums,
+    resample,
+    rounded_sums,
+    saturated,
+)
 from acl_jax.tensor.arguments import flag, one_of, pair
 from acl_jax.tensor.layout import hwc, in_layout, over_pixels, parse_layout, require_image
 from acl_jax.tensor.limits import (

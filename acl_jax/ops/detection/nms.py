@@ -14,7 +14,7 @@ from acl_jax.core.axes import Batch
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
-from acl_jax.ops.boxes import parse_boxes, real_values
+from acl_jax.ops.detection.boxes import parse_boxes, real_values
 from acl_jax.ops.rounding import divided, unfused
 from acl_jax.tensor.arguments import entry_point, integer, real
 from acl_jax.tensor.view import unpack

@@ -12,7 +12,7 @@ import numpy as np
 from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import require_real
-from acl_jax.ops.quantize import dequantize_values, quantize
+from acl_jax.ops.quantized.quantize import dequantize_values, quantize
 from acl_jax.tensor.arguments import entry_point, flag, is_sequence, is_traced, pair, real
 from acl_jax.tensor.limits import require_addressable
 from acl_jax.tensor.quantization import QuantizationInfo, require_quantization

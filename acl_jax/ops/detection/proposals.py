@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from acl_jax.errors import ValidationError
-from acl_jax.ops.boxes import all_anchors, box_transform, parse_boxes, real_values
-from acl_jax.ops.nms import nms
+from acl_jax.ops.detection.boxes import all_anchors, box_transform, parse_boxes, real_values
+from acl_jax.ops.detection.nms import nms
 from acl_jax.tensor.arguments import entry_point, integer, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout
 from acl_jax.tensor.view import unpack

@@ -18,7 +18,6 @@ from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops import compaction
-from acl_jax.ops.integer_mean import Mean, exact_mean
 from acl_jax.ops.operands import (
     accumulator,
     delivered,
@@ -27,9 +26,10 @@ from acl_jax.ops.operands import (
     require_scales_on_channels,
     written,
 )
-from acl_jax.ops.quantize import image_quantization, requantized, rescaled
-from acl_jax.ops.resample import saturated
+from acl_jax.ops.quantized.quantize import image_quantization, requantized, rescaled
 from acl_jax.ops.rounding import square_root
+from acl_jax.ops.sampling.integer_mean import Mean, exact_mean
+from acl_jax.ops.sampling.resample import saturated
 from acl_jax.ops.sliding import output_size, parse_padding, require_short_steps
 from acl_jax.tensor.arguments import flag, one_of, pair
 from acl_jax.tensor.layout import (

@@ -18,12 +18,12 @@ from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops import compaction
 from acl_jax.ops.activation import Activation, activated, parse_activation
-from acl_jax.ops.convolution import as_depthwise, broadcast_residual, convolution_shape
+from acl_jax.ops.conv.convolution import as_depthwise, broadcast_residual, convolution_shape
+from acl_jax.ops.conv.weights import Prepared, Weights, parse_quantized_weights
 from acl_jax.ops.operands import delivered, destination, floats, int32s, written
-from acl_jax.ops.quantize import quantize_values
-from acl_jax.ops.quantized_activation import looked_up
-from acl_jax.ops.requantize import apply_stage
-from acl_jax.ops.weights import Prepared, Weights, parse_quantized_weights
+from acl_jax.ops.quantized.activation import looked_up
+from acl_jax.ops.quantized.quantize import quantize_values
+from acl_jax.ops.quantized.requantize import apply_stage
 from acl_jax.tensor.output_stage import OutputStage, only_zero_point
 from acl_jax.tensor.quantization import QuantizationInfo, require_quantization
 from acl_jax.tensor.view import Parts, Tensor, unpack

@@ -18,11 +18,11 @@ from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
+from acl_jax.ops.detection.roi_sampling import bin_means, fraction_bits
+from acl_jax.ops.detection.rois import parse_output_size, parse_rois
 from acl_jax.ops.fill import fill_scalar, zero_fill
 from acl_jax.ops.operands import require_scales_on_channels
-from acl_jax.ops.quantize import output_quantization
-from acl_jax.ops.roi_sampling import bin_means, fraction_bits
-from acl_jax.ops.rois import parse_output_size, parse_rois
+from acl_jax.ops.quantized.quantize import output_quantization
 from acl_jax.tensor.arguments import Pair, entry_point, flag, integer, is_sequence, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.limits import MOST_LEVELS

@@ -19,9 +19,9 @@ from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops import compaction
 from acl_jax.ops.activation import Activation, activated, parse_activation, unless_clamped
+from acl_jax.ops.conv.weights import Prepared, parse_weights, with_dtype
 from acl_jax.ops.operands import accumulator, destination, floats, written
 from acl_jax.ops.sliding import output_size
-from acl_jax.ops.weights import Prepared, parse_weights, with_dtype
 from acl_jax.tensor.arguments import Pair, environment_flag, flag
 from acl_jax.tensor.view import Parts
 

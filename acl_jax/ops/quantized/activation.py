@@ -14,7 +14,7 @@ from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.ops.activation import Activation, activated
-from acl_jax.ops.quantize import dequantize_values, quantize_values
+from acl_jax.ops.quantized.quantize import dequantize_values, quantize_values
 from acl_jax.tensor.quantization import QuantizationInfo
 
 

@@ -16,10 +16,10 @@ from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, materialized
 from acl_jax.errors import ValidationError
-from acl_jax.ops.convolution import allows_winograd
-from acl_jax.ops.hwio import as_hwio
-from acl_jax.ops.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected
-from acl_jax.ops.weights import (
+from acl_jax.ops.conv.convolution import allows_winograd
+from acl_jax.ops.conv.hwio import as_hwio
+from acl_jax.ops.conv.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected
+from acl_jax.ops.conv.weights import (
     Prepared,
 )
 from acl_jax.tensor.arguments import entry_point, integer, pair

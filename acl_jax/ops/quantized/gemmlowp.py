@@ -12,9 +12,9 @@ from acl_jax.core.backend import choose
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import materialized
 from acl_jax.errors import ValidationError
+from acl_jax.ops.conv.weights import constant_if_known, rearranged
 from acl_jax.ops.operands import int32s
-from acl_jax.ops.quantized_convolution import BYTES, sum_products
-from acl_jax.ops.weights import constant_if_known, rearranged
+from acl_jax.ops.quantized.convolution import BYTES, sum_products
 from acl_jax.tensor.arguments import entry_point, is_traced
 from acl_jax.tensor.output_stage import OutputStage
 from acl_jax.tensor.view import Parts, unpack

@@ -14,7 +14,7 @@ from acl_jax.core.derivatives import jvp_where_given
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.operator import Operator
 from acl_jax.ops.activation import Activation
-from acl_jax.ops.convolution import convolve
+from acl_jax.ops.conv.convolution import convolve
 from acl_jax.tensor.view import as_array
 
 Links = tuple[tuple[Geometry, Activation | None], ...]

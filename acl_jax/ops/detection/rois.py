@@ -10,7 +10,7 @@ from jax import lax
 
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import require_real
-from acl_jax.ops.quantize import dequantize_values
+from acl_jax.ops.quantized.quantize import dequantize_values
 from acl_jax.tensor.arguments import Pair, pair
 from acl_jax.tensor.limits import MOST_PARTS, require_at_most
 from acl_jax.tensor.view import unpack

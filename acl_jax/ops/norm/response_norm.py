@@ -16,7 +16,7 @@ from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import accumulator
-from acl_jax.ops.quantize import dequantize_values, output_quantization, quantize_values
+from acl_jax.ops.quantized.quantize import dequantize_values, output_quantization, quantize_values
 from acl_jax.tensor.arguments import flag, integer, one_of, real
 from acl_jax.tensor.layout import in_layout, parse_layout, require_image
 from acl_jax.tensor.limits import LONGEST_STEP, require_at_most

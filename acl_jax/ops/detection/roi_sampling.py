@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from acl_jax.ops.rois import MAX_COORDINATE, is_usable
+from acl_jax.ops.detection.rois import MAX_COORDINATE, is_usable
 from acl_jax.ops.rounding import divided, unfused
 from acl_jax.tensor.arguments import Pair
 from acl_jax.tensor.limits import most_roi_taps

@@ -14,10 +14,10 @@ from acl_jax.core.axes import Batch
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
+from acl_jax.ops.detection.rois import is_usable, parse_output_size, parse_rois
 from acl_jax.ops.fill import fill_scalar, zero_fill
 from acl_jax.ops.operands import require_real, require_scales_on_channels
-from acl_jax.ops.quantize import output_quantization, requantized
-from acl_jax.ops.rois import is_usable, parse_output_size, parse_rois
+from acl_jax.ops.quantized.quantize import output_quantization, requantized
 from acl_jax.ops.rounding import divided
 from acl_jax.tensor.arguments import Pair, one_of, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image

@@ -1,0 +1,1 @@
+"""The operators for 8-bit tensors."""
