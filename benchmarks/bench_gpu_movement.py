@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import acl_jax as acl
-from acl_jax.backends.gpu import settings
+from acl_jax.backends.gpu import tuning_cache as settings
 from acl_jax.backends.gpu.tuner import Bench
 from benchmarks.gpu_harness import copy_bandwidth, gpu_backends, home
 from benchmarks.harness import Table, milliseconds, race, ratio, selected

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import acl_jax as acl
-from acl_jax.backends.gpu import settings
+from acl_jax.backends.gpu import tuning_cache as settings
 from acl_jax.backends.gpu.tuner import Bench
 from acl_jax.backends.opencl import devices
 

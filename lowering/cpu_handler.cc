@@ -17,7 +17,7 @@ constexpr Index kMaxBuffers = 32;
 
 const Kernel* libraries[kInstructionSets];
 
-// What backends/cpu/launch.py puts before the kernel's own plan.
+// What backends/cpu/backend.py puts before the kernel's own plan.
 struct Header {
   Index isa, inputs;
   Index absent;    // a bit for each input that is no argument: a held constant, or null

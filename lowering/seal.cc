@@ -23,7 +23,7 @@ class Checksum {
 
 }  // namespace
 
-// backends/seal.py sums the same things in the same order.
+// backends/abi/seal.py sums the same things in the same order.
 ffi::Error check_seal(ffi::Dictionary attributes) {
   return reporting([&] {
     const auto plan = attributes.get<Words>("plan");

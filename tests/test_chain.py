@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acl_jax as acl
-from acl_jax.backends.cpu import chain
+from acl_jax.backends.cpu.conv import chain
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.chain import convolve_chain
 from tests.support import assert_close, custom_calls, random

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import acl_jax as acl
-from acl_jax.backends.cpu import conv_weights
+from acl_jax.backends.cpu.conv import weights as conv_weights
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.convolution import convolve
 from tests import vectors

@@ -7,7 +7,7 @@ from jax import lax
 
 import acl_jax as acl
 from acl_jax.backends.cuda.preference import why_xla
-from acl_jax.backends.gpu import settings
+from acl_jax.backends.gpu import tuning_cache as settings
 from acl_jax.graph import pipeline
 from tests.conftest import ON_CUDA
 from tests.support import assert_close, random

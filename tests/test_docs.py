@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends.gpu import settings
+from acl_jax.backends.gpu import tuning_cache as settings
 from tests.conftest import require
 from tests.support import ROOT, random, random_rois
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends.gpu import binaries, settings
+from acl_jax.backends.gpu import binaries
+from acl_jax.backends.gpu import tuning_cache as settings
 from tests.conftest import GPU, ISAS, ON_CUDA, require
 from tests.fuzz.cases import FAMILIES
 from tests.fuzz.trial import Trial

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import acl_jax as acl
 from acl_jax.backends.gles import driver, pad
-from acl_jax.backends.padding import MODES, PadAxis
+from acl_jax.backends.shapes.padding import MODES, PadAxis
 from tests.conftest import require
 from tests.support import (
     assert_same,

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from acl_jax.backends.gpu import settings
-from acl_jax.backends.gpu.conv_tiles import TILES, Cut, Tile
+from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu.conv.tiles import TILES, Cut, Tile
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.convolution import convolve
 from tests.support import assert_close, random

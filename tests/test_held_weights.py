@@ -11,7 +11,7 @@ import pytest
 from jax.experimental import serialize_executable
 
 import acl_jax as acl
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
 from tests.support import assert_close, compiled, random, run_python, run_with_cache
 
 X = random((2, 300))

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acl_jax as acl
-from acl_jax.backends.cpu import int8_weights
 from acl_jax.backends.cpu.isa import Isa, load
+from acl_jax.backends.cpu.quantized import weights as int8_weights
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.quantized.convolution import convolve_quantized
 from tests import int8_reference

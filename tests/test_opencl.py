@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
 from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.opencl import devices, programs
 from tests.support import assert_close, assert_same, check_forking, compiled, random, run_python

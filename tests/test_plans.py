@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
 from tests.conftest import GPU, with_gles
 from tests.support import assert_same, random, run_python
 
@@ -72,7 +72,7 @@ def test_another_builds_entry_in_the_persistent_cache_is_compiled_again(tmp_path
         jax.config.update("jax_compilation_cache_dir", sys.argv[1])
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         import acl_jax as acl
-        from acl_jax.backends import native
+        from acl_jax.backends.abi import native
         sharding = jax.NamedSharding(jax.make_mesh((2,), ("n",)), jax.P("n"))
         x = jax.device_put(np.ones((2, 4), "float32"), sharding)
         for build in 1, 1, 2:

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import acl_jax as acl
-from acl_jax.backends.gpu import settings
+from acl_jax.backends.gpu import tuning_cache as settings
 from acl_jax.backends.opencl import backend
 from tests import models
 from tests.support import assert_close, assert_same, compiled, custom_calls, random

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends.gpu import settings, tuner
-from acl_jax.backends.gpu.conv_tiles import Cut, Tile
+from acl_jax.backends.gpu import tuner
+from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu.conv.tiles import Cut, Tile
 from acl_jax.core.backend import backends
 from acl_jax.core.call import Call, Operand
 from tests.support import assert_close, random, run_python
@@ -36,7 +37,7 @@ def fast(gpu):
 @pytest.fixture
 def only_group_64_is_quick(monkeypatch):
     monkeypatch.setattr(tuner.Bench, "seconds", lambda _, chosen: 2 - (chosen == {"group": "64"}))
-    monkeypatch.setattr("acl_jax.backends.gpu.conv.choose_cut", lambda *_: DIRECT)
+    monkeypatch.setattr("acl_jax.backends.gpu.conv.forward.choose_cut", lambda *_: DIRECT)
 
 
 def call_with(size):
@@ -91,7 +92,7 @@ def test_stored_text_only_picks_among_the_candidates(fast, gpu, file):
 def test_concurrent_writers_lose_nothing(file):
     script = """
         import sys
-        from acl_jax.backends.gpu import settings
+        from acl_jax.backends.gpu import tuning_cache as settings
         from acl_jax.core.call import Call, Operand
         for size in range(30):
             x = Operand.fresh((size,), "f4")

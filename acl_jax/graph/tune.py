@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 
-from acl_jax.backends.gpu import settings, tuner
+from acl_jax.backends.gpu import tuner
+from acl_jax.backends.gpu import tuning_cache as settings
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
 from acl_jax.graph.tracing import Arrays

@@ -1,6 +1,6 @@
 // Runs a few convolutions one band of rows at a time, so that what passes between them stays in one
-// core's cache. backends/cpu/chain.py writes each band as ordinary plans for the other kernels;
-// an item runs one list of such steps on one image.
+// core's cache. backends/cpu/conv/chain.py writes each band as ordinary plans for the other
+// kernels; an item runs one list of such steps on one image.
 #include "kernels/cpu/conv.h"
 
 namespace acl {

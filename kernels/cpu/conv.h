@@ -1,4 +1,4 @@
-// How the convolution kernels are told their geometry; backends/cpu/conv_plan.py writes it.
+// How the convolution kernels are told their geometry; backends/cpu/conv/problem.py writes it.
 #pragma once
 
 #include "kernels/cpu/arena.h"

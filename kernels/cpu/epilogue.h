@@ -9,7 +9,7 @@
 
 namespace acl {
 
-// In the order of FUNCTIONS in backends/convolution.py.
+// In the order of FUNCTIONS in backends/shapes/conv.py.
 enum Function : Index {
   kNone,
   kClamp,

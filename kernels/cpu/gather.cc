@@ -1,6 +1,7 @@
 // The kernel behind every operator that only moves data. Each axis pairs source offsets with
-// destination offsets, in a few evenly spaced runs; see backends/cpu/gather.py. The innermost axis
-// is the columns, or a shuffle that stands for them, and the axis before it is the rows.
+// destination offsets, in a few evenly spaced runs; see backends/cpu/movement/gather.py. The
+// innermost axis is the columns, or a shuffle that stands for them, and the axis before it is the
+// rows.
 #include "kernels/cpu/shuffle.h"
 
 namespace acl {

@@ -1,7 +1,7 @@
 // Exact 8-bit 3x3 convolution by Winograd's algorithm. Inputs and weights are transformed into
 // int16, with the weights scaled so that nothing is a fraction. The sums then wrap in int32 to a
-// known multiple of the true ones, which is divided out. backends/cpu/int8_weights.py transforms
-// the weights, and proves from them that the true sums are small enough to survive this.
+// known multiple of the true ones, which is divided out. backends/cpu/quantized/weights.py
+// transforms the weights, and proves from them that the true sums are small enough to survive this.
 #include "kernels/cpu/int8_gemm.h"
 #include "kernels/cpu/winograd.h"
 

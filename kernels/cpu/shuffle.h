@@ -1,5 +1,5 @@
-// Runs a shuffle that backends/cpu/shuffle.py compiled: a small block of bytes, rearranged one
-// output vector at a time.
+// Runs a shuffle that backends/cpu/movement/shuffle.py compiled: a small block of bytes, rearranged
+// one output vector at a time.
 #pragma once
 
 #include "kernels/cpu/strided_copy.h"

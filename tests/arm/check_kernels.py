@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends.cpu import int8_weights, isa
+from acl_jax.backends.cpu import isa
+from acl_jax.backends.cpu.quantized import weights as int8_weights
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.chain import convolve_chain
 from acl_jax.ops.movement.relayout import relayout

@@ -11,8 +11,11 @@ import numpy as np
 import pytest
 from jax.experimental.buffer_callback import buffer_callback
 
-from acl_jax.backends.cpu import conv_weights, int8_weights, isa, launch
-from acl_jax.backends.plan import encode
+from acl_jax.backends.abi.plan import encode
+from acl_jax.backends.cpu import backend as launch
+from acl_jax.backends.cpu import isa
+from acl_jax.backends.cpu.conv import weights as conv_weights
+from acl_jax.backends.cpu.quantized import weights as int8_weights
 from acl_jax.core import lowering
 from tests import support
 from tests.arm import emulator

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from acl_jax.backends.cpu import isa
-from acl_jax.backends.cpu.launch import launch
+from acl_jax.backends.cpu.backend import launch
 from acl_jax.core.call import Call, Operand
 
 

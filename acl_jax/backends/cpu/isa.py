@@ -8,7 +8,7 @@ import functools
 import os
 import platform
 
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
 from acl_jax.errors import BackendError, ValidationError
 
 NAMES = ("portable", "neon", "avx2", "avx512")  # in rising order; a plan holds the index

@@ -14,15 +14,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
+from acl_jax.backends.abi.plan import as_bytes, digest, encode
+from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.cuda import nvrtc
 from acl_jax.backends.cuda.device import description, jax_devices
 from acl_jax.backends.cuda.preference import why_xla
 from acl_jax.backends.gpu.backend import GpuBackend, Keep, Trial
 from acl_jax.backends.gpu.job import Job, Launch
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.plan import as_bytes, digest, encode
-from acl_jax.backends.seal import sealed
 from acl_jax.core.backend import Device
 from acl_jax.core.call import Call
 from acl_jax.errors import BackendError

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from acl_jax.backends.convolution import Filter
+from acl_jax.backends.shapes.conv import Filter
 from acl_jax.core.call import Call
 from acl_jax.tensor.layout import hwc
 

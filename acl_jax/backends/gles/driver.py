@@ -8,7 +8,7 @@ import json
 import subprocess
 import sys
 
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
 from acl_jax.backends.gles import listing
 from acl_jax.errors import BackendError
 

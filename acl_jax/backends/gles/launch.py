@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
+from acl_jax.backends.abi.plan import ceil_div, encode
+from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.gles import driver
-from acl_jax.backends.plan import ceil_div, encode
-from acl_jax.backends.seal import sealed
 from acl_jax.core.backend import Backend, Device, Kernel
 from acl_jax.core.call import Call, buffer_types
 from acl_jax.errors import BackendError

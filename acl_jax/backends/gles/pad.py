@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from acl_jax.backends.abi.plan import ceil_div, fill_pattern
 from acl_jax.backends.gles.launch import GLES, Bytes, Launch, largest_piece
-from acl_jax.backends.padding import MODES, PadAxis, interior, pad_axes
-from acl_jax.backends.plan import ceil_div, fill_pattern
-from acl_jax.backends.refusals import unless_whole_bytes
+from acl_jax.backends.shapes.padding import MODES, PadAxis, interior, pad_axes
+from acl_jax.backends.shapes.refusals import unless_whole_bytes
 from acl_jax.core.call import Call, Operand
 
 _LONGEST_PADDED_AXIS = 2**30 - 1  # a mirror's period, twice this, has to fit a 32-bit int

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import jax
 import numpy as np
 
-from acl_jax.backends.gpu import settings
+from acl_jax.backends.gpu import tuning_cache as settings
 from acl_jax.backends.gpu.job import Job, Launch
 from acl_jax.backends.gpu.target import Target
 from acl_jax.core.backend import Backend, Kernel, Refusal

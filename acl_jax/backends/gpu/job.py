@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from acl_jax.backends.abi.plan import ceil_div, encode
 from acl_jax.backends.gpu.program import Program
-from acl_jax.backends.plan import ceil_div, encode
 from acl_jax.core.call import Call, Operand
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
 from acl_jax.core.call import Call
 
 _INCLUDE = re.compile(r'^#include "(\w+)\.cl"$', re.MULTILINE)

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.program import divisor, widest_unit
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.image import Image
-from acl_jax.backends.plan import ceil_div
+from acl_jax.backends.shapes.image import Image
 
 _T = TypeVar("_T")
 _ITEMS_PER_UNIT = 1024

@@ -11,7 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
+from acl_jax.backends.abi.plan import as_bytes, encode
+from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.gpu import regions
 from acl_jax.backends.gpu.backend import GpuBackend, Keep, Trial
 from acl_jax.backends.gpu.job import Job, Launch
@@ -20,8 +22,6 @@ from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.opencl import devices, memory
 from acl_jax.backends.opencl.programs import built_kernel
 from acl_jax.backends.opencl.trial import OpenCLTrial
-from acl_jax.backends.plan import as_bytes, encode
-from acl_jax.backends.seal import sealed
 from acl_jax.core import steps
 from acl_jax.core.backend import Device
 

@@ -9,9 +9,9 @@ import os
 import threading
 from typing import Any
 
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
+from acl_jax.backends.abi.plan import digest
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.plan import digest
 from acl_jax.errors import BackendError
 
 _REMEDY = (

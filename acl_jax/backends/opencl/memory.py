@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
+from acl_jax.backends.abi.held import Reference, embeds_weights
+from acl_jax.backends.abi.plan import as_bytes, digest
 from acl_jax.backends.gpu.job import Job
-from acl_jax.backends.held import Reference, embeds_weights
 from acl_jax.backends.opencl.devices import Session
-from acl_jax.backends.plan import as_bytes, digest
 from acl_jax.errors import BackendError
 
 

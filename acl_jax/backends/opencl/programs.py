@@ -9,11 +9,11 @@ import logging
 import warnings
 from typing import Any, NamedTuple
 
-from acl_jax.backends import native
+from acl_jax.backends.abi import native
+from acl_jax.backends.abi.plan import digest
 from acl_jax.backends.gpu import binaries
 from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.opencl.devices import Session, lock
-from acl_jax.backends.plan import digest
 from acl_jax.errors import BackendError
 
 _log = logging.getLogger("acl_jax")

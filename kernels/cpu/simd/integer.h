@@ -12,9 +12,10 @@ using Bytes = Vector<std::uint8_t, kVectorBytes>;
 using Shorts = Vector<std::int16_t, kVectorBytes>;
 using Words = Vector<std::uint32_t, kVectorBytes>;  // for sums that are meant to wrap
 
-// The ways to add a short dot product to each int32 lane; backends/cpu/int8_weights.py chooses.
-// A pair is two int16 values. A quad is four bytes: signed weights, and inputs that are unsigned on
-// x86 and signed on Arm. With kQuads, two neighbouring products must fit int16 together.
+// The ways to add a short dot product to each int32 lane; backends/cpu/quantized/weights.py
+// chooses. A pair is two int16 values. A quad is four bytes: signed weights, and inputs that are
+// unsigned on x86 and signed on Arm. With kQuads, two neighbouring products must fit int16
+// together.
 enum Dot : std::int64_t { kPairs, kQuads, kVnniPairs, kVnniQuads, kSignedQuads };
 
 constexpr bool takes_quads(Dot dot) {

@@ -1,0 +1,20 @@
+"""Ends a plan with the two words that `lowering/seal.h` checks when an executable is loaded."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from acl_jax.backends.abi import native
+
+
+def sealed(plan: np.ndarray, held: np.ndarray | None = None, **text: str) -> dict[str, Any]:
+    """A custom call's attributes. `text` is its `kernel`, `kernels` or `shader`, if it has one."""
+    words = np.append(plan, np.int64(native.fingerprint()))
+    others: dict[str, Any] = text if held is None else {"held": held, **text}
+    parts = (x.encode() if isinstance(x, str) else x.tobytes() for x in (words, *others.values()))
+    data, checksum = b"".join(parts), native.handlers().acl_checksum
+    checksum.restype = ctypes.c_int64
+    return {"plan": np.append(words, checksum(data, ctypes.c_size_t(len(data)))), **others}

@@ -1,0 +1,1 @@
+"""The CPU planners for convolutions and dense layers."""

@@ -1,0 +1,1 @@
+"""The CPU planners for regions of interest and boxes."""

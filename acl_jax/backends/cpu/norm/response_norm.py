@@ -1,0 +1,45 @@
+"""Plans `local_response_norm`, and the window sums that its derivatives are made of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from acl_jax.backends.abi.plan import ceil_div, round_up
+from acl_jax.backends.cpu.backend import CPU, launch
+from acl_jax.backends.cpu.sampling.resample import weighted_sums
+from acl_jax.backends.shapes import filters
+from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
+from acl_jax.core.call import Call
+
+_ITEM_VALUES = 3072  # two buffers of this many floats share L1 with the input
+
+
+@CPU.implements("local_response_norm", refuses=unless_dtype(*FLOATS), views="none", widen=True)
+def plan_response_norm(call: Call) -> Any:
+    x = call.operands[0]
+    (outer, middle, inner), radii = x.shape[-3:], call.options["radii"]
+    if radii[2]:  # a window never covers all three axes
+        stack, stack_radius, length, step, radius = middle, radii[1], inner, 1, radii[2]
+    else:
+        stack, stack_radius, length, step, radius = outer, radii[0], middle * inner, inner, radii[1]
+    longest = max(_ITEM_VALUES, 4 * step * radius)
+    piece = min(length, round_up(ceil_div(length, ceil_div(length, longest)), 16))
+    plan = {
+        "lines": x.size // length,
+        "length": length,
+        "stack": stack,
+        "stack_radius": stack_radius,
+        "step": step,
+        "radius": radius,
+        "piece": piece,
+        "lines_per_item": max(1, _ITEM_VALUES // (length + step * radius)),
+        **{name: float(call.options[name]) for name in ("alpha", "beta", "kappa")},
+    }
+    return launch(call, "local_response_norm", plan, [x.array])
+
+
+@CPU.implements(
+    "window_sums", "window_sums_adjoint", refuses=filters.unless_short_centred_windows, widen=True
+)
+def plan_window_sums(call: Call) -> Any:
+    return weighted_sums(call, *filters.centred_taps(call))

@@ -1,0 +1,1 @@
+"""The CPU planners for 8-bit tensors."""

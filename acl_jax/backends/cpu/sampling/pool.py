@@ -1,0 +1,111 @@
+"""Plans pooling and its derivatives."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from acl_jax.backends.abi.plan import ceil_div, round_up
+from acl_jax.backends.cpu.backend import CPU, isa_of, launch, threads
+from acl_jax.backends.cpu.sampling.resample import weighted_sums
+from acl_jax.backends.cpu.sampling.separable import separable
+from acl_jax.backends.shapes import filters
+from acl_jax.backends.shapes.image import Image
+from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
+from acl_jax.core.call import Call
+
+_MAX_VARIANTS = ("float32", *filters.MAX_POOL_INTEGERS)  # as in the kernel's table
+_BAND_BYTES = 128 << 10  # of the image, in one piece of work
+_SMALL_PLANE = 4096  # pixels; larger ones are as fast row by row, and round less that way
+_STAGING_LIMIT = 8 << 20  # bytes of the image in a thread's scratch
+
+
+@CPU.implements(
+    "max_pool", refuses=filters.unless_poolable(*FLOATS, *filters.MAX_POOL_INTEGERS), widen=True
+)
+def plan_max_pool(call: Call) -> Any:
+    if _is_global(call):
+        return _global(call, weight=None)
+    variant = _MAX_VARIANTS.index(call.result.dtype.name)
+    taps = [sweep.taps() for sweep in filters.sweeps(call)]
+    return separable(call, "max_pool", variant, taps, None, call.options["layout"])
+
+
+@CPU.implements(
+    "avg_pool", "avg_pool_adjoint", refuses=filters.unless_poolable(*FLOATS), widen=True
+)
+def plan_avg_pool(call: Call) -> Any:
+    taps = filters.mean_taps(call)
+    if call.name == "avg_pool" and _is_global(call):
+        return _global(call, weight=math.prod(float(each.weights[0, 0]) for each in taps))
+    return weighted_sums(call, taps, call.options["layout"])
+
+
+def _is_global(call: Call) -> bool:
+    """Whether one window covers each plane, and the planes are small and follow one another."""
+    x, sweeps = call.operands[0], filters.sweeps(call)
+    return (
+        call.options["layout"] == "NCHW"
+        and x.dtype == np.float32
+        and x.shape[-2] * x.shape[-1] <= _SMALL_PLANE
+        and all(each.shape == each.whole.shape for each in (x, call.result))
+        and all(s.outputs == 1 and s.taps().count[0] == s.inputs for s in sweeps)
+    )
+
+
+def _global(call: Call, weight: float | None) -> Any:
+    """A mean with this `weight` for each pixel, or without one the maximum."""
+    x = call.operands[0]
+    size = x.shape[-2] * x.shape[-1]
+    plan = {
+        "planes": call.result.size,
+        "plane_size": size,
+        "planes_per_item": round_up(ceil_div(_BAND_BYTES, 4 * size), isa_of(call).lanes),
+        "is_max": weight is None,
+        "weight": weight or 0.0,
+    }
+    return launch(call, "global_pool", plan, [x.array])
+
+
+@CPU.implements("sum_pool", refuses=filters.unless_poolable("int8", "uint8"))
+def plan_sum_pool(call: Call) -> Any:
+    taps = [sweep.taps() for sweep in filters.sweeps(call)]
+    ones = [each.weights.astype(np.int32) for each in taps]
+    return weighted_sums(call, taps, call.options["layout"], ones)
+
+
+@CPU.implements(
+    "max_pool_tangent", "max_pool_adjoint", refuses=unless_dtype(*FLOATS), views="none", widen=True
+)
+def plan_max_pool_derivative(call: Call) -> Any:
+    (x, change), (rows, columns), isa = call.operands, filters.sweeps(call), isa_of(call)
+    image = Image.of(x, call.options["layout"])
+    images, channels = (
+        (image.n, image.c) if call.options["layout"] == "NHWC" else (image.n * image.c, 1)
+    )
+    shared = rows.window // rows.stride  # output rows that a band may repeat from the one before
+
+    def band(pixel_bytes: int) -> tuple[int, int]:
+        wanted = _BAND_BYTES // (rows.stride * columns.inputs * pixel_bytes)
+        count = min(rows.outputs, max(wanted, 1, 8 * ((rows.window - 1) // rows.stride)))
+        reach = (count + shared + 1) * rows.stride + rows.window
+        return count, min(rows.inputs, reach)
+
+    staging_bytes = band(isa.vector_bytes)[1] * columns.inputs * isa.vector_bytes
+    staged = channels == 1 and images > 1 and staging_bytes <= _STAGING_LIMIT
+    staged = staged and shared * columns.outputs * isa.vector_bytes <= _STAGING_LIMIT
+    band_rows, band_inputs = band(isa.vector_bytes if staged else 4 * channels)
+    blocks = ceil_div(threads(), images * ceil_div(rows.outputs, band_rows))
+    plan = {
+        "images": images,
+        "channels": channels,
+        "rows": rows,
+        "columns": columns,
+        "staged": staged,
+        "band_rows": band_rows,
+        "band_inputs": band_inputs,
+        "block_channels": round_up(ceil_div(channels, blocks), 64),
+    }
+    return launch(call, call.name, plan, [x.array, change.array])

@@ -1,0 +1,84 @@
+"""Plans `resample`: a gather if it only picks pixels, and otherwise weighted sums."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from acl_jax.backends.cpu.backend import CPU
+from acl_jax.backends.cpu.movement.gather import Axis, Run, gather, whole_axis
+from acl_jax.backends.cpu.sampling.separable import separable
+from acl_jax.backends.shapes import filters
+from acl_jax.backends.shapes.image import source_and_result
+from acl_jax.backends.shapes.refusals import unless_whole_bytes
+from acl_jax.core.call import Call
+from acl_jax.tensor.layout import in_layout
+from acl_jax.tensor.taps import Taps
+
+_VARIANTS = (  # the source's dtype and the result's, in the order of the kernel's table
+    ("float32", "float32"),
+    ("int8", "int8"),
+    ("uint8", "uint8"),
+    ("int8", "int32"),
+    ("uint8", "int32"),
+)
+_NARROW_PIXEL_BYTES = 32  # gather shuffles pixels narrower than this
+
+
+def weighted_sums(
+    call: Call, taps: Sequence[Taps], layout: str, weights: Sequence[np.ndarray] | None = None
+) -> Any:
+    """Filters the first operand. 8-bit images take int32 `weights`, by default fixed-point."""
+    dtype = call.operands[0].dtype
+    if weights is None:
+        weights = [
+            t.weights.astype(dtype) if dtype == np.float32 else t.fixed_point() for t in taps
+        ]
+    variant = _VARIANTS.index((dtype.name, call.result.dtype.name))
+    return separable(call, "resample", variant, taps, weights, layout)
+
+
+@CPU.implements(*filters.WEIGHTED_SUMS, refuses=filters.unless_summable, widen=True)
+def plan_sums(call: Call) -> Any:
+    return weighted_sums(call, filters.resampling_taps(call), call.options["layout"])
+
+
+@CPU.implements("pick_pixels", refuses=unless_whole_bytes)
+def plan_picks(call: Call) -> Any:
+    layout, (rows, columns) = call.options["layout"], filters.resampling_taps(call)
+    source, result = source_and_result(call)
+    is_narrow = result.w_stride * call.result.dtype.itemsize < _NARROW_PIXEL_BYTES
+    across = _phases(columns) if is_narrow else _runs(columns)
+    image = in_layout(
+        [run.scaled(result.h_stride, source.h_stride) for run in _runs(rows)],
+        [run.scaled(result.w_stride, source.w_stride) for run in across],
+        whole_axis(source.c, result.c_stride, source.c_stride),
+        layout,
+    )
+    return gather(call, [whole_axis(source.n, result.n_stride, source.n_stride), *image])
+
+
+def _runs(taps: Taps) -> Axis:
+    """The picked indices in order, as evenly spaced runs."""
+    runs: Axis = []
+    for output, index in enumerate(taps.first.tolist()):
+        last = runs[-1] if runs else None
+        if last and last.length == 1:
+            runs[-1] = last._replace(length=2, src_step=index - last.src)
+        elif last and index == last.src + last.length * last.src_step:
+            runs[-1] = last._replace(length=last.length + 1)
+        else:
+            runs.append(Run(1, output, 1, index, 1))
+    return runs
+
+
+def _phases(taps: Taps) -> Axis:
+    """The picked indices as a run for each place in their period, which may be the whole axis."""
+    repeats = math.gcd(taps.inputs, taps.outputs)
+    period, advance = taps.outputs // repeats, taps.inputs // repeats
+    if np.any(taps.first[period:] - taps.first[:-period] != advance):
+        repeats, period = 1, taps.outputs
+    return [Run(repeats, i, period, int(taps.first[i]), advance) for i in range(period)]

@@ -1,0 +1,1 @@
+"""The GPU planners for convolutions and dense layers."""

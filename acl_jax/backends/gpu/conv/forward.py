@@ -1,0 +1,208 @@
+"""Plans convolution in floats and in 8 bits, and its gradient in the input.
+
+Input dilation is split into phases, each of which is a plain convolution of its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from acl_jax.backends.abi.plan import ceil_div
+from acl_jax.backends.gpu.backend import implements
+from acl_jax.backends.gpu.conv.epilogue import Ending, float_ending, quantized_ending
+from acl_jax.backends.gpu.conv.tiles import Product, choose_cut, depthwise_patches
+from acl_jax.backends.gpu.job import Buffer, Launch
+from acl_jax.backends.gpu.program import Program, divisor, largest_buffer, program
+from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.shapes.conv import Filter, Phase, filter_and_geometry, phases
+from acl_jax.backends.shapes.image import Image
+from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
+from acl_jax.core.call import Call, Operand
+
+_MOST_PHASES = 64 * 64
+
+
+def _refuses_phases(call: Call) -> str | None:
+    geometry = call.options["geometry"]
+    spacing = geometry.stride if call.name.endswith("adjoint") else geometry.input_dilation
+    if math.prod(spacing) > _MOST_PHASES:
+        return f"it spreads each pixel over more than {_MOST_PHASES}, each of which takes a launch"
+    return None
+
+
+def _refuses_floats(call: Call) -> str | None:
+    return unless_dtype(*FLOATS)(call) or _refuses_phases(call)
+
+
+@implements("conv2d", "conv2d_input_adjoint", refuses=_refuses_floats)
+def plan_conv(call: Call, target: Target) -> list[Launch]:
+    return _convolve(call, target, float_ending(call))
+
+
+@implements("quantized_conv2d", refuses=_refuses_phases)
+def plan_quantized_conv(call: Call, target: Target) -> list[Launch]:
+    return _convolve(call, target, quantized_ending(call))
+
+
+class _Part(NamedTuple):
+    """One phase: the outputs that meet the same taps."""
+
+    call: Call
+    ending: Ending
+    filter: Filter
+    weights: Any  # dense
+    down: Phase
+    across: Phase
+
+    @property
+    def x(self) -> Image:
+        return Image.of(self.call.operands[0])
+
+    def outputs_of(self, operand: Operand) -> Image:
+        image, down, across = Image.of(operand), self.down, self.across
+        return image._replace(
+            offset=image.offset
+            + down.first_output * image.h_stride
+            + across.first_output * image.w_stride,
+            h=down.outputs,
+            w=across.outputs,
+            h_stride=image.h_stride * min(down.output_step, image.h),
+            w_stride=image.w_stride * min(across.output_step, image.w),
+        )
+
+    @property
+    def product(self) -> Product:
+        pixels = self.x.n * self.down.outputs * self.across.outputs
+        return Product(pixels, self.filter.filters, self.filter.depth, self.filter.groups)
+
+    def program(self, file: str, channels: int, filters: int, **macros: int) -> Program:
+        """`channels` and `filters` are the counts that quads have to divide."""
+        x, y = self.x, Image.of(self.call.result)
+        x_quads, y_quads = (
+            not np.any(np.mod([count, image.offset, *image[5:8]], 4))
+            for image, count in ((x, channels), (y, filters))
+        )
+        # Windows reach into the padding, and the last slice runs past the window.
+        reach = sum(
+            (
+                abs(axis.first_input)
+                + (axis.outputs + 8) * axis.stride
+                + (axis.taps + 64) * axis.dilation
+            )
+            * stride
+            for axis, stride in ((self.down, x.h_stride), (self.across, x.w_stride))
+        )
+        largest = max(largest_buffer(self.call), reach)
+        return Program.of(
+            file, largest, X_QUADS=x_quads, Y_QUADS=y_quads, **self.ending.macros, **macros
+        )
+
+    def launch(
+        self,
+        source: Program,
+        kernel: str,
+        items: int,
+        tiles: tuple[int, int, int],
+        splits: tuple[int, int] = (1, 0),
+        partial: Buffer | None = None,
+    ) -> Launch:
+        (x, _, bias, residual), result = self.call.operands[:4], self.call.result
+        filter, columns, walks = self.filter, self.ending.columns, (self.down, self.across)
+        lengths = self.across.outputs, self.down.outputs, filter.channels, max(filter.w, 1)
+        plan = {
+            "images": [self.x, self.outputs_of(result), self.outputs_of(residual or result)],
+            "walks": [(axis.first_input, axis.stride, axis.dilation) for axis in walks],
+            "lengths": list(map(divisor, lengths)),
+            "sizes": [self.product.rows, filter.depth, filter.filters, result.shape[-1]],
+            "tiles": list(map(divisor, tiles)),
+            "splits": splits,
+            "has": [bias is not None, residual is not None],
+            "ending": self.ending.fields,
+        }
+        optional = [x if item is None else item for item in (bias, residual, columns)]
+        buffers = [x, self.weights, *optional, partial or result, result]
+        return Launch(source, kernel, items, buffers, plan)
+
+
+def _convolve(call: Call, target: Target, ending: Ending) -> list[Launch]:
+    (filter, geometry), launches = filter_and_geometry(call), []
+    height, width = call.result.shape[-3:-1]
+    axes = phases(geometry, 0, height, filter.h), phases(geometry, 1, width, filter.w)
+    for down, across in itertools.product(*axes):
+        met = filter._replace(
+            offset=filter.offset
+            + down.first_tap * filter.h_stride
+            + across.first_tap * filter.w_stride,
+            h=down.taps,
+            w=across.taps,
+            h_stride=filter.h_stride * down.tap_step,
+            w_stride=filter.w_stride * across.tap_step,
+        )
+        weights, copying = _dense_weights(call, met)
+        part = _Part(call, ending, met, weights, down, across)
+        launches += copying + (_depthwise if filter.is_depthwise else _product)(part, target)
+    return launches
+
+
+def _dense_weights(call: Call, filter: Filter) -> tuple[Any, list[Launch]]:
+    """The weights as a dense matrix, and the launch that makes it if they are traced."""
+    w = call.operands[1]
+    if filter == Filter.of(w.shape, filter.groups) or filter.depth == 0:
+        return w, []
+    shape = filter.h, filter.w, filter.channels, filter.groups, filter.filters
+    strides = *filter[6:9], filter.group_stride, filter.filter_stride
+    items, size = math.prod(shape), w.dtype.itemsize
+    if w.value is not None:
+        start = np.ravel(w.value).view(f"u{size}")[filter.offset :]
+        return np.lib.stride_tricks.as_strided(start, shape, [size * s for s in strides]).copy(), []
+    plan = {
+        "items": items,
+        "offset": filter.offset,
+        "axes": list(zip(map(divisor, shape), strides, strict=True)),
+    }
+    dense, source = Buffer(items * size), program(call, "conv_weights", UNIT_BYTES=size)
+    return dense, [Launch(source, "dense_weights", items, [w, dense], plan)]
+
+
+def _product(part: _Part, target: Target) -> list[Launch]:
+    product, counts = part.product, (part.filter.channels, part.filter.filters)
+    cut = choose_cut(product, target)
+    tile, split_depth = cut.tile, cut.split_depth(product)
+    splits = max(1, ceil_div(product.depth, split_depth)), split_depth
+    file, macros = "conv_direct", {"COLUMNS": tile.columns}
+    if tile.slice:
+        file, macros = "conv_tiled", {name.upper(): n for name, n in tile._asdict().items()}
+    source = part.program(file, *counts, **macros)
+    quads = product.rows * product.groups * ceil_div(product.columns, 4)
+    partial = Buffer(16 * quads * splits[0]) if splits[0] > 1 else None
+    tiles = (
+        ceil_div(product.columns, tile.columns),
+        product.groups,
+        ceil_div(product.rows, tile.rows),
+    )
+    items = tile.count(product) * splits[0] * tile.items
+    multiply = part.launch(source, file, items, tiles, splits, partial)
+    launches = [multiply.replace(group=tile.items) if tile.slice else multiply]
+    if partial:
+        tiles = ceil_div(product.columns, 4), product.groups, product.rows
+        launches.append(part.launch(source, "add_splits", quads, tiles, splits, partial))
+    return launches
+
+
+def _depthwise(part: _Part, target: Target) -> list[Launch]:
+    filter, down, across, channels = part.filter, part.down, part.across, part.filter.groups
+    quads, macros = ceil_div(channels, 4), {"WINDOW": 0, "STRIDE": 1}
+    rows = columns = 1
+    steps = {(axis.stride, axis.dilation) for axis in (down, across)}
+    if channels % 4 == 0 and filter.h == filter.w in (3, 5, 7) and steps in ({(1, 1)}, {(2, 1)}):
+        macros = {"WINDOW": filter.h, "STRIDE": down.stride}
+        patches = depthwise_patches(filter.h, down.stride, part.product.rows * quads, target)
+        rows, columns = target.choose("patch", patches)
+    macros |= {} if part.call.operands[3] else {"HAS_RESIDUAL": 0}
+    source = part.program("depthwise", channels, channels, ROWS=rows, COLUMNS=columns, **macros)
+    tiles = quads, ceil_div(across.outputs, columns), ceil_div(down.outputs, rows)
+    return [part.launch(source, "depthwise", part.x.n * math.prod(tiles), tiles)]

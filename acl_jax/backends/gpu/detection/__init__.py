@@ -1,0 +1,1 @@
+"""The GPU planners for regions of interest and boxes."""

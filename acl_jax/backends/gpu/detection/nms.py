@@ -1,0 +1,58 @@
+"""Plans `nms`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from acl_jax.backends.abi.plan import ceil_div
+from acl_jax.backends.gpu.backend import implements
+from acl_jax.backends.gpu.job import Buffer, Launch
+from acl_jax.backends.gpu.program import program
+from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.shapes.detection import refuses_nms
+from acl_jax.core.call import Call
+
+_RUNS, _CANDIDATE_BYTES = 16, 32  # as in the kernels
+_ROUND = 1024  # boxes; on an H200, half and twice as many are both slower
+_KEPT_PER_ITEM, _MOST_SLICES = 16, 256
+
+
+@implements("nms", refuses=refuses_nms, views="none")
+def plan_nms(call: Call, target: Target) -> list[Launch]:
+    (boxes, scores, classes), (indices, count) = call.operands, call.results
+    total, limit, overlap = scores.size, call.options["limit"], np.float32(call.options["overlap"])
+    group = min(64 if target.is_cpu else _ROUND, target.largest_group)
+    source = program(call, "nms", ROUND=_ROUND, GROUP=group)
+    plan = {
+        "boxes": total,
+        "max_output": limit,
+        "label_bytes": classes.dtype.itemsize if classes else 0,
+        "lowest_score": np.float32(call.options["lowest"]),
+        "overlap": overlap,
+        "half_ulp": np.float32(float(np.spacing(overlap)) / 2),
+    }
+
+    def launch(kernel: str, items: int, *buffers: Any, slices: int = 0, step: int = 0) -> Launch:
+        return Launch(source, kernel, items, buffers, plan | {"slices": slices, "step": step})
+
+    keys, run = Buffer(8 * total), 1
+    launches = [launch("nms_keys", max(total, limit), boxes, scores, keys, indices, count)]
+    while run < total:
+        merged = Buffer(8 * total)
+        launches.append(launch("nms_merge", total, keys, merged, step=run))
+        keys, run = merged, run * _RUNS
+    ranked, kept = (Buffer(_CANDIDATE_BYTES * size) for size in (total, min(total, limit)))
+    dropped, rivals = Buffer(4 * total), Buffer(_ROUND**2 // 8)
+    launches.append(launch("nms_gather", total, keys, boxes, classes or scores, ranked, dropped))
+    for first in range(0, total, _ROUND):
+        slices = min(ceil_div(min(first, limit), _KEPT_PER_ITEM), _MOST_SLICES)
+        items = _ROUND * (_ROUND // 32 + slices)
+        compared = ranked, kept, count, rivals, dropped
+        settled = ranked, rivals, dropped, kept, indices, count
+        launches += [
+            launch("nms_compare", items, *compared, slices=slices, step=first),
+            launch("nms_settle", group, *settled, step=first).replace(group=group),
+        ]
+    return launches

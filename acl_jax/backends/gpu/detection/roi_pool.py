@@ -1,0 +1,82 @@
+"""Plans `roi_pool` and its derivatives."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from acl_jax.backends.abi.plan import fill_pattern
+from acl_jax.backends.gpu.backend import implements
+from acl_jax.backends.gpu.detection.rois import Pixels, RoiPlanner, level_table
+from acl_jax.backends.gpu.job import Buffer, Launch
+from acl_jax.backends.gpu.program import element, index_bytes
+from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.shapes.detection import bin_fractions
+from acl_jax.backends.shapes.refusals import FLOATS, INTEGERS, unless_dtype
+from acl_jax.core.call import Call
+
+_INTEGER_TYPES = {"i1": "schar", "i2": "short", "i4": "int", "i8": "long"}
+_INTEGER_TYPES |= {"u1": "uchar", "u2": "ushort", "u4": "uint", "u8": "ulong"}
+
+
+def _element_macros(dtype: np.dtype) -> dict[str, int | str]:
+    if dtype.name in FLOATS:
+        return {"ELEMENT": "STORED(FLOAT)", "FLOAT": element(dtype)}
+    if dtype == np.float64:
+        return {"ELEMENT": "long", "IS_FLOAT64": True}
+    return {"ELEMENT": _INTEGER_TYPES[f"{dtype.kind}{dtype.itemsize}"]}
+
+
+def _add_pooling(
+    planner: RoiPlanner, keeps: str, features: Pixels, tangent: Pixels, result: Pixels
+) -> None:
+    call, tables = planner.call, (planner.regions, planner.bins)
+    levels = level_table([features.image], [call.options["scale"]])
+    planner.add(
+        "roi_bins",
+        "roi_pool_bins",
+        planner.bin_count,
+        (call.operands[1], levels, bin_fractions(call.options["size"]), *tables),
+        {"grid": planner.grid(), "is_torchvision": call.options["convention"] == "torchvision"},
+    )
+    pack, (items, walk) = planner.pack([features.image]), planner.walk_bins([features.image])
+    planner.add(
+        "roi_pool",
+        "roi_pool",
+        items,
+        (*tables, features.buffer, tangent.buffer, result.buffer),
+        {
+            "images": (features.image, result.image),
+            "walk": walk,
+            "fill": fill_pattern(call.options["fill"]),
+        },
+        KEEPS=keeps,
+        PACK=pack,
+        **_element_macros(planner.dtype),
+    )
+
+
+@implements("roi_pool", refuses=unless_dtype(*FLOATS, "float64", *INTEGERS))
+def plan_roi_pool(call: Call, target: Target) -> list[Launch]:
+    planner = RoiPlanner(call, target, call.operands[:1], call.result)
+    (features,) = planner.to_read(call.operands[:1])
+    _add_pooling(planner, "MAXIMUM", features, features, planner.pixels(call.result))
+    return planner.launches
+
+
+@implements("roi_pool_tangent", refuses=unless_dtype(*FLOATS, "float64"), views="none")
+def plan_tangent(call: Call, target: Target) -> list[Launch]:
+    planner = RoiPlanner(call, target, call.operands[:1], call.result)
+    features, tangent = planner.to_read(call.operands[::2])
+    _add_pooling(planner, "TANGENT", features, tangent, planner.pixels(call.result))
+    return planner.launches
+
+
+@implements("roi_pool_adjoint", refuses=unless_dtype(*FLOATS), views="none")
+def plan_adjoint(call: Call, target: Target) -> list[Launch]:
+    x, _, change = call.operands
+    planner = RoiPlanner(call, target, [x], change)
+    (features,) = planner.to_read([x])
+    places = Buffer(change.size * index_bytes(planner.largest))
+    _add_pooling(planner, "PLACE", features, features, Pixels(places, planner.pooled.interleaved()))
+    planner.add_adjoint(change, Pixels(places, features.image))
+    return planner.launches

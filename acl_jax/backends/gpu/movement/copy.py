@@ -1,0 +1,113 @@
+"""Plans launches of `pad.cl`: strided copies, with or without margins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from acl_jax.backends.abi.plan import ceil_div, fill_pattern
+from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.program import divisor, program, widest_unit
+from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.gpu.walk import steps
+from acl_jax.backends.shapes.padding import MODES, PadAxis, merged_axes
+from acl_jax.backends.shapes.permutations import Loop
+from acl_jax.core.call import Call
+
+MOST_AXES = 16  # the plan has to fit in the 1024 bytes that OpenCL allows a kernel's arguments
+_USUAL_AXES = 6
+_RUN_UNITS = 64  # neighbouring items should cover at least this many adjacent units
+_UNUSED_AXIS = (divisor(1), 1, 0, 0, 0)
+
+
+def slots(axes: Sequence[PadAxis]) -> int:
+    return _USUAL_AXES if len(axes) <= _USUAL_AXES else MOST_AXES
+
+
+def in_packs(axes: Sequence[PadAxis], pack: int) -> list[PadAxis]:
+    """With `pack` adjacent elements of the last axis taken as one."""
+    *outer, last = axes
+    return [
+        *(PadAxis(*a[:3], a.inner_stride // pack, a.padded_stride // pack) for a in outer),
+        PadAxis(last.length // pack, last.before // pack, last.after // pack, *last[3:]),
+    ]
+
+
+class Copy:
+    """From the call's first operand to its result, in the widest units that fit."""
+
+    def __init__(
+        self, call: Call, axes: Sequence[PadAxis], offsets: Sequence[int], mode: str = "constant"
+    ) -> None:
+        *outer, last = axes = axes or [PadAxis(1, 0, 0, 1, 1)]
+        size, pack = call.result.dtype.itemsize, 1
+        if last[3:] == (1, 1) and (mode == "constant" or not last.is_padded):
+            pack = widest_unit(size, [*last[:3], *offsets, *(s for a in outer for s in a[3:])])
+        self.call, self.mode, self.unit = call, mode, size * pack
+        self.axes, self.offsets = in_packs(axes, pack), [offset // pack for offset in offsets]
+
+    def everywhere(self, target: Target) -> list[Launch]:
+        return [self._launch(target, self.axes, self.offsets[1], None)]
+
+    def margins(self, target: Target) -> list[Launch]:
+        """Each padded axis's margins, inside the margins of the axes before it."""
+        return [
+            self._launch(
+                target,
+                [*(a._replace(before=0, after=0) for a in self.axes[:i]), *self.axes[i:]],
+                self.offsets[1] + sum(a.before * a.padded_stride for a in self.axes[:i]),
+                i,
+            )
+            for i, axis in enumerate(self.axes)
+            if axis.is_padded and all(earlier.length for earlier in self.axes[:i])
+        ]
+
+    def _launch(
+        self, target: Target, axes: Sequence[PadAxis], offset: int, ring: int | None
+    ) -> Launch:
+        counts = [a.before + a.after if i == ring else a.padded_length for i, a in enumerate(axes)]
+        count = steps(target, self.unit)
+        stepped = _stepped_axis(counts, count)
+        others = [i for i in range(len(axes)) if i != stepped]
+        order = [stepped, *[-1] * (slots(axes) - len(axes)), *others]
+        rows = [(divisor(n), *a[:2], *a[3:]) for n, a in zip(counts, axes, strict=True)]
+        inner = [(counts[i], axes[i].padded_stride) for i in others]
+        pieces = 1
+        if ring is None and len(order) == _USUAL_AXES:
+            pieces = self._pieces(inner, offset, axes[stepped].padded_stride)
+        spacing = ceil_div(counts[stepped], count)
+        plan: dict[str, Any] = {
+            "items": spacing * math.prod(n for n, _ in inner) // pieces,
+            "mode": MODES.index(self.mode),
+            "offsets": (self.offsets[0], offset),
+            "ring_axis": -1 if ring is None else order.index(ring),
+            "spacing": spacing,
+            "fill": fill_pattern(self.call.options.get("fill", b"")),
+            "axes": [_UNUSED_AXIS if i < 0 else rows[i] for i in order],
+        }
+        macros = {"UNIT_BYTES": self.unit, "AXES": len(order), "STEPS": count, "PIECES": pieces}
+        buffers = [self.call.operands[0], self.call.result]
+        return Launch(program(self.call, "pad", **macros), "pad", plan["items"], buffers, plan)
+
+    def _pieces(self, inner: Sequence[tuple[int, int]], *starts: int) -> int:
+        """Units in a word, if the result's axes with these counts and strides are whole words."""
+        pieces, run, outer = max(4 // self.unit, 1), 1, list(inner)
+        while outer and outer[-1][1] == run:
+            run *= outer.pop()[0]
+        is_aligned = math.gcd(run, *starts, *(stride for _, stride in outer)) % pieces == 0
+        return pieces if is_aligned else 1
+
+
+def _stepped_axis(counts: Sequence[int], count: int) -> int:
+    """The first on which few steps are wasted, or failing that the one with the fewest."""
+    allowed = [i for i in range(len(counts)) if i == 0 or math.prod(counts[i + 1 :]) >= _RUN_UNITS]
+    return max(allowed, key=lambda i: min(0.9, counts[i] / (ceil_div(counts[i], count) * count)))
+
+
+def permuted(call: Call, target: Target, loops: Sequence[Loop], offset: int = 0) -> list[Launch]:
+    """Nests the loops so that neither side comes back to a cache line long after it left it."""
+    nested = sorted(loops, key=lambda loop: (-min(loop[1:]), -loop[1]))
+    axes = merged_axes([PadAxis(length, 0, 0, src, dst) for length, dst, src in nested])
+    offsets = call.operands[0].offset + offset, call.result.offset
+    return Copy(call, axes, offsets).everywhere(target)

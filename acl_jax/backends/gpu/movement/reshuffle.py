@@ -1,0 +1,45 @@
+"""Plans `space_to_depth`, `depth_to_space`, `channel_shuffle` and `relayout`."""
+
+from __future__ import annotations
+
+from acl_jax.backends.abi.plan import ceil_div
+from acl_jax.backends.gpu.backend import implements
+from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.movement.copy import permuted
+from acl_jax.backends.gpu.program import divisor, program
+from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.shapes import permutations
+from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype, unless_whole_bytes
+from acl_jax.core.call import Call
+
+_THIN = 8  # rows or columns, which would leave most of a tile empty
+_GROUP = 256
+
+
+@implements(*permutations.RESHUFFLES, refuses=unless_whole_bytes)
+def plan_reshuffle(call: Call, target: Target) -> list[Launch]:
+    return permuted(call, target, permutations.RESHUFFLES[call.name](call))
+
+
+@implements(
+    "relayout", "relayout_adjoint", refuses=unless_dtype(*FLOATS, "int8", "uint8"), views="none"
+)
+def plan_relayout(call: Call, target: Target) -> list[Launch]:
+    (images, rows, columns), unit = permutations.matrices(call), call.result.dtype.itemsize
+    if min(rows, columns) <= _THIN or target.largest_group < _GROUP:
+        size = rows * columns
+        return permuted(
+            call, target, [(images, size, size), (rows, 1, columns), (columns, rows, 1)]
+        )
+    tile = target.choose("tile", (64, 32) if min(rows, columns) > 32 else (32, 64))
+    across, down = ceil_div(columns, tile), ceil_div(rows, tile)
+    return [
+        Launch(
+            program(call, "transpose", UNIT_BYTES=unit, TILE=tile, GROUP=_GROUP),
+            "transpose",
+            images * down * across * _GROUP,
+            [call.operands[0], call.result],
+            {"shape": (rows, columns), "tiles": (divisor(across), divisor(down))},
+            _GROUP,
+        )
+    ]

@@ -1,0 +1,32 @@
+"""Plans `local_response_norm`, and the window sums that its derivatives are made of."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from acl_jax.backends.gpu.backend import implements
+from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.sampling.separable import Filter, Separable, filtered
+from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.shapes import filters
+from acl_jax.core.call import Call
+
+
+def _centred(call: Call, reduction: str) -> Separable:
+    (rows, columns), layout = filters.centred_taps(call)
+    return filtered(call, reduction, Filter.of(rows), Filter.of(columns), layout)
+
+
+@implements("local_response_norm", refuses=filters.unless_short_centred_windows)
+def plan_response_norm(call: Call, target: Target) -> list[Launch]:
+    alpha, beta, kappa = (call.options[name] for name in ("alpha", "beta", "kappa"))
+    return dataclasses.replace(
+        _centred(call, "RESPONSE_NORM"),
+        constants=(alpha, beta, kappa),
+        macros={"ROOTS": beta in (0.5, 0.75, 1)},
+    ).launches(target)
+
+
+@implements("window_sums", "window_sums_adjoint", refuses=filters.unless_short_centred_windows)
+def plan_window_sums(call: Call, target: Target) -> list[Launch]:
+    return _centred(call, "SUM").launches(target)

@@ -1,0 +1,1 @@
+"""The GPU planners for 8-bit tensors."""

@@ -1,0 +1,102 @@
+"""Plans pooling and its derivatives."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from acl_jax.backends.abi.plan import ceil_div
+from acl_jax.backends.gpu.backend import implements
+from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.program import Program, divisor, element, largest_buffer
+from acl_jax.backends.gpu.sampling.separable import (
+    BAND_INPUTS,
+    MOST_ROLLING,
+    Filter,
+    Images,
+    Separable,
+    filtered,
+)
+from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.gpu.walk import Walk, band_rows
+from acl_jax.backends.shapes import filters
+from acl_jax.backends.shapes.refusals import FLOATS
+from acl_jax.core.call import Call
+
+_ROWS = 4  # for an item of `max_pool_adjoint.cl`
+
+
+@implements("max_pool", refuses=filters.unless_poolable(*FLOATS, *filters.MAX_POOL_INTEGERS))
+def plan_max_pool(call: Call, target: Target) -> list[Launch]:
+    rows, columns = (Filter.of(sweep.taps()) for sweep in filters.sweeps(call))
+    return filtered(call, "MAXIMUM", rows, columns, call.options["layout"]).launches(target)
+
+
+@implements("avg_pool", "avg_pool_adjoint", refuses=filters.unless_poolable(*FLOATS))
+def plan_avg_pool(call: Call, target: Target) -> list[Launch]:
+    rows, columns = map(Filter.of, filters.mean_taps(call))
+    return filtered(call, "SUM", rows, columns, call.options["layout"]).launches(target)
+
+
+@implements("sum_pool", refuses=filters.unless_poolable("int8", "uint8"))
+def plan_sum_pool(call: Call, target: Target) -> list[Launch]:
+    rows, columns = (Filter.of(sweep.taps(), np.int32) for sweep in filters.sweeps(call))
+    return filtered(call, "SUM", rows, columns, call.options["layout"]).launches(target)
+
+
+def _refuses_derivative(call: Call) -> str | None:
+    rows, columns = (min(sweep.window, sweep.inputs) for sweep in filters.sweeps(call))
+    if rows * columns >= 2**31:
+        return f"its kernel numbers a window's pixels in 31 bits, and {rows}x{columns} is too many"
+    return filters.unless_poolable(*FLOATS)(call)
+
+
+def _finding_maxima(call: Call) -> Separable:
+    """Into scratch memory, as the codes that `max_pool_codes.cl` describes."""
+    layout, (rows, columns) = call.options["layout"], (s.taps() for s in filters.sweeps(call))
+    x = Images.of(call.operands[0], layout)
+    dtype = np.uint8 if rows.width * columns.width < 256 else np.int32
+    codes = Images.scratch((x.image.n, rows.outputs, columns.outputs, x.image.c), dtype, layout)
+    down = 1 + np.indices(rows.weights.shape, np.int32)[1] * columns.width
+    across = np.indices(columns.weights.shape, np.int32)[1]
+    return Separable(call, "FIRST_MAXIMUM", x, codes, Filter(rows, down), Filter(columns, across))
+
+
+@implements("max_pool_tangent", "max_pool_adjoint", refuses=_refuses_derivative, views="none")
+def plan_max_pool_derivative(call: Call, target: Target) -> list[Launch]:
+    finding, (rows, columns) = _finding_maxima(call), filters.sweeps(call)
+    x, codes = finding.source, finding.result
+    walk = Walk.in_lanes(target, [x.image, codes.image], x.dtype.itemsize)
+    kernel, extent, band, macros = call.name, (rows.outputs, columns.outputs), 0, {}
+    taps = ceil_div(columns.window, columns.stride)
+    rolls = max(rows.stride, rows.before) <= rows.window <= MOST_ROLLING and taps <= MOST_ROLLING
+    methods = ["rolling", "bands"][:: -1 if target.is_cpu else 1] if rolls else ["bands"]
+    if kernel == "max_pool_adjoint" and target.choose("gradient", methods) == "rolling":
+        windows = ceil_div(rows.before + rows.inputs, rows.stride)
+        kernel = "max_pool_rolling_adjoint"
+        band = band_rows(target, walk, windows, columns.inputs, BAND_INPUTS / rows.stride)
+        extent = ceil_div(windows, band), columns.inputs
+        macros = {"ROWS": rows.window, "STRIDE": rows.stride, "TAPS": taps}
+    elif kernel == "max_pool_adjoint":
+        extent, macros = (ceil_div(rows.inputs, _ROWS), columns.inputs), {"ROWS": _ROWS}
+    plan = {
+        "walk": walk.fields(*extent),
+        "images": walk.images,
+        "strides": walk.strides,
+        "sweeps": [(*s[:3], s.before, divisor(s.stride)) for s in (rows, columns)],
+        "pitch": divisor(finding.columns.taps.width),
+        "band_windows": band,
+    }
+    # Padding and strides may be far longer than any buffer.
+    reach = max(s.before + s.window + s.outputs * s.stride for s in (rows, columns))
+    program = Program.of(
+        kernel,
+        max(largest_buffer(call), reach),
+        DTYPE=element(x.dtype),
+        CODE=element(codes.dtype),
+        **walk.macros | macros,
+    )
+    buffers = [codes.buffer, call.operands[1], call.result]
+    return [
+        *finding.launches(target),
+        Launch(program, kernel, walk.items(*extent), buffers, plan),
+    ]
