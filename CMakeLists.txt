@@ -24,7 +24,7 @@ function(add_native_library name)
   install(TARGETS ${name} LIBRARY DESTINATION ${DESTINATION})
 endfunction()
 
-file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS kernels/cpu/*.cc)
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS kernels/cpu/*/*.cc)
 function(add_kernel_library isa)
   add_native_library(acl_cpu_${isa} ${KERNEL_SOURCES})
   target_compile_definitions(acl_cpu_${isa} PRIVATE ACL_ISA_${isa})
@@ -60,7 +60,7 @@ endif()
 list(GET JAXLIB 0 JAXLIB_VERSION)
 list(GET JAXLIB 1 JAXLIB_DIRECTORY)
 
-file(GLOB LOWERING_SOURCES CONFIGURE_DEPENDS lowering/*.cc)
+file(GLOB LOWERING_SOURCES CONFIGURE_DEPENDS lowering/*/*.cc)
 add_native_library(acl_lowering ${LOWERING_SOURCES})
 # A copy has the same path in every environment, which ccache needs, and stays JAXLIB_VERSION's.
 file(COPY ${JAXLIB_DIRECTORY}/include/xla/ffi DESTINATION ${PROJECT_BINARY_DIR}/include/xla)

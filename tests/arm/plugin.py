@@ -84,7 +84,7 @@ class Machine:
 
 
 def _handler(processor, kernel, plan, aliases):
-    """What lowering/cpu_handler.cc does."""
+    """What lowering/cpu/handler.cc does."""
     (_, inputs, absent, _), fields = plan[:4], plan[4:-2]
 
     def handle(_, results, *arguments):

@@ -16,7 +16,7 @@
 #include <thread>
 #include <vector>
 
-#include "lowering/scheduler.h"
+#include "lowering/cpu/scheduler.h"
 
 namespace {
 

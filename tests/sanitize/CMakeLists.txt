@@ -5,7 +5,7 @@ project(acl_jax_sanitized LANGUAGES CXX)
 set(CMAKE_BUILD_TYPE Sanitized)  # a type with no flags of its own
 find_package(Threads REQUIRED)
 
-add_executable(scheduler_stress scheduler_stress.cc ../../lowering/scheduler.cc)
+add_executable(scheduler_stress scheduler_stress.cc ../../lowering/cpu/scheduler.cc)
 target_compile_features(scheduler_stress PRIVATE cxx_std_17)
 target_include_directories(scheduler_stress PRIVATE ../..)
 target_compile_options(scheduler_stress PRIVATE -fsanitize=thread -O1 -g1)

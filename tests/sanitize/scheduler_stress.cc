@@ -9,8 +9,8 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/cpu/kernel.h"
-#include "lowering/scheduler.h"
+#include "kernels/cpu/base/kernel.h"
+#include "lowering/cpu/scheduler.h"
 
 namespace {
 

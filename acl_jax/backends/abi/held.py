@@ -1,4 +1,4 @@
-"""Hands large constants to native code, outside the compiled program; see `lowering/held.h`."""
+"""Hands large constants to native code, outside the compiled program; see `lowering/common/held.h`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns a job into the custom call that `lowering/cuda_handler.cc` runs.
+"""Turns a job into the custom call that `lowering/cuda/handler.cc` runs.
 
 The call carries its compiled programs, and XLA provides every buffer: tables are constant
 arguments, and temporaries are extra results.

@@ -108,7 +108,7 @@ class Job:
         return sizes, slots
 
     def encoded(self, key: Callable[[Launch], Any], numbers: Mapping[int, int]) -> list[Any]:
-        """The launches as `lowering/launch_list.h` reads them. `numbers` is keyed by `id`."""
+        """The launches as `lowering/common/launch_list.h` reads them. `numbers` is keyed by `id`."""
         words: list[Any] = [len(self.launches)]
         for launch in self.launches:
             buffers, fields = [numbers[id(item)] for item in launch.buffers], encode(launch.plan)

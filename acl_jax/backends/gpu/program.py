@@ -45,8 +45,8 @@ def index_bytes(largest: int) -> int:
 
 @functools.cache
 def _text(file: str) -> str:
-    text = (native.directory() / "opencl" / f"{file}.cl").read_text()
-    return _INCLUDE.sub(lambda match: _text(match[1]), text)
+    (path,) = native.directory().glob(f"opencl/*/{file}.cl")  # names are unique among the families
+    return _INCLUDE.sub(lambda match: _text(match[1]), path.read_text())
 
 
 def largest_buffer(call: Call) -> int:

@@ -1,4 +1,4 @@
-"""Turns a job into the custom call that `lowering/opencl_handler.cc` runs."""
+"""Turns a job into the custom call that `lowering/opencl/handler.cc` runs."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "kernels/cpu/abi.h"
+#include "kernels/cpu/base/abi.h"
 #include "kernels/cpu/simd/types.h"
 
 namespace acl {

@@ -1,4 +1,4 @@
-"""Plans a chain of convolutions as bands of rows; `kernels/cpu/chain.cc` runs them.
+"""Plans a chain of convolutions as bands of rows; `kernels/cpu/conv/chain.cc` runs them.
 
 Each layer but the last writes into a band buffer. Rows that the next band needs again are moved to
 the top of it, so only the first band of a list recomputes anything.

@@ -1,4 +1,4 @@
-"""A convolution's geometry as the kernels take it; `kernels/cpu/conv.h` has the same structs."""
+"""A convolution's geometry as the kernels take it; `kernels/cpu/conv/conv.h` has the same structs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Plans for `kernels/cpu/normalize.cc`."""
+"""Plans for `kernels/cpu/norm/normalize.cc`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Plans for `kernels/opencl/normalize.cl`."""
+"""Plans for `kernels/opencl/norm/normalize.cl`."""
 
 from __future__ import annotations
 

@@ -1,0 +1,223 @@
+// 3x3 convolution by Winograd's algorithm. An item transforms a few tiles of input into its own
+// scratch, multiplies each position of the tiles by that position's panel, and transforms back, so
+// nothing but the weights leaves the second-level cache.
+#include "kernels/cpu/conv/winograd.h"
+
+#include <atomic>
+
+#include "kernels/cpu/conv/panels.h"
+#include "kernels/cpu/gemm/gemm.h"
+
+namespace acl {
+namespace {
+
+// The 36 vectors of F(4)'s input do not fit NEON's registers, and two halves take fewer
+// instructions than the spills. The other transforms spill less than halving them would cost.
+#if defined(ACL_ISA_neon)
+constexpr int kInputRowsOfFour = 3;
+#else
+constexpr int kInputRowsOfFour = 6;
+#endif
+
+struct WinogradPlan {
+  Layer layer;
+  Index top, left;  // padding
+  Index tile_size, fetches_weights, block_columns;
+  Index tile_pieces, max_tiles, block_pieces;
+};
+
+template <int kOutputs>
+class WinogradItem {
+  static constexpr int kSide = kOutputs + 2, kPositions = kSide * kSide;
+  using Transforms = Winograd<kOutputs>;
+
+ public:
+  // Strides get one spare cache line, or the positions of a tile would all share a cache set.
+  WinogradItem(const WinogradPlan& plan, const Context& context, Arena& arena)
+      : plan_(plan),
+        layer_(plan.layer),
+        context_(context),
+        input_row_(round_up(layer_.input.c, 16)),
+        input_plane_((plan.max_tiles * input_row_) | 16),
+        sum_plane_((plan.max_tiles * round_up(plan.block_columns, 16)) | 16),
+        input_rows_(arena.take<const float*>(plan.max_tiles)),
+        sum_rows_(arena.take<float*>(plan.max_tiles)),
+        zeros_(arena.take<float>(input_row_)),
+        inputs_(arena.take<float>(kPositions * input_plane_)),
+        sums_(arena.take<float>(kPositions * sum_plane_)) {}
+
+  void transform_input(Range tiles) {
+    std::fill_n(zeros_, input_row_, 0.f);
+    for (Index i = 0; i < tiles.size(); ++i) {
+      input_rows_[i] = inputs_ + i * input_row_;
+      sum_rows_[i] = sums_ + i * plan_.block_columns;
+      transform_tile(corner_of(tiles.begin + i), inputs_ + i * input_row_);
+    }
+  }
+
+  void run_block(Range tiles, const Block& block, Lookahead& lookahead) {
+    const Index channels = layer_.input.c;
+    const float* panel =
+        buffer<const float>(context_, kWeights) + block.padded_channel * kPositions * channels;
+    const Index size = channels * block.width;
+    Product product = {};
+    product.inputs = input_rows_, product.panels = &panel;
+    product.segments = 1, product.depth = channels;
+    product.rows = tiles.size(), product.columns = block.width;
+    product.start = kZeroRow, product.targets = sum_rows_;
+    for (Index position = 0; position < kPositions; ++position, panel += size) {
+      product.input_offset = position * input_plane_, product.target_offset = position * sum_plane_;
+      if (plan_.fetches_weights)
+        lookahead.weights = Stretch::of(panel + size, size * sizeof(float));
+      multiply(product, lookahead);
+    }
+    for (Index i = 0; i < tiles.size(); ++i)
+      store_tile(corner_of(tiles.begin + i), sum_rows_[i], block);
+  }
+
+ private:
+  Corner corner_of(Index tile) const { return TileGrid<kOutputs>(layer_.output).corner(tile); }
+
+  void transform_tile(Corner corner, float* target) const {
+    const Image& input = layer_.input;
+    const float* pixels[kSide][kSide];
+    for (Index i = 0, y = corner.y - plan_.top; i < kSide; ++i, ++y) {
+      for (Index j = 0, x = corner.x - plan_.left; j < kSide; ++j, ++x) {
+        const bool inside = y >= 0 && y < input.h && x >= 0 && x < input.w;
+        pixels[i][j] =
+            inside ? buffer<const float>(context_, kInput) + input.at(corner.image, y, x) : zeros_;
+      }
+    }
+    const Index plane = input_plane_;
+    for_each_vector(input.c, [&](Index c, Index lanes) ACL_LAMBDA {
+      float* next = target + c;
+      transform_square<kSide, kSide, Transforms::input, kOutputs == 4 ? kInputRowsOfFour : kSide>(
+          [&](int y, int x) ACL_LAMBDA { return load_first<Floats>(pixels[y][x] + c, lanes); },
+          [&](int, int, Floats value) ACL_LAMBDA { store(next, value), next += plane; });
+    });
+  }
+
+  void store_tile(Corner corner, const float* sums, const Block& block) const {
+    const Image output = layer_.output, shape = layer_.residual;
+    const Index height = std::min<Index>(kOutputs, output.h - corner.y);
+    const Index width = std::min<Index>(kOutputs, output.w - corner.x), plane = sum_plane_;
+    float* target =
+        buffer<float>(context_, kOutput) + output.at(corner.image, corner.y, corner.x, block.first);
+    const float *biases = buffer<const float>(context_, kBias),
+                *residual = buffer<const float>(context_, kResidual);
+    if (residual) residual += shape.at(corner.image, corner.y, corner.x, block.first);
+    const Clamp clamp(layer_.activation);
+    for_each_vector(block.columns, [&](Index c, Index lanes) ACL_LAMBDA {
+      const Floats bias = biases ? load_first<Floats>(biases + block.first + c, lanes) : Floats{};
+      transform_square<kSide, kOutputs, Transforms::output>(
+          [&](int y, int x) ACL_LAMBDA { return load<Floats>(sums + (y * kSide + x) * plane + c); },
+          [&](int y, int x, Floats value) ACL_LAMBDA {
+            if (y >= height || x >= width) return;
+            value += bias;
+            if (residual)
+              value +=
+                  load_first<Floats>(residual + y * shape.h_stride + x * shape.w_stride + c, lanes);
+            store_first(target + y * output.h_stride + x * output.w_stride + c, clamp(value),
+                        lanes);
+          });
+    });
+    for (Index i = 0; layer_.activation.needs_pass() && i < height * width; ++i) {
+      layer_.activation.apply(target + i / width * output.h_stride + i % width * output.w_stride,
+                              block.columns);
+    }
+  }
+
+  const WinogradPlan& plan_;
+  const Layer& layer_;
+  const Context& context_;
+  Index input_row_, input_plane_, sum_plane_;
+  const float** input_rows_;
+  float** sum_rows_;
+  float *zeros_, *inputs_, *sums_;
+};
+
+// Which call's, and which piece's, transformed input the thread's scratch holds.
+struct Held {
+  Index call, piece;
+};
+thread_local Held held;
+std::atomic<Index> calls;
+
+template <int kOutputs>
+void run_winograd(const WinogradPlan& plan, Context& context) {
+  const Index total = TileGrid<kOutputs>(plan.layer.output).size();
+  const Index blocks = Block::count(plan.layer.filter, plan.block_columns), call = ++calls;
+  Arena sizing(nullptr);
+  const WinogradItem<kOutputs> measured(plan, context, sizing);
+  parallel_for(
+      context, plan.tile_pieces * plan.block_pieces, sizing.used(), [&](Index item, void* scratch) {
+        Arena arena(scratch);
+        WinogradItem<kOutputs> work(plan, context, arena);
+        const Index piece = item / plan.block_pieces;
+        const Range tiles = piece_of(total, plan.tile_pieces, piece);
+        if (held.call != call || held.piece != piece) work.transform_input(tiles);
+        held = {call, piece};
+        const Range mine = piece_of(blocks, plan.block_pieces, item % plan.block_pieces);
+        Lookahead lookahead =
+            look_past(plan.layer.streams, context, item, plan.tile_pieces * plan.block_pieces);
+        for (Index index = mine.begin; index < mine.end; ++index) {
+          work.run_block(tiles, Block(plan.layer.filter, plan.block_columns, index), lookahead);
+        }
+      });
+}
+
+// The weights are those of pack_winograd; there are no phases.
+void winograd(const WinogradPlan& plan, Context& context) {
+  (plan.tile_size == 4 ? run_winograd<4> : run_winograd<2>)(plan, context);
+}
+ACL_KERNEL(winograd);
+
+struct PackWinogradPlan {
+  Filter filter;
+  Index block_columns, tile_size;
+};
+
+// Each block's panel holds [position][channel][filter].
+template <int kOutputs>
+void transform_weights(const PackWinogradPlan& plan, Context& context) {
+  constexpr Index kSide = kOutputs + 2, kChannels = 16;  // as many as one transposition takes
+  const Filter& filter = plan.filter;
+  const Index pieces = ceil_div(filter.channels, kChannels),
+              tap_size = kChannels * plan.block_columns;
+  const auto transform_piece = [&](Index item, void* scratch) {
+    const Block block(filter, plan.block_columns, item / pieces);
+    const Index first = item % pieces * kChannels, plane = filter.channels * block.width;
+    const Range channels{first, std::min(first + kChannels, filter.channels)};
+    float* taps = static_cast<float*>(scratch);
+    for (Index tap = 0; tap < 9; ++tap) {
+      pack_rows(taps + tap * tap_size, buffer<const float>(context, 0), filter, block, tap / 3,
+                tap % 3, channels);
+    }
+    // Through scratch, because that many streams of stores to memory would evict one another.
+    float* transformed = taps + 9 * tap_size;
+    const Index count = channels.size() * block.width;
+    for (Index i = 0; i < count; i += kLanes) {
+      transform_square<3, kSide, Winograd<kOutputs>::weights>(
+          [&](int y, int x) ACL_LAMBDA { return load<Floats>(taps + (y * 3 + x) * tap_size + i); },
+          [&](int y, int x, Floats value)
+              ACL_LAMBDA { store(transformed + (y * kSide + x) * (tap_size + 16) + i, value); });
+    }
+    float* panel =
+        buffer<float>(context, 1) + block.padded_channel * kSide * kSide * filter.channels;
+    for (Index position = 0; position < kSide * kSide; ++position) {
+      std::copy_n(transformed + position * (tap_size + 16), count,
+                  panel + position * plane + first * block.width);
+    }
+  };
+  parallel_for(context, Block::count(filter, plan.block_columns) * pieces,
+               (9 + kSide * kSide) * (tap_size + 16) * sizeof(float), transform_piece);
+}
+
+// Buffers: weights; panels.
+void pack_winograd(const PackWinogradPlan& plan, Context& context) {
+  (plan.tile_size == 4 ? transform_weights<4> : transform_weights<2>)(plan, context);
+}
+ACL_KERNEL(pack_winograd);
+
+}  // namespace
+}  // namespace acl

@@ -1,0 +1,68 @@
+#include "kernels/cpu/gemm/epilogue.h"
+
+namespace acl {
+namespace {
+
+// exp(x) for x <= 0: a power of two times the exponential of what remains.
+ACL_INLINE Floats exp_of_negative(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;
+  const Floats shifted = multiply_add(x, splat<Floats>(1.44269504f), splat<Floats>(kRounder + 127));
+  const Floats n = shifted - (kRounder + 127);
+  Floats r = multiply_add(n, splat<Floats>(-0.693145752f), x);
+  r = multiply_add(n, splat<Floats>(-1.42860677e-6f), r);
+  const Floats series = exp_near_zero(r);
+  const Floats power = Floats(Vector<std::uint32_t, kVectorBytes>(shifted) << 23);
+  return x < -87.f ? Floats{} : series * power;
+}
+
+ACL_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+ACL_INLINE Floats logistic(Floats x) {
+  const Floats small = exp_of_negative(-magnitude(x));
+  return (x > 0 ? splat<Floats>(1) : small) / (1 + small);
+}
+
+// The normal distribution's CDF, from Abramowitz and Stegun 7.1.26, within 1e-7.
+ACL_INLINE Floats normal_cdf(Floats x) {
+  const Floats t = 1 / multiply_add(magnitude(x), splat<Floats>(0.231641888f), splat<Floats>(1));
+  const Floats series =
+      polynomial(t, 0.127414796f, -0.142248368f, 0.710706871f, -0.726576014f, 0.530702715f);
+  const Floats tail = series * t * exp_of_negative(-0.5f * x * x);
+  return x > 0 ? 1 - tail : tail;
+}
+
+template <class Map>
+ACL_INLINE void transform(float* values, Index count, const Map& map) {
+  for (Index i = 0; i < count; i += kLanes) {
+    store_first(values + i, map(load_first<Floats>(values + i, count - i)), count - i);
+  }
+}
+
+}  // namespace
+
+void Activation::apply(float* values, Index count) const {
+  const float factor = a;
+  switch (function) {
+    case kLeakyRelu:
+      return transform(values, count, [=](Floats x) { return x >= 0 ? x : factor * x; });
+    case kHardSwish:
+      return transform(values, count, [unit = Clamp({kClamp, 1, 0})](Floats x) {
+        return x * unit((x + 3) * (1 / 6.f));
+      });
+    case kSwish:
+      return transform(values, count, [=](Floats x) { return x * logistic(factor * x); });
+    case kLogistic:
+      return transform(values, count, [](Floats x) { return logistic(x); });
+    case kGelu:
+      return transform(values, count, [](Floats x) { return x * normal_cdf(x); });
+    case kGeluTanh:  // (1 + tanh(u)) / 2 is logistic(2 * u)
+      return transform(values, count, [](Floats x) {
+        return x * logistic(x * polynomial(x * x, 1.59576912f, 0.0713548163f));
+      });
+    case kNone:
+    case kClamp:
+      return;
+  }
+}
+
+}  // namespace acl

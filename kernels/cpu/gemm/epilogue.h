@@ -1,0 +1,47 @@
+// What a layer does to its sums before it stores them: adds the residual and applies the
+// activation.
+#pragma once
+
+#include <limits>
+
+#include "kernels/cpu/base/kernel.h"
+#include "kernels/cpu/simd/vector.h"
+
+namespace acl {
+
+// In the order of FUNCTIONS in backends/shapes/conv.py.
+enum Function : Index {
+  kNone,
+  kClamp,
+  kLeakyRelu,
+  kHardSwish,
+  kSwish,
+  kLogistic,
+  kGelu,
+  kGeluTanh
+};
+
+struct Activation {
+  Function function;
+  double a, b;  // a clamp's upper and lower bounds
+
+  // A clamp is cheap enough to apply in registers. Any other function is a second pass, with
+  // `apply`, over values that are still in the first-level cache.
+  bool needs_pass() const { return function > kClamp; }
+  void apply(float* values, Index count) const;
+};
+
+struct Clamp {
+  Floats low, high;
+
+  explicit Clamp(const Activation& activation) {
+    const bool clamps = activation.function == kClamp;
+    constexpr float kInfinity = std::numeric_limits<float>::infinity();
+    low = splat<Floats>(clamps ? activation.b : -kInfinity);
+    high = splat<Floats>(clamps ? activation.a : kInfinity);
+  }
+
+  ACL_INLINE Floats operator()(Floats x) const { return clamp_keeping_nan(x, low, high); }
+};
+
+}  // namespace acl

@@ -1,0 +1,69 @@
+// The image-sized halves of batch norm in training, over rows of dense channels.
+#include "kernels/cpu/gemm/epilogue.h"
+
+namespace acl {
+namespace {
+
+struct Rows {
+  Index rows, channels, rows_per_item;
+  Activation activation;  // a clamp, or none
+};
+
+// Buffers: x, centre, scale, shift, residual or null; the result.
+void normalize(const Rows& plan, Context& context) {
+  const float *x = buffer<float>(context, 0), *centre = buffer<float>(context, 1),
+              *scale = buffer<float>(context, 2), *shift = buffer<float>(context, 3),
+              *residual = buffer<float>(context, 4);
+  float* result = buffer<float>(context, 5);
+  parallel_ranges(context, plan.rows, plan.rows_per_item, [=](Index begin, Index end) {
+    const Clamp clamp(plan.activation);
+    const Index channels = plan.channels;
+    for (Index row = begin * channels; row < end * channels; row += channels) {
+      for (Index c = 0; c < channels; c += kLanes) {
+        const auto read = [&](const float* from) {
+          return load_first<Floats>(from + c, channels - c);
+        };
+        Floats value = multiply_add(read(x + row) - read(centre), read(scale), read(shift));
+        if (residual) value += read(residual + row);
+        store_first(result + row + c, clamp(value), channels - c);
+      }
+    }
+  });
+}
+
+// Buffers: x, centre, normalize's result or null, its cotangent; each item's sums, as
+// [items, 2, channels rounded up to whole vectors]: the scale's gradient, then the shift's.
+void normalize_adjoint(const Rows& plan, Context& context) {
+  const float *x = buffer<float>(context, 0), *centre = buffer<float>(context, 1),
+              *result = buffer<float>(context, 2), *cotangent = buffer<float>(context, 3);
+  float* sums = buffer<float>(context, 4);
+  parallel_ranges(context, plan.rows, plan.rows_per_item, [=](Index begin, Index end) {
+    const Clamp clamp(plan.activation);
+    const Index channels = plan.channels, width = round_up(channels, kLanes);
+    float* of_scale = sums + begin / plan.rows_per_item * 2 * width;
+    float* of_shift = of_scale + width;
+    std::fill_n(of_scale, 2 * width, 0.f);
+    for (Index row = begin * channels; row < end * channels; row += channels) {
+      for (Index c = 0; c < channels; c += kLanes) {
+        const auto read = [&](const float* from) {
+          return load_first<Floats>(from + c, channels - c);
+        };
+        Floats change = read(cotangent + row);
+        if (result) {
+          const Floats y = read(result + row);
+          change = y > clamp.low ? change : Floats{};
+          change = y < clamp.high ? change : Floats{};
+        }
+        const Floats centred = read(x + row) - read(centre);
+        store(of_scale + c, multiply_add(change, centred, load<Floats>(of_scale + c)));
+        store(of_shift + c, change + load<Floats>(of_shift + c));
+      }
+    }
+  });
+}
+
+ACL_KERNEL(normalize);
+ACL_KERNEL(normalize_adjoint);
+
+}  // namespace
+}  // namespace acl

@@ -1,0 +1,50 @@
+// Max pooling. Padding is simply not among a window's taps.
+#include <limits>
+
+#include "kernels/cpu/sampling/separable.h"
+
+namespace acl {
+namespace {
+
+template <class T>
+struct Maximum {
+  using In = T;
+  using Sum = T;
+  using Out = T;
+  using Weight = Byte;  // unused
+  using Limits = std::numeric_limits<T>;
+  static constexpr T kIdentity = Limits::has_infinity ? -Limits::infinity() : Limits::min();
+
+  template <class V>
+  ACL_INLINE static V read(const T* source) {
+    return load<V>(source);
+  }
+
+  template <class V, class W>
+  ACL_INLINE static V first(V x, W) {
+    return x;
+  }
+
+  template <class V, class W>
+  ACL_INLINE static V next(V best, V x, W) {
+    return max_keeping_nan(best, x);
+  }
+
+  template <class V>
+  ACL_INLINE static void write(T* target, V maxima, Index count) {
+    store_first(target, maxima, count);
+  }
+};
+
+void max_pool(const SeparablePlan& plan, Context& context) {
+  constexpr decltype(&max_pool) kVariants[] = {
+      Separable<Maximum<float>>::run,         Separable<Maximum<std::int8_t>>::run,
+      Separable<Maximum<std::uint8_t>>::run,  Separable<Maximum<std::int16_t>>::run,
+      Separable<Maximum<std::uint16_t>>::run, Separable<Maximum<std::int32_t>>::run,
+  };
+  kVariants[plan.variant](plan, context);
+}
+ACL_KERNEL(max_pool);
+
+}  // namespace
+}  // namespace acl

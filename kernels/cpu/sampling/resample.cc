@@ -1,0 +1,89 @@
+// Weighted sums over rows and columns: resizing, average pooling and their gradients.
+#include "kernels/cpu/sampling/separable.h"
+#include "kernels/cpu/simd/bytes.h"
+
+namespace acl {
+namespace {
+
+// Lanes past the end of a line hold anything and are never stored, so integers have to wrap around.
+template <class V>
+ACL_INLINE auto wrapping(V x) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return std::conditional_t<std::is_integral_v<V>, std::uint32_t, V>(x);
+  } else {
+    return Vector<decltype(wrapping(x[0])), sizeof(V)>(x);
+  }
+}
+
+template <class T>
+struct WeightedSum {
+  using Sum = T;
+  using Weight = T;
+  static constexpr T kIdentity = 0;
+
+  template <class V, class W>
+  ACL_INLINE static V first(V x, W weight) {
+    return V(wrapping(x) * wrapping(weight));
+  }
+
+  template <class V, class W>
+  ACL_INLINE static V next(V sum, V x, W weight) {
+    if constexpr (std::is_same_v<V, Floats>) {
+      return multiply_add(x, weight - V{}, sum);
+    } else {
+      return V(wrapping(sum) + wrapping(x) * wrapping(weight));
+    }
+  }
+};
+
+struct FloatSum : WeightedSum<float> {
+  using In = float;
+  using Out = float;
+
+  template <class V>
+  ACL_INLINE static V read(const float* source) {
+    return load<V>(source);
+  }
+
+  ACL_INLINE static void write(float* target, Floats sums, Index count) {
+    store_first(target, sums, count);
+  }
+};
+
+// Exact, so the order of the taps cannot matter. An int32 result keeps the weights' fraction bits.
+template <class T, class Result>
+struct FixedPointSum : WeightedSum<std::int32_t> {
+  using In = T;
+  using Out = Result;
+  static constexpr int kFractionBits = 22;  // of two weights; see tensor/taps.py
+
+  template <class V>
+  ACL_INLINE static V read(const T* source) {
+    return load_widened<V>(source);
+  }
+
+  ACL_INLINE static void write(Out* target, Ints sums, Index count) {
+    if constexpr (sizeof(Out) == 1) {
+      store_narrowed(target, Ints(wrapping(sums) + (1u << (kFractionBits - 1))) >> kFractionBits,
+                     count);
+    } else {
+      store_first(target, sums, count);
+    }
+  }
+};
+
+void resample(const SeparablePlan& plan, Context& context) {
+  using std::int32_t, std::int8_t, std::uint8_t;
+  constexpr decltype(&resample) kVariants[] = {
+      Separable<FloatSum>::run,
+      Separable<FixedPointSum<int8_t, int8_t>>::run,
+      Separable<FixedPointSum<uint8_t, uint8_t>>::run,
+      Separable<FixedPointSum<int8_t, int32_t>>::run,
+      Separable<FixedPointSum<uint8_t, int32_t>>::run,
+  };
+  kVariants[plan.variant](plan, context);
+}
+ACL_KERNEL(resample);
+
+}  // namespace
+}  // namespace acl

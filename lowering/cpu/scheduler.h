@@ -1,0 +1,31 @@
+// Spreads a kernel's items over a thread pool that belongs to someone else.
+//
+// The calling thread always works, and waits only for threads that have really joined in, so a busy
+// or single-threaded pool cannot stall it. Each thread starts on a range of its own, which keeps a
+// layer's output in the cache of the core that reads it next, and then takes what others have left.
+#pragma once
+
+#include <functional>
+
+#include "kernels/cpu/base/abi.h"
+
+namespace acl {
+
+class Scheduler : public Context {
+ public:
+  using Submit = std::function<void(std::function<void()>)>;
+
+  Scheduler(void* const* buffers, int threads, Submit submit);
+
+  // True if the scratch memory of some step could not be allocated, and the step was not run.
+  bool out_of_memory() const { return out_of_memory_; }
+
+ private:
+  static void spread_items(Context& self, Index items, Index scratch_bytes, Task task,
+                           const void* closure);
+
+  Submit submit_;
+  bool out_of_memory_ = false;
+};
+
+}  // namespace acl

@@ -1,0 +1,133 @@
+// The custom call that runs a job on XLA's CUDA stream and buffers. The driver is looked up at run
+// time, so the build needs no CUDA. backends/cuda/backend.py writes the plan.
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "lowering/common/launch_list.h"
+
+namespace acl::cuda {
+namespace {
+
+using Handle = void*;
+using Status = int;
+
+template <class Function>
+void find(void* library, Function& function, const char* name) {
+  reinterpret_cast<void*&>(function) = library ? dlsym(library, name) : nullptr;
+  if (!function) refuse(std::string("the CUDA driver, or its ") + name + ", was not found");
+}
+
+struct Api {
+  Status (*describe)(Status, const char** text);
+  Status (*context_of)(Handle stream, Handle* context);
+  Status (*push_context)(Handle context);
+  Status (*pop_context)(Handle* context);
+  Status (*load_module)(Handle* module, const void* image);
+  Status (*get_function)(Handle* function, Handle module, const char* name);
+  Status (*launch)(Handle function, unsigned groups, unsigned, unsigned, unsigned group, unsigned,
+                   unsigned, unsigned shared_bytes, Handle stream, const void** arguments, void**);
+
+  Api() {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW);
+    find(library, describe, "cuGetErrorString");
+    find(library, context_of, "cuStreamGetCtx");
+    find(library, push_context, "cuCtxPushCurrent_v2");
+    find(library, pop_context, "cuCtxPopCurrent_v2");
+    find(library, load_module, "cuModuleLoadData");
+    find(library, get_function, "cuModuleGetFunction");
+    find(library, launch, "cuLaunchKernel");
+  }
+};
+
+const Api& api() {
+  static const Api loaded;
+  return loaded;
+}
+
+void check(Status status, const char* step) {
+  if (status == 0) return;
+  constexpr Status kOutOfMemory = 2;
+  const char* text = nullptr;
+  api().describe(status, &text);
+  throw Failure{
+      status == kOutOfMemory ? ffi::ErrorCode::kResourceExhausted : ffi::ErrorCode::kInternal,
+      std::string("CUDA failed while ") + step + ": " + (text ? text : "unknown error")};
+}
+
+// Makes a stream's context the thread's current one for a while.
+struct CurrentContext {
+  Handle handle = nullptr;
+
+  explicit CurrentContext(Handle stream) {
+    check(api().context_of(stream, &handle), "finding the stream's context");
+    check(api().push_context(handle), "entering the stream's context");
+  }
+  CurrentContext(const CurrentContext&) = delete;
+  ~CurrentContext() { api().pop_context(&handle); }
+};
+
+// A kernel is a digest, a compiled program and a name. Each context loads it once.
+Handle read_kernel(PlanReader& plan, Handle context) {
+  static auto& lock = *new std::mutex;
+  static auto& loaded = *new std::map<std::pair<Handle, Index>, Handle>;
+  const Index digest = plan.word();
+  const Words image = plan.list(), name = plan.list();
+  const std::lock_guard<std::mutex> guard(lock);
+  Handle& function = loaded[{context, digest}];
+  if (!function) {
+    const std::string text(reinterpret_cast<const char*>(name.begin()),
+                           name.size() * sizeof(Index));
+    Handle module = nullptr;
+    check(api().load_module(&module, image.begin()), "loading a program");
+    check(api().get_function(&function, module, text.c_str()), "finding a kernel");
+  }
+  return function;
+}
+
+void run_job(Handle stream, const std::vector<void*>& buffers, PlanReader plan) {
+  const CurrentContext context(stream);
+  std::vector<Handle> kernels;
+  for (Index left = plan.word(); left > 0; --left)
+    kernels.push_back(read_kernel(plan, context.handle));
+  std::vector<const void*> arguments;
+  for (const Launch& launch : read_launches(plan)) {
+    if (launch.groups >> 31) refuse("the array is too large for one CUDA launch");
+    arguments.clear();
+    for (const Index number : launch.buffers) arguments.push_back(&numbered(buffers, number));
+    arguments.push_back(launch.plan.begin());
+    check(api().launch(numbered(kernels, launch.kernel), launch.groups, 1, 1, launch.group, 1, 1, 0,
+                       stream, arguments.data(), nullptr),
+          "launching");
+  }
+}
+
+ffi::Error run(Handle stream, ffi::RemainingArgs args, ffi::RemainingRets results, Words plan) {
+  return reporting([&] {
+    std::vector<void*> buffers;
+    for (std::size_t i = 0; i < args.size(); ++i) {
+      buffers.push_back(args.get<ffi::AnyBuffer>(i)->untyped_data());
+    }
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      buffers.push_back((*results.get<ffi::AnyBuffer>(i))->untyped_data());
+    }
+    run_job(stream, buffers, PlanReader(plan));
+  });
+}
+
+}  // namespace
+
+ACL_EXPORT XLA_FFI_Error* acl_cuda_handler(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind()
+                             .Ctx<ffi::PlatformStream<Handle>>()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .Attr<Words>("plan")
+                             .To(run)
+                             .release();
+  return handler->Call(frame);
+}
+
+}  // namespace acl::cuda
