@@ -21,10 +21,10 @@ test-peers: build $(VENV)/peers.installed
 	$(RUN) -m pytest -n auto -m peers
 
 test-install: $(VENV)/ready
-	bash tests/check_install.sh $(BIN)
+	bash tests/project/check_install.sh $(BIN)
 
 # Cross-compiles the NEON kernels and runs them under qemu. Any file that tests values can be added.
-ARM_TESTS ?= tests/arm/check_kernels.py tests/test_int8_kernels.py
+ARM_TESTS ?= tests/arm/check_kernels.py tests/ops/quantized/test_int8_kernels.py
 test-arm: build
 	$(RUN) -m pytest -p tests.arm.plugin -rs $(ARM_TESTS)
 
@@ -37,9 +37,7 @@ fuzz: build
 	$(RUN) -m tests.fuzz --seed $(SEED) --seconds $(DURATION) $(if $(COUNT),--count $(COUNT))
 
 SLICE ?= full
-SANITIZE_TESTS ?= $(patsubst %,tests/test_%.py,chain convolution elementwise fill_border \
-    held_weights int8_kernels nms pad plans pool proposals quantized reshuffle resize \
-    response_norm roi_align roi_pool space_batch)
+SANITIZE_TESTS ?= tests/ops tests/backends/test_held_weights.py tests/backends/test_plans.py
 sanitize: build
 	bash tests/sanitize/run.sh $(BIN) $(SLICE) $(SANITIZE_TESTS)
 

@@ -36,7 +36,7 @@ from benchmarks.harness import (
     torch_module,
 )
 from examples import resnet
-from tests import models
+from tests.support import models
 
 torch = torch_module()
 
@@ -230,7 +230,7 @@ def training() -> None:
 _FOOTPRINT = """
 import gc, json, time, jax, numpy as np, psutil
 import acl_jax as acl
-from tests import models
+from tests.support import models
 
 x = jax.jit(lambda x: x + 1)(np.zeros((1, 224, 224, 3), np.float32))
 before = psutil.Process().memory_info().rss
