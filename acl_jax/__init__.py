@@ -3,6 +3,7 @@
 from acl_jax.core import compat as _compat  # noqa: F401  (refuses a JAX that is too old)
 
 # isort: split
+from acl_jax import _moved  # noqa: F401
 from acl_jax import backends as _backends  # noqa: F401  (registers them; opens no device)
 from acl_jax.core.backend import Device, devices, use_backend
 from acl_jax.core.validate import Status, validate
