@@ -1,0 +1,188 @@
+"""Reads the structs, enums and constants of C++ or OpenCL C source, and fills structs by name.
+
+A plan's struct is declared once, beside the kernel that reads it. Python names its fields and
+gets their order, types and offsets from that declaration.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A struct's fields by name: a mapping, or a named tuple.
+Fields = Mapping[str, Any] | tuple[Any, ...]
+
+_SCALARS = {
+    "Index": np.int64,
+    "long": np.int64,
+    "ulong": np.uint64,
+    "int": np.int32,
+    "double": np.float64,
+    "float": np.float32,
+    "Byte": np.uint8,
+}
+_COMMENT = re.compile(r"//.*")
+_BRACE = re.compile(r"[{}]")
+_STRUCT = re.compile(r"^(?:typedef struct|struct (\w+)) \{", re.MULTILINE)
+_ENUM = re.compile(r"^enum (?:class )?(\w*)[^{;]*\{([^}]*)\}", re.MULTILINE)
+_CONSTANTS = re.compile(r"^constexpr (?:int|Index) (\w+ = [^;(]+);", re.MULTILINE)
+_DEFINE = re.compile(r"^#define (\w+) (\d+) *$", re.MULTILINE)
+_DECLARATOR = re.compile(r"(\w+)(?:\[(.+)\])?")
+
+
+class PlanError(TypeError):
+    """A planner and a kernel disagree about a struct. It is a fault in acl_jax."""
+
+
+class _Field(NamedTuple):
+    name: str
+    type: str
+    length: int | None  # of an array
+
+
+class Declarations:
+    """What one source file declares, given as text with its includes expanded.
+
+    Declarations start in the first column. Array lengths and constants are sums of products of
+    numbers, constants and macros that are defined as numbers.
+    """
+
+    def __init__(self, source: str) -> None:
+        text = _COMMENT.sub("", source)
+        self._bodies = dict(_struct_bodies(text))
+        self._constants: dict[str, str] = dict(_DEFINE.findall(text))
+        for assignments in _CONSTANTS.findall(text):
+            self._constants.update(_assignment(each) for each in assignments.split(","))
+        self._enums: dict[str, dict[str, str]] = {}
+        for name, members in _ENUM.findall(text):
+            self._add_enum(name, members)
+        self._layouts: dict[str, tuple[list[_Field], np.dtype]] = {}
+
+    def constant(self, expression: str) -> int:
+        """The value of a constant, a macro or an enumerator, spelled as in the source."""
+        total = 0
+        for term in expression.split("+"):
+            product = 1
+            for factor in map(str.strip, term.split("*")):
+                if not factor.isdigit() and factor not in self._constants:
+                    raise PlanError(f"the kernel declares no constant {factor}")
+                product *= (
+                    int(factor) if factor.isdigit() else self.constant(self._constants[factor])
+                )
+            total += product
+        return total
+
+    def enumerator(self, word: str, enum: str = "") -> int:
+        """`"hard_swish"` is `kHardSwish` or `HARD_SWISH`. With no `enum`, any unnamed one's."""
+        members = self._enums.get(enum, {})
+        if (member := members.get(_plain_word(word))) is None:
+            raise PlanError(f"{word!r} is not one of {', '.join(members.values())}")
+        return self.constant(member)
+
+    def size(self, struct: str) -> int:
+        """In bytes."""
+        return self._layout(struct)[1].itemsize
+
+    def encode(self, struct: str, fields: Fields) -> np.ndarray:
+        """The struct as int64 words. A missing, extra or ill-typed field is a `PlanError`."""
+        data = self.table(struct, [fields])
+        return np.append(data, np.zeros(-len(data) % 8, np.uint8)).view(np.int64)
+
+    def table(self, struct: str, rows: Iterable[Fields]) -> np.ndarray:
+        """An array of the struct, as bytes."""
+        values = [self._convert(struct, row, struct) for row in rows]
+        array = np.zeros(len(values), self._layout(struct)[1])  # the padding is part of a digest
+        for index, value in enumerate(values):
+            array[index] = value
+        return array.view(np.uint8)
+
+    def _add_enum(self, name: str, members: str) -> None:
+        value = "0"
+        for member in filter(None, map(str.strip, members.split(","))):
+            member, value = _assignment(member) if "=" in member else (member, value)
+            self._constants[member], value = value, f"{member} + 1"
+            self._enums.setdefault(name, {})[_plain_word(member.removeprefix("k"))] = member
+
+    def _layout(self, struct: str) -> tuple[list[_Field], np.dtype]:
+        if struct not in self._layouts:
+            if struct not in self._bodies:
+                raise PlanError(f"the kernel declares no struct {struct}")
+            fields = list(self._fields(self._bodies[struct]))
+            described = [
+                (name, self._dtype(kind), () if length is None else (length,))
+                for name, kind, length in fields
+            ]
+            self._layouts[struct] = fields, np.dtype(described, align=True)
+        return self._layouts[struct]
+
+    def _fields(self, body: str) -> Iterable[_Field]:
+        for statement in body.split(";"):
+            if statement.strip() and "(" not in statement:
+                kind, declarators = statement.split(None, 1)
+                for name, length in (_DECLARATOR.findall(d)[0] for d in declarators.split(",")):
+                    yield _Field(name, kind, self.constant(length) if length else None)
+
+    def _dtype(self, kind: str) -> np.dtype:
+        if kind in self._enums:  # a plan's enums are declared `: Index`
+            return np.dtype(np.int64)
+        return np.dtype(_SCALARS[kind]) if kind in _SCALARS else self._layout(kind)[1]
+
+    def _convert(self, kind: str, value: Any, path: str) -> Any:
+        """`value` as NumPy assigns it to the type. `path` names it in errors."""
+        if kind in self._enums or (kind in _SCALARS and isinstance(value, str)):
+            if not isinstance(value, str):
+                raise PlanError(f"{path} takes the name of a {kind}, not {value!r}")
+            return self.enumerator(value, kind if kind in self._enums else "")
+        if kind in _SCALARS:
+            try:
+                if np.issubdtype(_SCALARS[kind], np.floating):
+                    return float(value)
+                return int(value) if isinstance(value, np.bool_) else operator.index(value)
+            except TypeError:
+                raise PlanError(f"{path} is declared {kind}, but got {value!r}") from None
+
+        given = value._asdict() if hasattr(value, "_asdict") else value
+        if not isinstance(given, Mapping):
+            raise PlanError(f"{path} takes the fields of a {kind} by name, not {value!r}")
+        fields = self._layout(kind)[0]
+        names = {field.name for field in fields}
+        if missing := sorted(names - given.keys()):
+            raise PlanError(f"{path} lacks the fields {', '.join(missing)}")
+        if extra := sorted(given.keys() - names):
+            raise PlanError(f"{path} has no fields {', '.join(extra)}")
+        return tuple(self._convert_field(f, given[f.name], f"{path}.{f.name}") for f in fields)
+
+    def _convert_field(self, field: _Field, value: Any, path: str) -> Any:
+        if field.length is None:
+            return self._convert(field.type, value, path)
+        if len(value) != field.length:
+            raise PlanError(f"{path} has {field.length} elements, but got {len(value)}")
+        if field.type == "Byte":
+            return np.frombuffer(value, np.uint8)
+        return [self._convert(field.type, each, path) for each in value]
+
+
+def _plain_word(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, value = text.split("=")
+    return name.strip(), value.strip()
+
+
+def _struct_bodies(text: str) -> Iterable[tuple[str, str]]:
+    """Each struct's name and members, with a semicolon in place of each method's body."""
+    for opening in _STRUCT.finditer(text):
+        depth, start, pieces = 1, opening.end(), []
+        for brace in _BRACE.finditer(text, start):
+            if depth == 1:
+                pieces.append(text[start : brace.start()])
+            depth, start = depth + (1 if brace[0] == "{" else -1), brace.end()
+            if depth == 0:
+                break
+        yield opening[1] or text[start : text.index(";", start)].strip(), ";".join(pieces)
