@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import acl_jax as acl
-from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu import tuning_cache
 from acl_jax.backends.gpu.tuner import Bench
 from benchmarks.gpu_harness import copy_bandwidth, gpu_backends, home
 from benchmarks.harness import Table, milliseconds, race, ratio, selected
@@ -140,7 +140,7 @@ def _timer(name: str, work: Work, tensor: Tensor, backend: str) -> Callable[[], 
     _require_close(f"{name}, {tensor.name}, {backend}", ours(*args), want)
     if backend == "cuda":
         return functools.partial(_queued_seconds, ours, *args)
-    with settings.noting() as calls, jax.default_device(home(backend)):
+    with tuning_cache.noting() as calls, jax.default_device(home(backend)):
         ours.lower(*whole)
     return functools.partial(Bench(*calls[-1]).seconds, {})
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import acl_jax as acl
-from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu import tuning_cache
 from acl_jax.backends.gpu.tuner import Bench
 from acl_jax.backends.opencl import devices
 
@@ -30,7 +30,7 @@ def benches(backend: str, function: Callable[..., Any], *args: Any) -> list[Benc
     """One for each operator in `function(*args, backend=backend)`; `args` need only be shapes."""
     types = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
     jax.clear_caches()  # an operator that was lowered before would not be planned again
-    with settings.noting() as calls, jax.default_device(home(backend)):
+    with tuning_cache.noting() as calls, jax.default_device(home(backend)):
         jax.jit(functools.partial(function, backend=backend)).lower(*types)
     return [Bench(*noted) for noted in calls]
 

@@ -19,7 +19,7 @@ jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 os.environ.setdefault("ACL_JAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), "acl_jax_tests"))
 
 import acl_jax as acl  # noqa: E402
-from acl_jax.backends.gpu import tuning_cache as tuned  # noqa: E402
+from acl_jax.backends.gpu import tuning_cache  # noqa: E402
 from acl_jax.core.backend import backends  # noqa: E402
 
 settings.register_profile(
@@ -126,7 +126,7 @@ def choosing(monkeypatch):
     """`choosing(tile="...")` makes GPU planners take these candidates, as if they were tuned."""
 
     def choose(**chosen):
-        monkeypatch.setattr(tuned, "stored", lambda device, call: chosen)
+        monkeypatch.setattr(tuning_cache, "stored", lambda device, call: chosen)
         jax.clear_caches()
 
     yield choose

@@ -1,58 +1,51 @@
-"""What one custom call does on a GPU: a list of launches over buffers."""
+"""The planner contract: a planner returns launches, and one custom call runs a list of them."""
 
 from __future__ import annotations
 
+import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, Self, TypeVar
 
+import jax
 import numpy as np
 
-from acl_jax.backends.abi.plan import ceil_div, encode
-from acl_jax.backends.gpu.program import Program
-from acl_jax.core.call import Call, Operand
+from acl_jax.core.backend import Backend, Kernel
+from acl_jax.core.call import Call, Operand, buffer_types
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Buffer:
-    """Device memory. One that is neither an input nor an output starts with arbitrary contents."""
+    """Memory for launches. A temporary one starts with arbitrary contents."""
 
     nbytes: int
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Launch:
-    """One kernel over `items` work-items, rounded up to whole work-groups.
-
-    A buffer is one of the call's operands, a constant table, or a `Buffer` of scratch memory.
-    `group` is left out unless the kernel depends on the size of its work-group.
-    """
-
-    program: Program
-    kernel: str
-    items: int
-    buffers: Sequence[Any]
-    plan: Mapping[str, Any]
-    group: int | None = None
-
-    def replace(self, **changes: Any) -> Launch:
-        return dataclasses.replace(self, **changes)
+class Launch(Protocol):
+    """One run of a kernel. Each back end has its own kind, with the kernel's name and plan."""
 
     @property
-    def groups(self) -> int:
-        return ceil_div(self.items, self.group or 1)
+    def buffers(self) -> Sequence[Any]:
+        """Each is one of the call's `Operand`s, a NumPy table, a `Buffer`, or None if unused."""
+
+    def replace(self, **changes: Any) -> Self: ...
+
+
+_LaunchT = TypeVar("_LaunchT", bound=Launch)
+# Keeps an object alive until the program is compiled. None if the plan must stand alone.
+Keep = Callable[[Any], None] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Job:
+class Job(Generic[_LaunchT]):
     """Launches over `Buffer`s and tables. An output that is also an input is written in place."""
 
-    launches: Sequence[Launch]
+    launches: Sequence[_LaunchT]
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
 
     @classmethod
-    def of(cls, call: Call, launches: Sequence[Launch]) -> tuple[Job, list[Any]]:
+    def of(cls, call: Call, launches: Sequence[_LaunchT]) -> tuple[Job[_LaunchT], list[Any]]:
         """An operator's job, and the arrays for its inputs."""
         arrays: dict[Buffer, Any] = {}
         known: dict[int, Buffer] = {}
@@ -107,11 +100,19 @@ class Job:
             slots[buffer] = slot
         return sizes, slots
 
-    def encoded(self, key: Callable[[Launch], Any], numbers: Mapping[int, int]) -> list[Any]:
-        """The launches as `lowering/common/launch_list.h` reads them. `numbers` is keyed by `id`."""
-        words: list[Any] = [len(self.launches)]
-        for launch in self.launches:
-            buffers, fields = [numbers[id(item)] for item in launch.buffers], encode(launch.plan)
-            words += [key(launch), launch.groups, launch.group, len(buffers), buffers]
-            words += [len(fields), fields.tobytes()]
-        return words
+
+class JobBackend(Backend):
+    """A back end whose custom call runs a `Job`: one operator's, or that of several joined."""
+
+    @abc.abstractmethod
+    def job(self, call: Call) -> tuple[Job, list[Any]]:
+        """Plans an operator. Returns its job, and the arrays for the job's inputs."""
+
+    @abc.abstractmethod
+    def emit(
+        self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep
+    ) -> list[jax.Array]:
+        """The custom call that runs `job` on `arrays`. `results` are its outputs' types."""
+
+    def run(self, kernel: Kernel, call: Call) -> Any:
+        return self.emit(call.device, *self.job(call), buffer_types(call.results), call.keep)

@@ -10,8 +10,7 @@ from typing import Any
 
 import jax
 
-from acl_jax.backends.gpu import tuner
-from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu import tuner, tuning_cache
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
 from acl_jax.graph.tracing import Arrays
@@ -79,7 +78,7 @@ def tune(
     try:
         for number, ((device, signature), (backend, call)) in enumerate(calls.items(), 1):
             best = tuner.search(backend, call, mode)
-            settings.store(device, call, best.chosen)
+            tuning_cache.store(device, call, best.chosen)
             name = signature.rpartition(" ")[0]
             found.append(
                 TunedOperator(name, best.default_seconds, best.seconds, best.tried, best.chosen)
@@ -88,7 +87,7 @@ def tune(
                 print(f"[{number}/{len(calls)}] {found[-1]}", file=sys.stderr, flush=True)
     finally:
         jax.clear_caches()
-    return Tuning(tuple(found), settings.path())
+    return Tuning(tuple(found), tuning_cache.path())
 
 
 def _planned_calls(fn: Callable[..., Any], given: Arrays) -> dict[tuple[str, str], Any]:
@@ -97,12 +96,12 @@ def _planned_calls(fn: Callable[..., Any], given: Arrays) -> dict[tuple[str, str
         return Arrays(fn(*args, **kwargs)).arrays
 
     jax.clear_caches()  # an operator that was lowered before would not be planned again
-    with settings.noting() as noted:
+    with tuning_cache.noting() as noted:
         lowered = jax.jit(flat).lower(*given.arrays)
         if "CustomSPMDPartitioning" in lowered.as_text():
             noted.clear()
             lowered.compile()  # shards are planned while compiling
     return {
-        (backend.identity(call.device), settings.signature(call)): (backend, call)
+        (backend.identity(call.device), tuning_cache.signature(call)): (backend, call)
         for backend, call in noted
     }

@@ -7,7 +7,7 @@ from jax import lax
 
 import acl_jax as acl
 from acl_jax.backends.cuda.preference import why_xla
-from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu import tuning_cache
 from acl_jax.graph import pipeline
 from tests.conftest import ON_CUDA
 from tests.support import assert_close, random
@@ -42,7 +42,7 @@ CASES = {
 def test_auto_takes_only_what_is_faster(name, gpu):
     function, shape, is_ours = CASES[name]
     x = jax.ShapeDtypeStruct(shape, jnp.float32)
-    with settings.noting() as noted:
+    with tuning_cache.noting() as noted:
         jax.jit(lambda x: function(x, backend=gpu)).lower(x)
     assert any(why_xla(call) is None for _, call in noted) == is_ours
     if ON_CUDA:

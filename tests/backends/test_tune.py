@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends.gpu import tuner
-from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu import tuner, tuning_cache
 from acl_jax.backends.gpu.conv.tiles import Cut, Tile
 from acl_jax.core.backend import backends
 from acl_jax.core.call import Call, Operand
@@ -25,8 +24,8 @@ DIRECT = Cut(Tile(4, 8, 4, 8), 1)
 
 @pytest.fixture(autouse=True)
 def file(tmp_path, monkeypatch):
-    monkeypatch.setattr(settings, "path", lambda: tmp_path / "tuning.json")
-    return settings.path()
+    monkeypatch.setattr(tuning_cache, "path", lambda: tmp_path / "tuning.json")
+    return tuning_cache.path()
 
 
 @pytest.fixture
@@ -81,10 +80,10 @@ def test_a_candidate_with_a_wrong_result_is_dropped(
 
 
 def test_stored_text_only_picks_among_the_candidates(fast, gpu, file):
-    with settings.noting() as calls:
+    with tuning_cache.noting() as calls:
         before = jax.jit(fast).lower(X).as_text()
     device = backends()[gpu].identity(calls[0][1].device)
-    settings.store(device, calls[0][1], {"cut": "8x8; #error", "group": "0"})
+    tuning_cache.store(device, calls[0][1], {"cut": "8x8; #error", "group": "0"})
     jax.clear_caches()
     assert jax.jit(fast).lower(X).as_text() == before
 
@@ -92,11 +91,11 @@ def test_stored_text_only_picks_among_the_candidates(fast, gpu, file):
 def test_concurrent_writers_lose_nothing(file):
     script = """
         import sys
-        from acl_jax.backends.gpu import tuning_cache as settings
+        from acl_jax.backends.gpu import tuning_cache
         from acl_jax.core.call import Call, Operand
         for size in range(30):
             x = Operand.fresh((size,), "f4")
-            settings.store(sys.argv[1], Call("pad", (x,), (x,), {}, "0"), {"group": str(size)})
+            tuning_cache.store(sys.argv[1], Call("pad", (x,), (x,), {}, "0"), {"group": str(size)})
     """
     with ThreadPoolExecutor() as pool:
         others = [
@@ -105,38 +104,38 @@ def test_concurrent_writers_lose_nothing(file):
         ]
         size = 0
         while not all(other.done() for other in others):
-            settings.store("c", call_with(size := size + 1), {"group": str(size)})
+            tuning_cache.store("c", call_with(size := size + 1), {"group": str(size)})
             time.sleep(0.02)
     for device, last in ("a", 29), ("b", 29), ("c", size):
         for n in range(1, last + 1):
-            assert settings.stored(device, call_with(n)) == {"group": str(n)}
+            assert tuning_cache.stored(device, call_with(n)) == {"group": str(n)}
 
 
 def test_a_truncated_file_is_passed_over_and_then_set_aside(file, caplog):
-    settings.store("a", call_with(1), {"group": "64"})
+    tuning_cache.store("a", call_with(1), {"group": "64"})
     file.write_bytes(damaged := file.read_bytes()[:-20])
     with caplog.at_level(logging.WARNING):
-        assert settings.stored("a", call_with(1)) == {}
+        assert tuning_cache.stored("a", call_with(1)) == {}
     assert "is not being used" in caplog.text
-    settings.store("a", call_with(2), {"group": "32"})
-    assert settings.stored("a", call_with(2)) == {"group": "32"}
+    tuning_cache.store("a", call_with(2), {"group": "32"})
+    assert tuning_cache.stored("a", call_with(2)) == {"group": "32"}
     assert file.with_suffix(".damaged").read_bytes() == damaged
 
 
 def test_a_newer_file_is_never_overwritten(file):
     file.write_text(newer := '{"version": 2}')
-    assert settings.stored("a", call_with(1)) == {}
+    assert tuning_cache.stored("a", call_with(1)) == {}
     with pytest.raises(acl.BackendError, match="has format 2"):
-        settings.store("a", call_with(1), {})
+        tuning_cache.store("a", call_with(1), {})
     assert file.read_text() == newer
 
 
 def test_format_1_still_opens_with_the_same_names(gpu, file):
-    with settings.noting() as calls:
+    with tuning_cache.noting() as calls:
         jax.jit(lambda x: acl.conv2d(x, W, stride=2, activation="relu", backend=gpu)).lower(X)
     name = "conv2d float32[1,12,12,8] float32[3,3,8,8] to float32[1,5,5,8] bf62adc5a5ae"
     file.write_text(json.dumps({"version": 1, "devices": {"a": {name: {"cut": "4x4"}}}}))
-    assert settings.stored("a", calls[0][1]) == {"cut": "4x4"}
+    assert tuning_cache.stored("a", calls[0][1]) == {"cut": "4x4"}
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends.gpu import binaries
-from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu import binaries, tuning_cache
 from tests.conftest import GPU, ISAS, ON_CUDA, require
 from tests.fuzz.cases import FAMILIES
 from tests.fuzz.trial import Trial
@@ -69,7 +68,9 @@ def test_a_damaged_tuning_file_is_refused_or_holds_only_text():
     winners = {"a device": {"pad": {"group": "64"}, "conv2d": {"cut": "4x8", "group": "32"}}}
     for data in damaged_json(json.dumps({"version": 1, "devices": winners}).encode()):
         with contextlib.suppress(ValueError):
-            calls = [call for device in settings.parse(data).values() for call in device.values()]
+            calls = [
+                call for device in tuning_cache.parse(data).values() for call in device.values()
+            ]
             assert all(isinstance(winner, str) for call in calls for winner in call.values())
 
 

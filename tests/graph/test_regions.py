@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import acl_jax as acl
-from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu import tuning_cache
 from acl_jax.backends.opencl import backend
 from tests.graph.test_accelerate import block, reversed_slope, tripled_slope, while_loop
 from tests.graph.test_accelerate_passes import W, X, cases, conv
@@ -204,7 +204,7 @@ class TestDivision:
         def lowered():
             return jax.jit(on_opencl(lambda x: ring(block(x)))).lower(X).as_text()
 
-        with settings.noting() as noted:
+        with tuning_cache.noting() as noted:
             default = lowered()
         assert [call.name for _, call in noted] == ["conv2d", "pad"]
         choosing(group="32")

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu import tuning_cache
 from tests.conftest import require
 from tests.support import ROOT, random, random_rois
 
@@ -46,7 +46,7 @@ def readers_names():
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(settings, "path", lambda: tmp_path / "tuning.json")
+    monkeypatch.setattr(tuning_cache, "path", lambda: tmp_path / "tuning.json")
     names = readers_names()
     images, variables = names["images"], names["variables"]
     for block in blocks(page):

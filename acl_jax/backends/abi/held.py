@@ -1,4 +1,4 @@
-"""Hands large constants to native code, outside the compiled program; see `lowering/common/held.h`."""
+"""Hands large constants to `lowering/common/held.h`, which keeps them outside the executable."""
 
 from __future__ import annotations
 

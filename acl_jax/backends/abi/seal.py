@@ -1,4 +1,4 @@
-"""Ends a plan with the two words that `lowering/common/seal.h` checks when an executable is loaded."""
+"""Ends a plan with the words that `lowering/common/seal.h` checks as an executable is loaded."""
 
 from __future__ import annotations
 

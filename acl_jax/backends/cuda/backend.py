@@ -20,11 +20,12 @@ from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.cuda import nvrtc
 from acl_jax.backends.cuda.device import description, jax_devices
 from acl_jax.backends.cuda.preference import why_xla
-from acl_jax.backends.gpu.backend import GpuBackend, Keep, Trial
-from acl_jax.backends.gpu.job import Job, Launch
+from acl_jax.backends.gpu.backend import GpuBackend, Trial
+from acl_jax.backends.gpu.launch import Launch, encode_launches
 from acl_jax.backends.gpu.target import Target
 from acl_jax.core.backend import Device
 from acl_jax.core.call import Call
+from acl_jax.core.job import Job, Keep
 from acl_jax.errors import BackendError
 
 _ALWAYS_FITS = 256  # threads in a block, even with the most registers that a thread can have
@@ -80,7 +81,9 @@ class _Cuda(GpuBackend):
             binary = nvrtc.cubin(program, description().architecture)
             parts = encode([binary]), encode([name.encode() + b"\0"])
             plan += [digest(binary, name), *([len(part), part.tobytes()] for part in parts)]
-        plan += job.encoded(lambda launch: kernels[launch.program, launch.kernel], numbers)
+        plan += encode_launches(
+            job.launches, lambda launch: kernels[launch.program, launch.kernel], numbers
+        )
         types = [*results, *(jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes)]
         call = jax.ffi.ffi_call("acl_cuda", types, input_output_aliases=job.aliases)
         return list(call(*arrays, *map(as_bytes, tables), **sealed(encode(plan))))[: len(results)]

@@ -6,17 +6,16 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-import jax
 import numpy as np
 
-from acl_jax.backends.gpu import tuning_cache as settings
-from acl_jax.backends.gpu.job import Job, Launch
+from acl_jax.backends.gpu import tuning_cache
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.target import Target
-from acl_jax.core.backend import Backend, Kernel, Refusal
-from acl_jax.core.call import Call, buffer_types
+from acl_jax.core.backend import Kernel, Refusal
+from acl_jax.core.call import Call
+from acl_jax.core.job import Job, JobBackend
 from acl_jax.errors import BackendError
 
-Keep = Callable[[Any], None] | None
 _Planner = TypeVar("_Planner", bound=Callable[[Call, Target], Sequence[Launch]])
 
 # The first is a multiple of every vendor's SIMD width. A kernel's own limit may lower it.
@@ -39,7 +38,7 @@ def implements(
     return register
 
 
-class GpuBackend(Backend):
+class GpuBackend(JobBackend):
     def __init__(self, name: str, platform: str) -> None:
         super().__init__(name, platform)
         self.kernels = _KERNELS
@@ -56,22 +55,13 @@ class GpuBackend(Backend):
         """Builds the launch's kernel, and gives the most items that its work-group may have."""
 
     @abc.abstractmethod
-    def emit(
-        self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep
-    ) -> list[jax.Array]:
-        """The custom call that runs `job` on `arrays`. `results` are its outputs' types."""
-
-    @abc.abstractmethod
     def trial(self, device: str, inputs: Sequence[np.ndarray], results: Sequence[Any]) -> Trial:
         """Puts the inputs on the device, for jobs with these types of results to be timed on."""
 
-    def run(self, kernel: Kernel, call: Call) -> Any:
-        return self.emit(call.device, *self.job(call), buffer_types(call.results), call.keep)
-
     def job(self, call: Call) -> tuple[Job, list[Any]]:
         """The operator's job with its tuned settings, and the arrays for its inputs."""
-        settings.note(self, call)
-        stored = settings.stored(self.identity(call.device), call)
+        tuning_cache.note(self, call)
+        stored = tuning_cache.stored(self.identity(call.device), call)
         return Job.of(call, self.plan(call, stored)[0])
 
     def plan(self, call: Call, chosen: Mapping[str, str]) -> tuple[list[Launch], Target]:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.backends.gpu.backend import GpuBackend
-from acl_jax.backends.gpu.job import Job
 from acl_jax.core.call import Call, buffer_types
+from acl_jax.core.job import Job
 from acl_jax.errors import BackendError
 
 # For each mode: how many of a choice's candidates are tried, and how many passes are made.

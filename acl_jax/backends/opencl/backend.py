@@ -15,8 +15,8 @@ from acl_jax.backends.abi import native
 from acl_jax.backends.abi.plan import as_bytes, encode
 from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.gpu import regions
-from acl_jax.backends.gpu.backend import GpuBackend, Keep, Trial
-from acl_jax.backends.gpu.job import Job, Launch
+from acl_jax.backends.gpu.backend import GpuBackend, Trial
+from acl_jax.backends.gpu.launch import Launch, encode_launches
 from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.opencl import devices, memory
@@ -24,6 +24,7 @@ from acl_jax.backends.opencl.programs import built_kernel
 from acl_jax.backends.opencl.trial import OpenCLTrial
 from acl_jax.core import steps
 from acl_jax.core.backend import Device
+from acl_jax.core.job import Job, Keep
 
 _IN_HOST_MEMORY = -1  # in place of a slot of the arena
 
@@ -94,7 +95,7 @@ class _OpenCL(GpuBackend):
                     rank[temporaries:] or [_IN_HOST_MEMORY] * len(exchanged),
                 ],
                 "results": [len(job.outputs), [numbers[id(buffer)] for buffer in job.outputs]],
-                "launches": job.encoded(key, numbers),
+                "launches": encode_launches(job.launches, key, numbers),
             }
         )
         held = memory.hold(session, resident, plan, keep) if memory.can_stay(keep) else []

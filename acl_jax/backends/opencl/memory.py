@@ -12,8 +12,8 @@ import numpy as np
 from acl_jax.backends.abi import native
 from acl_jax.backends.abi.held import Reference, embeds_weights
 from acl_jax.backends.abi.plan import as_bytes, digest
-from acl_jax.backends.gpu.job import Job
 from acl_jax.backends.opencl.devices import Session
+from acl_jax.core.job import Job
 from acl_jax.errors import BackendError
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from acl_jax.backends.abi.plan import as_bytes, encode
 from acl_jax.backends.gpu.backend import Trial
-from acl_jax.backends.gpu.job import Job
 from acl_jax.backends.opencl.devices import Session
 from acl_jax.backends.opencl.programs import built_program
+from acl_jax.core.job import Job
 from acl_jax.errors import BackendError
 
 

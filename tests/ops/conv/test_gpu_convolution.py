@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from acl_jax.backends.gpu import tuning_cache as settings
+from acl_jax.backends.gpu import tuning_cache
 from acl_jax.backends.gpu.conv.tiles import TILES, Cut, Tile
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.convolution import convolve
@@ -25,7 +25,7 @@ def check(gpu, choosing, x, w, geometry, dtype=np.float32, **chosen):
     want = lax_conv(np.float32(x), np.float32(w), *geometry)
     bias, residual = random(want.shape[-1:], dtype, 2), random(want.shape, dtype, 3)
     choosing(**chosen)
-    with settings.noting() as calls:
+    with tuning_cache.noting() as calls:
         options = {"geometry": geometry, "activation": "relu", "backend": gpu}
         got = jax.jit(lambda x, r: convolve(x, w, bias, r, **options))(x, residual)
     for name, candidate in chosen.items():

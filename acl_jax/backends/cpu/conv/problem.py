@@ -1,4 +1,4 @@
-"""A convolution's geometry as the kernels take it; `kernels/cpu/conv/conv.h` has the same structs."""
+"""One convolution's shapes, and the parts of a plan that all convolution kernels share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Plans the kernels of `kernels/cpu/sampling/separable.h`, which reduce over rows and then over columns."""
+"""Plans the pooling and resizing kernels, which reduce over rows and then over columns."""
 
 from __future__ import annotations
 

@@ -15,13 +15,14 @@ from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.conv.epilogue import Ending, float_ending, quantized_ending
 from acl_jax.backends.gpu.conv.tiles import Product, choose_cut, depthwise_patches
-from acl_jax.backends.gpu.job import Buffer, Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, largest_buffer, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.conv import Filter, Phase, filter_and_geometry, phases
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
+from acl_jax.core.job import Buffer
 
 _MOST_PHASES = 64 * 64
 

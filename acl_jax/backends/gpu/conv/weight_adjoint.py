@@ -6,13 +6,14 @@ import math
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.job import Buffer, Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, largest_buffer
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.conv import Filter
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
+from acl_jax.core.job import Buffer
 
 _ITEMS_PER_UNIT = 2048
 _SMALLEST_SLAB = 32  # pixels

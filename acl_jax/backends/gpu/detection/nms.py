@@ -8,11 +8,12 @@ import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.job import Buffer, Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.detection import refuses_nms
 from acl_jax.core.call import Call
+from acl_jax.core.job import Buffer
 
 _RUNS, _CANDIDATE_BYTES = 16, 32  # as in the kernels
 _ROUND = 1024  # boxes; on an H200, half and twice as many are both slower

@@ -8,7 +8,7 @@ import numpy as np
 
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.detection.rois import RoiPlanner, level_table
-from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import element
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes import detection

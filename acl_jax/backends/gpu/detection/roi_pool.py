@@ -7,12 +7,13 @@ import numpy as np
 from acl_jax.backends.abi.plan import fill_pattern
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.detection.rois import Pixels, RoiPlanner, level_table
-from acl_jax.backends.gpu.job import Buffer, Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import element, index_bytes
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.detection import bin_fractions
 from acl_jax.backends.shapes.refusals import FLOATS, INTEGERS, unless_dtype
 from acl_jax.core.call import Call
+from acl_jax.core.job import Buffer
 
 _INTEGER_TYPES = {"i1": "schar", "i2": "short", "i4": "int", "i8": "long"}
 _INTEGER_TYPES |= {"u1": "uchar", "u2": "ushort", "u4": "uint", "u8": "ulong"}

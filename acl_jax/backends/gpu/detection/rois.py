@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div, encode
-from acl_jax.backends.gpu.job import Buffer, Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.image import Image
 from acl_jax.core.call import Call, Operand
+from acl_jax.core.job import Buffer
 
 _REGION_BYTES, _BIN_BYTES, _READERS_BYTES = 8, 16, 16  # of the structs in roi_tables.cl
 _TAP_BYTES = 8

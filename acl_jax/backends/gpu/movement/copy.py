@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from acl_jax.backends.abi.plan import ceil_div, fill_pattern
-from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import divisor, program, widest_unit
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import steps

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.movement.copy import MOST_AXES, Copy, in_packs, permuted, slots
 from acl_jax.backends.gpu.program import divisor, element, program
 from acl_jax.backends.gpu.target import Target

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.movement.copy import permuted
 from acl_jax.backends.gpu.program import divisor, program
 from acl_jax.backends.gpu.target import Target

@@ -6,7 +6,7 @@ import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div, fill_pattern
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import divisor, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, steps

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.sampling.separable import Filter, Separable, filtered
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes import filters

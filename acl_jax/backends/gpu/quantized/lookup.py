@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.core.call import Call

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from acl_jax.backends.gpu.job import Buffer
 from acl_jax.core.call import dense_strides
+from acl_jax.core.job import Buffer
 
 Shape = tuple[int, ...]
 INDEX = np.dtype(np.int32)

@@ -13,7 +13,7 @@ import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import GpuBackend
-from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element
 from acl_jax.backends.gpu.regions.formula import Access, Formula, Number, Shape, merged_axes
 from acl_jax.backends.gpu.regions.spellings import FLOATS, computed_as, spelled

@@ -8,7 +8,7 @@ import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.job import Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import program
 from acl_jax.backends.gpu.sampling.separable import Filter, filtered
 from acl_jax.backends.gpu.target import Target

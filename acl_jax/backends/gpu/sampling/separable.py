@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div
-from acl_jax.backends.gpu.job import Buffer, Launch
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element, largest_buffer
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, band_rows, choice, enough_items
 from acl_jax.backends.shapes.image import Image
 from acl_jax.core.call import Call, Operand
+from acl_jax.core.job import Buffer
 from acl_jax.tensor.layout import in_layout
 from acl_jax.tensor.taps import Taps
 
