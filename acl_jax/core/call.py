@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from acl_jax.tensor.window import Window
+from acl_jax.tensor.cutout import Window
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.choice import Choice
-from acl_jax.tensor.window import Window
+from acl_jax.tensor.cutout import Window
 
 if TYPE_CHECKING:
     from acl_jax.core.operator import Operator

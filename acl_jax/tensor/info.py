@@ -22,6 +22,7 @@ from acl_jax.tensor.arguments import (
     one_of,
     sides,
 )
+from acl_jax.tensor.cutout import Window
 from acl_jax.tensor.layout import parse_layout
 from acl_jax.tensor.quantization import (
     QuantizationInfo,
@@ -29,7 +30,6 @@ from acl_jax.tensor.quantization import (
     require_quantization,
     select_channels,
 )
-from acl_jax.tensor.window import Window
 
 # ACL's formats: the dtype, and the number of channels interleaved in one element.
 _FORMATS: dict[str, tuple[Any, int]] = {

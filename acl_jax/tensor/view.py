@@ -12,9 +12,9 @@ import numpy as np
 
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import dimensions, entry_point, integers
+from acl_jax.tensor.cutout import Window
 from acl_jax.tensor.info import SubTensorInfo, TensorInfo, quantization_of_box
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted
-from acl_jax.tensor.window import Window
 
 Tensor = jax.Array | QTensor
 

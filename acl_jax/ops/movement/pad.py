@@ -19,10 +19,10 @@ from acl_jax.errors import ValidationError
 from acl_jax.ops.fill import as_fill, constants, fill_scalar, stored_constant
 from acl_jax.ops.operands import delivered, destination, written
 from acl_jax.tensor.arguments import Pair, integer, one_of, require_static, sides
+from acl_jax.tensor.cutout import Window
 from acl_jax.tensor.layout import parse_layout, require_image
 from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
-from acl_jax.tensor.window import Window
 
 Widths = tuple[Pair, ...]  # (before, after) for each of the last axes
 

@@ -11,7 +11,7 @@ from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.backend import CPU, isa_of, launch, threads
 from acl_jax.backends.cpu.sampling.resample import weighted_sums
 from acl_jax.backends.cpu.sampling.separable import separable
-from acl_jax.backends.shapes import filters
+from acl_jax.backends.shapes import sampling as filters
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call

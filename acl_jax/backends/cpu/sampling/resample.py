@@ -11,7 +11,7 @@ import numpy as np
 from acl_jax.backends.cpu.backend import CPU
 from acl_jax.backends.cpu.movement.gather import Axis, Run, gather, whole_axis
 from acl_jax.backends.cpu.sampling.separable import separable
-from acl_jax.backends.shapes import filters
+from acl_jax.backends.shapes import sampling as filters
 from acl_jax.backends.shapes.image import source_and_result
 from acl_jax.backends.shapes.refusals import unless_whole_bytes
 from acl_jax.core.call import Call

@@ -8,7 +8,7 @@ from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.sampling.separable import Filter, Separable, filtered
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.shapes import filters
+from acl_jax.backends.shapes import sampling as filters
 from acl_jax.core.call import Call
 
 

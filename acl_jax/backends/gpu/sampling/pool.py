@@ -18,7 +18,7 @@ from acl_jax.backends.gpu.sampling.separable import (
 )
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, band_rows
-from acl_jax.backends.shapes import filters
+from acl_jax.backends.shapes import sampling as filters
 from acl_jax.backends.shapes.refusals import FLOATS
 from acl_jax.core.call import Call
 

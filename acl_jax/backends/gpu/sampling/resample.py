@@ -13,7 +13,7 @@ from acl_jax.backends.gpu.program import program
 from acl_jax.backends.gpu.sampling.separable import Filter, filtered
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, steps
-from acl_jax.backends.shapes import filters
+from acl_jax.backends.shapes import sampling as filters
 from acl_jax.backends.shapes.image import source_and_result
 from acl_jax.backends.shapes.refusals import FLOATS, unless_whole_bytes
 from acl_jax.core.call import Call
