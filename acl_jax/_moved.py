@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import types
 
 # Each released module that a pickle can name and that has moved, and where its contents are now.
 _MOVED = {
@@ -24,7 +25,17 @@ _MOVED = {
     "ops.roi_pool": "ops.detection.roi_pool",
     "ops.space_batch": "ops.movement.space_batch",
     "ops.weights": "ops.conv.weights",
+    "tensor.window": "tensor.cutout",
 }
+_RENAMED = {"Window": "Cutout"}
+
+
+def _stand_in(old: str, new: str) -> types.ModuleType:
+    module, current = types.ModuleType(old), importlib.import_module(new)
+    vars(module).update({name: x for name, x in vars(current).items() if not name.startswith("_")})
+    vars(module).update({was: vars(current).get(now) for was, now in _RENAMED.items()})
+    return module
+
 
 for _old, _new in _MOVED.items():
-    sys.modules[f"acl_jax.{_old}"] = importlib.import_module(f"acl_jax.{_new}")
+    sys.modules[f"acl_jax.{_old}"] = _stand_in(f"acl_jax.{_old}", f"acl_jax.{_new}")

@@ -60,9 +60,9 @@ def axis_labels(
 ) -> tuple[list[Labels], list[Labels]]:
     """A label for each axis of the arguments and results that may be split, and None elsewhere."""
     batch = invocation.operator.batch
-    windows = [window.rank for window in (invocation.view, invocation.out) if window]
-    whole = max([batch.rank(invocation.options), *windows])
-    view_cuts_first_axis = any(rank > batch.rank(invocation.options) for rank in windows)
+    cutouts = [cutout.rank for cutout in (invocation.view, invocation.out) if cutout]
+    whole = max([batch.rank(invocation.options), *cutouts])
+    view_cuts_first_axis = any(rank > batch.rank(invocation.options) for rank in cutouts)
     viewed = batch.operands[0].lower() if view_cuts_first_axis else None
 
     def labelled(array: Any, label: str, lanes: Sequence[bool]) -> Labels:

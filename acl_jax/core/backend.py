@@ -34,17 +34,17 @@ class Device:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class Implementation:
     """A back end's entry for one operator.
 
     `views` says which views the kernel reads and writes in place: any, those whose batch axes
     have a single stride, or none. The rest are copied. With `widen`, float16 and bfloat16
-    reach the kernel as float32. `refuses` gives the reason why a call cannot be run, if any.
+    reach the kernel as float32. `why_unsupported` says why a call cannot be run, if it cannot.
     `pack` serves `prepare`: it gives a name for a layout of the weights, and the weights in it.
     """
 
     plan: Planner
-    refuses: Refusal
+    why_unsupported: Refusal
     views: Literal["any", "image", "none"]
     widen: bool
     pack: Packer = lambda call: None
@@ -58,13 +58,13 @@ class Backend(abc.ABC):
     def __init__(self, name: str, platform: str) -> None:
         self.name = name
         self.platform = platform  # the JAX platform that the arrays live on
-        self.kernels: dict[str, Kernel] = {}
+        self.implementations: dict[str, Implementation] = {}
         _BACKENDS[name] = self
 
     def implements(
         self,
         *operators: str,
-        refuses: Refusal = lambda call: None,
+        why_unsupported: Refusal = lambda call: None,
         views: Literal["any", "image", "none"] = "image",
         widen: bool = False,
         pack: Packer = lambda call: None,
@@ -72,7 +72,9 @@ class Backend(abc.ABC):
         """Registers the decorated function as the planner of `operators`."""
 
         def register(plan: _PlannerT) -> _PlannerT:
-            self.kernels.update(dict.fromkeys(operators, Kernel(plan, refuses, views, widen, pack)))
+            self.implementations.update(
+                dict.fromkeys(operators, Implementation(plan, why_unsupported, views, widen, pack))
+            )
             return plan
 
         return register
@@ -85,13 +87,13 @@ class Backend(abc.ABC):
     def resolve(self, request: str) -> str:
         """The lasting name of the device that the text after the colon asks for."""
 
-    def declines(self, call: Call) -> str | None:
+    def why_slower(self, call: Call) -> str | None:
         """Why `auto` should leave to XLA a call that this back end has a kernel for."""
         return None
 
-    def run(self, kernel: Kernel, call: Call) -> Any:
+    def run(self, implementation: Implementation, call: Call) -> Any:
         """Emits the custom call. Runs under a JAX trace, and returns the results."""
-        return kernel.plan(call)
+        return implementation.plan(call)
 
     def objection(self, step: Step) -> str | None:
         """Why a step that is not an operator cannot be part of a region."""
@@ -162,10 +164,10 @@ def default_platform() -> str:
 
 class Selection(NamedTuple):
     backend: Backend
-    kernel: Kernel
+    implementation: Implementation
     device: str
     keep: Callable[[Any], None] | None = None
-    run: Callable[[Kernel, Call], Any] | None = None  # in place of the back end's own
+    run: Callable[[Implementation, Call], Any] | None = None  # in place of the back end's own
 
 
 def wrong_platform(backend: Backend, platform: str) -> str | None:
@@ -174,9 +176,11 @@ def wrong_platform(backend: Backend, platform: str) -> str | None:
     return f"it needs arrays on a {backend.platform} device, and these are on {platform}"
 
 
-def refusal(backend: Backend, call: Call, platform: str) -> str | None:
-    kernel = backend.kernels.get(call.name)
-    return wrong_platform(backend, platform) or (kernel.refuses(call) if kernel else NO_KERNEL)
+def why_cannot_run(backend: Backend, call: Call, platform: str) -> str | None:
+    implementation = backend.implementations.get(call.name)
+    return wrong_platform(backend, platform) or (
+        implementation.why_unsupported(call) if implementation else NO_KERNEL
+    )
 
 
 def cannot_run(backend: Backend, operator: str, reason: str) -> BackendError:
@@ -196,12 +200,12 @@ def select(choice: Choice, call: Call, platform: str | None = None) -> Selection
         return None
     if choice.name != "auto":
         backend = _BACKENDS[choice.name]
-        reason = refusal(backend, call, platform or backend.platform)
+        reason = why_cannot_run(backend, call, platform or backend.platform)
         if reason is None:
-            return Selection(backend, backend.kernels[call.name], choice.device)
+            return Selection(backend, backend.implementations[call.name], choice.device)
         if choice.strict:
             raise cannot_run(backend, call.name, reason)
     native = _BACKENDS.get(platform or "")
-    if native is None or refusal(native, call, native.platform) or native.declines(call):
+    if native is None or why_cannot_run(native, call, native.platform) or native.why_slower(call):
         return None
-    return Selection(native, native.kernels[call.name], native.resolve(""))
+    return Selection(native, native.implementations[call.name], native.resolve(""))

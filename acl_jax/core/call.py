@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from acl_jax.tensor.cutout import Window
+from acl_jax.tensor.cutout import Cutout
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -29,12 +29,12 @@ class Operand:
     value: np.ndarray | None = None  # the contents, if they were known while tracing
 
     @classmethod
-    def of(cls, array: Any, window: Window | None = None) -> Operand:
+    def of(cls, array: Any, cutout: Cutout | None = None) -> Operand:
         shape, strides = tuple(array.shape), dense_strides(tuple(array.shape))
-        if window is None:
+        if cutout is None:
             return cls(shape, array.dtype, strides, 0, array)
-        offset = sum(i * stride for i, stride in zip(window.coords(shape), strides, strict=True))
-        return cls(window.shape(shape), array.dtype, strides, offset, array)
+        offset = sum(i * stride for i, stride in zip(cutout.coords(shape), strides, strict=True))
+        return cls(cutout.shape(shape), array.dtype, strides, offset, array)
 
     @classmethod
     def fresh(cls, shape: tuple[int, ...], dtype: Any) -> Operand:

@@ -52,9 +52,9 @@ def _jvp(
         return jax.vmap(functools.partial(_jvp, invocation.inner()), (axes, axes))(
             primals, tangents
         )
-    if invocation.has_windows:
+    if invocation.has_cutouts:
         return jvp_where_given(
-            lambda *args: invocation.without_windows(_apply, args), primals, tangents
+            lambda *args: invocation.without_cutouts(_apply, args), primals, tangents
         )
 
     operands = invocation.operands(primals)
@@ -109,10 +109,10 @@ def _transpose(
         each = functools.partial(_transpose, invocation.inner(), inner)
         found = jax.vmap(each, (0, invocation.lane_axes()))(cotangent, known)
         return {i: value if lane[i] else value.sum(0) for i, value in found.items()}
-    if invocation.has_windows:
+    if invocation.has_cutouts:
         types = [jax.typeof(cotangent).update(shape=shape) for shape in shapes.values()]
         transposed = jax.linear_transpose(
-            lambda *free: invocation.without_windows(_apply, overlaid(known, list(shapes), free)),
+            lambda *free: invocation.without_cutouts(_apply, overlaid(known, list(shapes), free)),
             *types,
         )
         return dict(zip(shapes, transposed([cotangent]), strict=True))

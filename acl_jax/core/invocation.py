@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.choice import Choice
-from acl_jax.tensor.cutout import Window
+from acl_jax.tensor.cutout import Cutout
 
 if TYPE_CHECKING:
     from acl_jax.core.operator import Operator
@@ -78,8 +78,8 @@ class Invocation:
     backend: Choice
     # For each operand: the index of its argument, a Constant, or None if it was left out.
     slots: tuple[int | Constant | None, ...]
-    view: Window | None = None  # of argument 0
-    out: Window | None = None  # of argument `parent`, which the result replaces
+    view: Cutout | None = None  # of argument 0
+    out: Cutout | None = None  # of argument `parent`, which the result replaces
     parent: int | None = None
     # For each vmap that is not a batch axis, outermost first: which arguments have its axis.
     lanes: tuple[tuple[bool, ...], ...] = ()
@@ -100,7 +100,7 @@ class Invocation:
         return {**self.options, **shape}
 
     @property
-    def has_windows(self) -> bool:
+    def has_cutouts(self) -> bool:
         return self.view is not None or self.out is not None
 
     def operands(self, args: Sequence[Any]) -> list[Any]:
@@ -113,7 +113,7 @@ class Invocation:
     def lane_axes(self) -> list[int | None]:
         return [0 if mapped else None for mapped in self.lanes[0]]
 
-    def without_windows(
+    def without_cutouts(
         self, run: Callable[[Invocation, Sequence[Any]], Sequence[Any]], args: Sequence[Any]
     ) -> list[Any]:
         """Calls `run` on a copy of the view, and copies its result into `out`."""

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 import jax
 import numpy as np
 
-from acl_jax.core.backend import Backend, Kernel
+from acl_jax.core.backend import Backend, Implementation
 from acl_jax.core.call import Call, Operand, buffer_types
 
 
@@ -114,5 +114,5 @@ class JobBackend(Backend):
     ) -> list[jax.Array]:
         """The custom call that runs `job` on `arrays`. `results` are its outputs' types."""
 
-    def run(self, kernel: Kernel, call: Call) -> Any:
+    def run(self, implementation: Implementation, call: Call) -> Any:
         return self.emit(call.device, *self.job(call), buffer_types(call.results), call.keep)

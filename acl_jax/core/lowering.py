@@ -90,8 +90,8 @@ def expand(selection: Selection | None, invocation: Invocation, args: Sequence[A
         return empty if invocation.parent is None else [args[invocation.parent]]
     if any(0 in x.shape for x in (*invocation.operand_types(args), *results) if x is not None):
         selection = None  # no kernel is ever launched on an empty buffer
-    if invocation.has_windows and not _handles_windows(selection, invocation, args):
-        return invocation.without_windows(run, args)
+    if invocation.has_cutouts and not _handles_cutouts(selection, invocation, args):
+        return invocation.without_cutouts(run, args)
     if selection is None:
         operands = map(materialized, invocation.operands(args))
         return as_list(invocation.operator.definition(*operands, **invocation.keywords))
@@ -100,7 +100,7 @@ def expand(selection: Selection | None, invocation: Invocation, args: Sequence[A
         computed = run(invocation.replace(slots=slots), wide)
         return [value.astype(r.dtype) for value, r in zip(computed, results, strict=True)]
     call = _describe(invocation, args, results, selection)
-    return as_list((selection.run or selection.backend.run)(selection.kernel, call))
+    return as_list((selection.run or selection.backend.run)(selection.implementation, call))
 
 
 def _run_lanes(
@@ -119,21 +119,21 @@ def _run_lanes(
     return list(lax.map(step, [arg if m else None for arg, m in zip(args, lane, strict=True)]))
 
 
-def _handles_windows(
+def _handles_cutouts(
     selection: Selection | None, invocation: Invocation, args: Sequence[Any]
 ) -> bool:
     if selection is None or _must_widen(selection, invocation, args):
         return False
-    if selection.kernel.views != "image":
-        return selection.kernel.views == "any"
+    if selection.implementation.views != "image":
+        return selection.implementation.views == "any"
     rank = invocation.operator.batch.rank(invocation.options)
-    windows = [window for window in (invocation.view, invocation.out) if window]
-    return args[0].ndim <= rank + 1 or all(window.rank <= rank for window in windows)
+    cutouts = [cutout for cutout in (invocation.view, invocation.out) if cutout]
+    return args[0].ndim <= rank + 1 or all(cutout.rank <= rank for cutout in cutouts)
 
 
 def _must_widen(selection: Selection, invocation: Invocation, args: Sequence[Any]) -> bool:
     operands = [operand for operand in invocation.operands(args) if operand is not None]
-    return selection.kernel.widen and any(operand.dtype in _HALVES for operand in operands)
+    return selection.implementation.widen and any(operand.dtype in _HALVES for operand in operands)
 
 
 def _widened(operand: Any) -> Any:
@@ -151,8 +151,8 @@ def _describe(
         if isinstance(operand, Constant):
             value = np.asarray(operand.load())
             return dataclasses.replace(Operand.of(value), value=value)
-        window = invocation.view if slot == 0 else None
-        return None if operand is None else Operand.of(operand, window)
+        cutout = invocation.view if slot == 0 else None
+        return None if operand is None else Operand.of(operand, cutout)
 
     operands = tuple(described(a, slot) for slot, a in enumerate(invocation.operands(args)))
     outputs = tuple(Operand.fresh(result.shape, result.dtype) for result in results)

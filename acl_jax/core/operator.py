@@ -90,7 +90,7 @@ class Operator:
             Options(options),
             choose(backend),
             slots,
-            view=first.window if first else None,
+            view=first.cutout if first else None,
             result_shape=result_shape,
         )
         results = invocation.dense_result_types(args)
@@ -163,14 +163,14 @@ def _writing_into(
     out: Parts, result: Struct, invocation: Invocation, args: list[Any]
 ) -> tuple[Invocation, list[Any]]:
     out.require_room_for(result)
-    if out.window is None:
+    if out.cutout is None:
         return invocation, args
     view = invocation.view
     if out.array is args[0] and view is not None:
-        if not view.overlaps(out.window) or invocation.options.get("in_place"):
-            return invocation.replace(out=out.window, parent=0), args  # twice would force a copy
+        if not view.overlaps(out.cutout) or invocation.options.get("in_place"):
+            return invocation.replace(out=out.cutout, parent=0), args  # twice would force a copy
         invocation, args = invocation.replace(view=None), [view.read(args[0]), *args[1:]]
-    return invocation.replace(out=out.window, parent=len(args)), [*args, out.array]
+    return invocation.replace(out=out.cutout, parent=len(args)), [*args, out.array]
 
 
 def _register(name: str) -> Primitive:

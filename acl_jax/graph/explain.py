@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from acl_jax.core.backend import backends, default_platform, refusal, select
+from acl_jax.core.backend import backends, default_platform, select, why_cannot_run
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.lowering import outline, planned
@@ -119,9 +119,9 @@ def _kernel(invocation: Invocation, types: Sequence[Any]) -> tuple[str, str]:
     call, choice, platform = outline(invocation, types), invocation.backend, default_platform()
     selection = select(choice, call, platform)
     wanted = backends().get(platform if choice.name == "auto" else choice.name)
-    reason = wanted and refusal(wanted, call, platform)
+    reason = wanted and why_cannot_run(wanted, call, platform)
     if wanted and selection is None:
-        reason = reason or wanted.declines(call)
+        reason = reason or wanted.why_slower(call)
     note = f"not on {wanted.name}: {reason}" if wanted and reason else ""
     if selection is None:
         return "xla", note

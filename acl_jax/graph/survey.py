@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from acl_jax.core.backend import Backend, backends, default_platform, refusal
+from acl_jax.core.backend import Backend, backends, default_platform, why_cannot_run
 from acl_jax.core.choice import Choice
 from acl_jax.core.lowering import outline
 from acl_jax.core.steps import REGION, Program, Step, Variable, needed, opened
@@ -130,7 +130,7 @@ def _objection(backend: Backend, step: Step) -> str | None:
     elif invocation.backend.name != backend.name:
         return f"it was called on {invocation.backend!r}"
     else:
-        reason = refusal(backend, outline(invocation, step.inputs), backend.platform)
+        reason = why_cannot_run(backend, outline(invocation, step.inputs), backend.platform)
         if reason is None:
             return "vmap makes a loop of it" if invocation.lanes else "it is on another device"
     return reason and f"not on {backend.name}: {reason}"

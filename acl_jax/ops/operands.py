@@ -41,7 +41,7 @@ def written(values: jax.Array, out: Parts | None) -> jax.Array:
     if out is None:
         return values
     out.require_room_for(values)
-    return out.window.write(out.array, values) if out.window else values
+    return out.cutout.write(out.array, values) if out.cutout else values
 
 
 def require_real(name: str, dtype: np.dtype) -> None:

@@ -13,15 +13,15 @@ from acl_jax.errors import ValidationError
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
+class Cutout:
     """`size` elements from `start` on each of the last `rank` axes, and all of the others."""
 
     start: tuple[int, ...]
     size: tuple[int, ...]
 
     @classmethod
-    def inside(cls, parent: Sequence[int], coords: Sequence[int], shape: Sequence[int]) -> Window:
-        """The checked window of `shape` at `coords`, without the leading axes that it spans."""
+    def inside(cls, parent: Sequence[int], coords: Sequence[int], shape: Sequence[int]) -> Cutout:
+        """The checked cutout of `shape` at `coords`, without the leading axes that it spans."""
         if not len(parent) == len(coords) == len(shape):
             raise ValidationError(
                 f"coords {tuple(coords)} and shape {tuple(shape)} need one entry for each axis "
@@ -46,7 +46,7 @@ class Window:
     def shape(self, parent: Sequence[int]) -> tuple[int, ...]:
         return (*parent[: len(parent) - self.rank], *self.size)
 
-    def overlaps(self, other: Window) -> bool:
+    def overlaps(self, other: Cutout) -> bool:
         mine = zip(reversed(self.start), reversed(self.size), strict=True)
         theirs = zip(reversed(other.start), reversed(other.size), strict=True)
         return all(a < b + m and b < a + n for (a, n), (b, m) in zip(mine, theirs, strict=False))

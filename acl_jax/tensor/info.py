@@ -22,7 +22,7 @@ from acl_jax.tensor.arguments import (
     one_of,
     sides,
 )
-from acl_jax.tensor.cutout import Window
+from acl_jax.tensor.cutout import Cutout
 from acl_jax.tensor.layout import parse_layout
 from acl_jax.tensor.quantization import (
     QuantizationInfo,
@@ -85,7 +85,7 @@ class _Descriptor:
 
     def with_valid_region(self, anchor: Sequence[int], shape: Sequence[int]) -> Self:
         region = ValidRegion(integers("anchor", anchor), dimensions("shape", shape))
-        Window.inside(self.shape, *region)
+        Cutout.inside(self.shape, *region)
         return self._with(valid_region=region)
 
     def _with(self, **changes: Any) -> Self:
@@ -237,7 +237,7 @@ class SubTensorInfo(_Descriptor):
             needed = tuple(max(length, a + n) for length, a, n in axes)
             if needed != parent_info.shape:
                 parent_info = parent_info.with_shape(needed)
-        Window.inside(parent_info.shape, start, sizes)
+        Cutout.inside(parent_info.shape, start, sizes)
         vars(self).update(
             parent=parent_info,
             shape=sizes,

@@ -12,7 +12,7 @@ import numpy as np
 
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import dimensions, entry_point, integers
-from acl_jax.tensor.cutout import Window
+from acl_jax.tensor.cutout import Cutout
 from acl_jax.tensor.info import SubTensorInfo, TensorInfo, quantization_of_box
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted
 
@@ -25,15 +25,15 @@ class SubTensor:
     """A box inside `parent`, made by `sub_tensor`. Operators read it without copying it out."""
 
     parent: Any
-    _window: Window
+    _cutout: Cutout
 
     @property
     def coords(self) -> tuple[int, ...]:
-        return self._window.coords(self.parent.shape)
+        return self._cutout.coords(self.parent.shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._window.shape(self.parent.shape)
+        return self._cutout.shape(self.parent.shape)
 
     @property
     def ndim(self) -> int:
@@ -81,17 +81,23 @@ class SubTensor:
                 f"values are {given.dtype}, but the view holds {view.dtype}; convert them first"
             )
         update = jnp.broadcast_to(given.dense().astype(view.dtype), view.shape)
-        return view.as_parent(self._window.write(view.array, update))
+        return view.as_parent(self._cutout.write(view.array, update))
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("a SubTensor is not an array; its read() gives the values")
 
-    def tree_flatten(self) -> tuple[tuple[Any], Window]:
-        return (self.parent,), self._window
+    def tree_flatten(self) -> tuple[tuple[Any], Cutout]:
+        return (self.parent,), self._cutout
 
     @classmethod
-    def tree_unflatten(cls, window: Window, children: tuple[Any]) -> SubTensor:
-        return cls(children[0], window)
+    def tree_unflatten(cls, cutout: Cutout, children: tuple[Any]) -> SubTensor:
+        return cls(children[0], cutout)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 pickled the cutout as `_window`."""
+        vars(self).update(
+            {"_cutout" if name == "_window" else name: x for name, x in state.items()}
+        )
 
 
 @entry_point
@@ -102,9 +108,9 @@ def sub_tensor(parent: Any, coords: Sequence[int], shape: Sequence[int]) -> SubT
     """
     parts = unpack("parent", parent)
     start, sizes = integers("coords", coords), dimensions("shape", shape)
-    Window.inside(parts.shape, start, sizes)
+    Cutout.inside(parts.shape, start, sizes)
     start = tuple(a + b for a, b in zip(parts.coords, start, strict=True))
-    return SubTensor(parts.as_parent(parts.array), Window.inside(parts.array.shape, start, sizes))
+    return SubTensor(parts.as_parent(parts.array), Cutout.inside(parts.array.shape, start, sizes))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,16 +118,16 @@ class Parts:
     """An operator's argument, taken apart."""
 
     array: jax.Array  # for a view, the whole parent
-    window: Window | None = None
+    cutout: Cutout | None = None
     parent_quantization: QuantizationInfo | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.window.shape(self.array.shape) if self.window else self.array.shape
+        return self.cutout.shape(self.array.shape) if self.cutout else self.array.shape
 
     @property
     def coords(self) -> tuple[int, ...]:
-        return self.window.coords(self.array.shape) if self.window else (0,) * self.array.ndim
+        return self.cutout.coords(self.array.shape) if self.cutout else (0,) * self.array.ndim
 
     @property
     def dtype(self) -> np.dtype:
@@ -132,7 +138,7 @@ class Parts:
         return quantization_of_box(self.parent_quantization, self.coords, self.shape)
 
     def dense(self) -> jax.Array:
-        return self.window.read(self.array) if self.window else self.array
+        return self.cutout.read(self.array) if self.cutout else self.array
 
     def as_parent(self, array: jax.Array) -> Tensor:
         return with_quantization(array, self.parent_quantization)
@@ -152,8 +158,8 @@ def unpack(name: str, value: Any) -> Parts:
     if isinstance(value, SubTensor):
         parent = unpack(name, value.parent)
         # Mapping over a view changes its parent's shape, so check again.
-        window = Window.inside(parent.shape, value.coords, value.shape)
-        return Parts(parent.array, window if window.rank else None, parent.quantization)
+        cutout = Cutout.inside(parent.shape, value.coords, value.shape)
+        return Parts(parent.array, cutout if cutout.rank else None, parent.quantization)
     if isinstance(value, QTensor):
         array = as_array(name, value.values)
         if array.dtype != value.dtype:

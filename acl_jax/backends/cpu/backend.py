@@ -16,7 +16,7 @@ from acl_jax.backends.abi.held import Held, is_worth_holding
 from acl_jax.backends.abi.plan import encode
 from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.cpu import isa
-from acl_jax.core.backend import Backend, Device, Kernel
+from acl_jax.core.backend import Backend, Device, Implementation
 from acl_jax.core.call import Call, Operand, buffer_types
 from acl_jax.errors import BackendError
 from acl_jax.tensor.limits import require_memory
@@ -36,10 +36,10 @@ class _Cpu(Backend):
     def resolve(self, request: str) -> str:
         return isa.resolve(request)
 
-    def run(self, kernel: Kernel, call: Call) -> Any:
+    def run(self, implementation: Implementation, call: Call) -> Any:
         # XLA would refuse it too, but only after tables in proportion to it had been planned.
         require_memory("this call", call.result.shape, call.result.dtype, _ANY_MACHINE)
-        return super().run(kernel, call)
+        return super().run(implementation, call)
 
 
 CPU = _Cpu("cpu", platform="cpu")

@@ -46,7 +46,7 @@ class _Cuda(GpuBackend):
         description()
         return ""
 
-    def declines(self, call: Call) -> str | None:
+    def why_slower(self, call: Call) -> str | None:
         try:
             description()
         except BackendError as error:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from acl_jax.backends.shapes.conv import Filter
+from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.core.call import Call
 from acl_jax.tensor.layout import hwc
 
@@ -37,7 +37,7 @@ def _faster_from(call: Call) -> float:
 
 
 def _is_depthwise(call: Call) -> bool:
-    filter = Filter.of(call.operands[1].shape, call.options["geometry"].groups)
+    filter = FilterBank.of(call.operands[1].shape, call.options["geometry"].groups)
     return filter.is_depthwise and filter.groups > 1
 
 

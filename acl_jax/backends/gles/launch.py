@@ -12,7 +12,7 @@ from acl_jax.backends.abi import native
 from acl_jax.backends.abi.plan import ceil_div, encode
 from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.gles import driver
-from acl_jax.core.backend import Backend, Device, Kernel
+from acl_jax.core.backend import Backend, Device, Implementation
 from acl_jax.core.call import Call, buffer_types
 from acl_jax.errors import BackendError
 
@@ -67,8 +67,8 @@ class _GLES(Backend):
         known = "; ".join(f"gles:{index} is {name}" for index, name in enumerate(names))
         raise BackendError(f"no OpenGL ES device matches {request!r} ({known}); pick one of those")
 
-    def run(self, kernel: Kernel, call: Call) -> Any:
-        shader, launches = kernel.plan(call)
+    def run(self, implementation: Implementation, call: Call) -> Any:
+        shader, launches = implementation.plan(call)
         device, source, parent = int(call.device), call.operands[0].array, call.result.array
         driver.build(device, _source(shader))
         inputs = [source] if parent is None or parent is source else [source, parent]

@@ -17,7 +17,7 @@ from acl_jax.core.call import Call, Operand
 _LONGEST_PADDED_AXIS = 2**30 - 1  # a mirror's period, twice this, has to fit a 32-bit int
 
 
-def _refuses(call: Call) -> str | None:
+def _why_unsupported(call: Call) -> str | None:
     lengths = zip(call.result.shape[::-1], call.options["widths"][::-1], strict=False)
     longest = max((length for length, width in lengths if any(width)), default=0)
     if longest > _LONGEST_PADDED_AXIS:
@@ -105,12 +105,12 @@ def _plan(call: Call, inner: Operand) -> tuple[str, list[Launch]]:
     return "pad", list(launches([_Stretch(axis, 0, axis.padded_length) for axis in axes]))
 
 
-@GLES.implements("pad", refuses=_refuses, views="any")
+@GLES.implements("pad", why_unsupported=_why_unsupported, views="any")
 def plan_pad(call: Call) -> tuple[str, list[Launch]]:
     return _plan(call, call.operands[0])
 
 
-@GLES.implements("fill_border", refuses=_refuses, views="any")
+@GLES.implements("fill_border", why_unsupported=_why_unsupported, views="any")
 def plan_fill_border(call: Call) -> tuple[str, list[Launch]]:
     """The inside is copied onto itself: it makes the trip anyway, between the rows' margins."""
     return _plan(call, interior(call))

@@ -11,7 +11,7 @@ import numpy as np
 from acl_jax.backends.gpu import tuning_cache
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.target import Target
-from acl_jax.core.backend import Kernel, Refusal
+from acl_jax.core.backend import Implementation, Refusal
 from acl_jax.core.call import Call
 from acl_jax.core.job import Job, JobBackend
 from acl_jax.errors import BackendError
@@ -20,19 +20,21 @@ _Planner = TypeVar("_Planner", bound=Callable[[Call, Target], Sequence[Launch]])
 
 # The first is a multiple of every vendor's SIMD width. A kernel's own limit may lower it.
 _GROUPS = (128, 256, 64, 512, 32, 16)
-_KERNELS: dict[str, Kernel] = {}
+_IMPLEMENTATIONS: dict[str, Implementation] = {}
 
 
 def implements(
     *operators: str,
-    refuses: Refusal = lambda call: None,
+    why_unsupported: Refusal = lambda call: None,
     views: Literal["any", "image", "none"] = "image",
     widen: bool = False,
 ) -> Callable[[_Planner], _Planner]:
-    """Registers a planner with both back ends. The keywords are those of `Kernel`."""
+    """Registers a planner with both back ends. The keywords are those of `Implementation`."""
 
     def register(plan: _Planner) -> _Planner:
-        _KERNELS.update(dict.fromkeys(operators, Kernel(plan, refuses, views, widen)))
+        _IMPLEMENTATIONS.update(
+            dict.fromkeys(operators, Implementation(plan, why_unsupported, views, widen))
+        )
         return plan
 
     return register
@@ -41,7 +43,7 @@ def implements(
 class GpuBackend(JobBackend):
     def __init__(self, name: str, platform: str) -> None:
         super().__init__(name, platform)
-        self.kernels = _KERNELS
+        self.implementations = _IMPLEMENTATIONS
 
     @abc.abstractmethod
     def identity(self, device: str) -> str:
@@ -68,7 +70,7 @@ class GpuBackend(JobBackend):
         """The launches, each with a work-group size that its built kernel allows."""
         target = self.target(call.device).replace(settings=chosen)
         while target.largest_group:
-            launches = self.kernels[call.name].plan(call, target)
+            launches = self.implementations[call.name].plan(call, target)
             over = [
                 launch.group
                 for launch in launches

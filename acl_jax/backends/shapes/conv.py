@@ -23,7 +23,7 @@ def activation_fields(activation: Any) -> tuple[int, float, float]:
     return FUNCTIONS.index(activation.name), activation.a, activation.b
 
 
-class Filter(NamedTuple):
+class FilterBank(NamedTuple):
     """Strided weights. `channels` and `filters` are those of one group."""
 
     offset: int
@@ -39,12 +39,12 @@ class Filter(NamedTuple):
     group_stride: int
 
     @classmethod
-    def of(cls, hwio: Sequence[int], groups: int) -> Filter:
+    def of(cls, hwio: Sequence[int], groups: int) -> FilterBank:
         h, w, channels, total = hwio
         strides = (w * channels * total, channels * total, total, 1, total // groups)
         return cls(0, h, w, channels, total // groups, groups, *strides)
 
-    def transposed(self) -> Filter:
+    def transposed(self) -> FilterBank:
         """The same weights, flipped, with channels and filters changing places."""
         return self._replace(
             offset=(self.h - 1) * self.h_stride + (self.w - 1) * self.w_stride,
@@ -65,10 +65,10 @@ class Filter(NamedTuple):
         return self.h * self.w * self.channels
 
 
-def filter_and_geometry(call: Call) -> tuple[Filter, Geometry]:
+def filter_and_geometry(call: Call) -> tuple[FilterBank, Geometry]:
     """Of a convolution, or of its gradient in the input, which is another convolution."""
     (source, w), geometry = call.operands[:2], call.options["geometry"]
-    filter = Filter.of(w.shape, geometry.groups)
+    filter = FilterBank.of(w.shape, geometry.groups)
     if call.name != "conv2d_input_adjoint":
         return filter, geometry
     sizes = call.result.shape[-3:-1], source.shape[-3:-1], w.shape[:2]

@@ -8,14 +8,14 @@ from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
 
 
-def refuses_roi_align(call: Call) -> str | None:
+def why_no_roi_align(call: Call) -> str | None:
     source, target = call.operands[0].dtype, call.result.dtype
     if source != target:
         return f"its kernel keeps the dtype, and cannot turn {source} into {target}"
     return unless_dtype(*FLOATS, "int8", "uint8")(call)
 
 
-def refuses_nms(call: Call) -> str | None:
+def why_no_nms(call: Call) -> str | None:
     boxes, scores, _ = call.operands
     if boxes.dtype == scores.dtype == np.float32:
         return None

@@ -15,11 +15,11 @@ INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uin
 def unless_dtype(*names: str) -> Refusal:
     """Refuses a call whose first operand has any other dtype."""
 
-    def refuses(call: Call) -> str | None:
+    def why_unsupported(call: Call) -> str | None:
         dtype = call.operands[0].dtype
         return None if dtype.name in names else f"its kernel takes {', '.join(names)}, not {dtype}"
 
-    return refuses
+    return why_unsupported
 
 
 def unless_whole_bytes(call: Call) -> str | None:

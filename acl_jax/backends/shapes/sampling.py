@@ -60,14 +60,14 @@ def _unless_small_tables(lengths: Sequence[int], column_taps: int, entries: int)
 
 
 def unless_poolable(*dtypes: str) -> Refusal:
-    def refuses(call: Call) -> str | None:
+    def why_unsupported(call: Call) -> str | None:
         rows, columns = sweeps(call)
         lengths = rows.inputs, rows.outputs, columns.inputs, columns.outputs
         taps = min(columns.window, max(columns.inputs, columns.outputs))
         entries = max(s.outputs * min(s.window, s.inputs) for s in (rows, columns))
         return unless_dtype(*dtypes)(call) or _unless_small_tables(lengths, taps, entries)
 
-    return refuses
+    return why_unsupported
 
 
 def unless_summable(call: Call) -> str | None:

@@ -84,7 +84,7 @@ def depthwise_conv2d(
     out: SubTensor | None = None,
     backend: str | None = None,
 ) -> Any:
-    """Convolves each channel alone. Filter `c * multiplier + m` of `w` reads channel `c`.
+    """Convolves each channel alone. FilterBank `c * multiplier + m` of `w` reads channel `c`.
 
     `w` is `[kh, kw, C * multiplier]` or `[kh, kw, 1, C * multiplier]`. `QTensor`s are as in
     `conv2d`.

@@ -57,7 +57,9 @@ def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
         settings = {"geometry": geometry, "zero_points": (0, hwio.quantization.zero_point)}
         call = dataclasses.replace(call, name="quantized_conv2d", options=settings)
     selection = select(choose(options.get("backend")), call, default_platform())
-    found = selection and selection.kernel.pack(dataclasses.replace(call, device=selection.device))
+    found = selection and selection.implementation.pack(
+        dataclasses.replace(call, device=selection.device)
+    )
     if not found:
         return prepared
     return dataclasses.replace(prepared, packing=found[0], packed=jnp.asarray(found[1]))

@@ -19,7 +19,7 @@ from acl_jax.errors import ValidationError
 from acl_jax.ops.fill import as_fill, constants, fill_scalar, stored_constant
 from acl_jax.ops.operands import delivered, destination, written
 from acl_jax.tensor.arguments import Pair, integer, one_of, require_static, sides
-from acl_jax.tensor.cutout import Window
+from acl_jax.tensor.cutout import Cutout
 from acl_jax.tensor.layout import parse_layout, require_image
 from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
@@ -63,7 +63,7 @@ def pad(
     widths = widths[first:]
     values = _pad.bind(source, backend=choice, out=target, widths=widths, mode=mode, fill=fill)
     if stored:
-        region = target.window if target else None
+        region = target.cutout if target else None
         values = _overwrite_margins(values, region, widths, stored[first:])
     return delivered(values, quantization, target)
 
@@ -107,7 +107,7 @@ def fill_border(
         region, backend=choice, out=region, fill=fill, in_place=True, **options
     )
     if stored:
-        values = _overwrite_margins(values, region.window, widths, stored[-len(widths) :])
+        values = _overwrite_margins(values, region.cutout, widths, stored[-len(widths) :])
     return source.as_parent(values)
 
 
@@ -167,17 +167,17 @@ def _parse_constants(value: Any, x: Parts, mode: str) -> tuple[bytes, list[list[
 
 
 def _overwrite_margins(
-    array: jax.Array, region: Window | None, widths: Widths, stored: Sequence[Sequence[Any]]
+    array: jax.Array, region: Cutout | None, widths: Widths, stored: Sequence[Sequence[Any]]
 ) -> jax.Array:
     """Writes each side's constant; as in NumPy, the later axis wins at the corners."""
-    region = region or Window((), ())
+    region = region or Cutout((), ())
     coords, shape = region.coords(array.shape), region.shape(array.shape)
     for axis, (before, after), pair in zip(range(-len(widths), 0), widths, stored, strict=True):
         for offset, width, constant in (0, before, pair[0]), (shape[axis] - after, after, pair[1]):
             start, size = list(coords), list(shape)
             start[axis], size[axis] = start[axis] + offset, width
             if width:
-                margin = Window(tuple(start), tuple(size))
+                margin = Cutout(tuple(start), tuple(size))
                 array = margin.write(array, jnp.broadcast_to(constant, size))
     return array
 
@@ -186,13 +186,13 @@ def _with_ring(view: Parts, widths: Widths) -> Parts:
     ring = _per_axis(widths, len(view.shape))
     coords = [start - before for start, (before, _) in zip(view.coords, ring, strict=True)]
     try:
-        window = Window.inside(view.array.shape, coords, _grown(view.shape, widths))
+        cutout = Cutout.inside(view.array.shape, coords, _grown(view.shape, widths))
     except ValidationError:
         raise ValidationError(
             f"border {widths[:2]} around the view of shape {view.shape} at {view.coords} does not "
             f"fit in its parent, of shape {view.array.shape}"
         ) from None
-    return Parts(view.array, window if window.rank else None, view.parent_quantization)
+    return Parts(view.array, cutout if cutout.rank else None, view.parent_quantization)
 
 
 def _per_axis(widths: Widths, rank: int) -> Widths:
@@ -247,9 +247,9 @@ def _fill_border_shape(x: Struct, *, widths: Widths, mode: str, **_: Any) -> Str
     return Struct(x.shape, x.dtype)
 
 
-def _interior(shape: Sequence[int], widths: Widths) -> Window:
+def _interior(shape: Sequence[int], widths: Widths) -> Cutout:
     sizes = zip(shape[-len(widths) :], widths, strict=True)
-    return Window(tuple(before for before, _ in widths), tuple(n - sum(w) for n, w in sizes))
+    return Cutout(tuple(before for before, _ in widths), tuple(n - sum(w) for n, w in sizes))
 
 
 def _fill_border_definition(x: jax.Array, *, in_place: bool, **options: Any) -> jax.Array:

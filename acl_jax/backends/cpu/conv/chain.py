@@ -19,7 +19,7 @@ from acl_jax.backends.cpu.backend import CPU, launch, threads
 from acl_jax.backends.cpu.conv import weights as conv_weights
 from acl_jax.backends.cpu.conv.forward import depthwise_fields, direct_fields
 from acl_jax.backends.cpu.conv.problem import Problem
-from acl_jax.backends.shapes.conv import Filter
+from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import unless_dtype
 from acl_jax.core.call import Call, Operand
@@ -51,7 +51,7 @@ class Link:
 
     input: tuple[int, ...]
     output: tuple[int, ...]
-    filter: Filter
+    filter: FilterBank
     geometry: Geometry
     activation: Any
 
@@ -68,7 +68,7 @@ class Link:
         return range(*np.clip([first, end], 0, self.input[0]).tolist())
 
 
-@CPU.implements("conv2d_chain", refuses=unless_dtype("float32"), views="none")
+@CPU.implements("conv2d_chain", why_unsupported=unless_dtype("float32"), views="none")
 def plan_chain(call: Call) -> Any:
     x, residual, *weights = call.operands
     links, images = list(_links(call)), math.prod(x.shape[:-3])
@@ -94,7 +94,7 @@ def _links(call: Call) -> Iterator[Link]:
     shape = call.operands[0].shape[-3:]
     for (geometry, activation), w in zip(call.options["links"], call.operands[2::2], strict=True):
         output = (*geometry.output_size(shape[:2], w.shape[:2]), w.shape[3])
-        yield Link(shape, output, Filter.of(w.shape, geometry.groups), geometry, activation)
+        yield Link(shape, output, FilterBank.of(w.shape, geometry.groups), geometry, activation)
         shape = output
 
 

@@ -21,8 +21,10 @@ _POINTERS = 32 << 10
 _THIN_BLOCK = 4  # kMostFilters in thin_conv.cc
 
 
-@CPU.implements("conv2d", refuses=unless_dtype(*FLOATS), widen=True, pack=conv_weights.pack_ahead)
-@CPU.implements("conv2d_input_adjoint", refuses=unless_dtype(*FLOATS), widen=True)
+@CPU.implements(
+    "conv2d", why_unsupported=unless_dtype(*FLOATS), widen=True, pack=conv_weights.pack_ahead
+)
+@CPU.implements("conv2d_input_adjoint", why_unsupported=unless_dtype(*FLOATS), widen=True)
 def plan_conv(call: Call) -> Any:
     problem = Problem.of(call)
     x, w, bias, residual, _ = call.operands

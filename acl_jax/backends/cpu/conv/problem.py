@@ -11,7 +11,7 @@ from acl_jax.backends.abi.plan import ceil_div, encode
 from acl_jax.backends.cpu.backend import threads
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.shapes.conv import (
-    Filter,
+    FilterBank,
     Phase,
     activation_fields,
     filter_and_geometry,
@@ -29,7 +29,7 @@ class Problem(NamedTuple):
 
     input: Image
     output: Image
-    filter: Filter
+    filter: FilterBank
     geometry: Geometry
     is_band: bool = False  # a part of a chain, which one thread runs on data in its cache
 

@@ -8,7 +8,7 @@ from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.cpu.backend import CPU, isa_of, launch, scratch, threads
 from acl_jax.backends.cpu.conv.problem import Problem, block_columns, pieces_for_threads
 from acl_jax.backends.cpu.conv.weights import group_vectors
-from acl_jax.backends.shapes.conv import Filter
+from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
@@ -18,14 +18,14 @@ _SLAB_SUMS = 2 << 20  # float32 values in the sums of all slabs
 _CHUNK_ENTRIES = 256 << 10  # pointers or copied values through which a chunk of pixels is read
 
 
-def _refuses(call: Call) -> str | None:
+def _why_unsupported(call: Call) -> str | None:
     geometry = call.options["geometry"]
     if geometry.stride != (1, 1) != geometry.input_dilation:
         return "its kernel takes a stride or an input dilation, but not both"
     return unless_dtype(*FLOATS)(call)
 
 
-@CPU.implements("conv2d_weight_adjoint", refuses=_refuses, views="none", widen=True)
+@CPU.implements("conv2d_weight_adjoint", why_unsupported=_why_unsupported, views="none", widen=True)
 def plan_weight_adjoint(call: Call) -> Any:
     (x, cotangent), geometry = call.operands[:2], call.options["geometry"]
     height, width, channels, total = call.result.shape
@@ -41,7 +41,7 @@ def plan_weight_adjoint(call: Call) -> Any:
 
 
 def _gradient(call: Call, x: Operand, cotangent: Operand, result: Operand, geometry: Any) -> Any:
-    filter = Filter.of(result.shape, geometry.groups)
+    filter = FilterBank.of(result.shape, geometry.groups)
     problem = Problem(Image.of(x), Image.of(cotangent), filter, geometry).flattened()
     plan: dict[str, Any]
     if filter.is_depthwise:

@@ -11,7 +11,7 @@ import numpy as np
 from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.backend import isa_of, launch, run_now
 from acl_jax.backends.cpu.conv.problem import Problem, block_columns
-from acl_jax.backends.shapes.conv import Filter
+from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
 
@@ -29,7 +29,7 @@ class Packing(NamedTuple):
     tile_size: int
 
 
-def tile_sizes(filter: Filter, geometry: Geometry, winograd: bool) -> tuple[int, ...]:
+def tile_sizes(filter: FilterBank, geometry: Geometry, winograd: bool) -> tuple[int, ...]:
     """The methods that can run a convolution."""
     is_plain = geometry.stride == geometry.dilation == geometry.input_dilation == (1, 1)
     fits = (filter.h, filter.w, filter.groups) == (3, 3, 1) and 8 <= filter.channels <= 4096
@@ -46,13 +46,13 @@ def cost(problem: Problem, tile_size: int, lanes: int, is_packed: bool) -> float
     return 1.1 * (tile_size + 2) ** 2 * (products + transforms)
 
 
-def group_vectors(filter: Filter, lanes: int) -> int:
+def group_vectors(filter: FilterBank, lanes: int) -> int:
     """How many vectors hold the groups, if they are narrow enough to share them; otherwise zero."""
     together = min(filter.groups, lanes // max(filter.channels, filter.filters))
     return ceil_div(filter.groups, together) if together > 1 else 0
 
 
-def filters_adjacent(weights: Operand, filter: Filter) -> tuple[Any, Filter]:
+def filters_adjacent(weights: Operand, filter: FilterBank) -> tuple[Any, FilterBank]:
     """The weights as the narrow kernel reads them. Only a gradient's have to move."""
     if filter.filter_stride == 1:
         return weights.array, filter
@@ -74,7 +74,7 @@ def is_thin(problem: Problem, lanes: int, winograd: bool) -> bool:
     return own < min([taps * filter.channels, *others])
 
 
-def channels_adjacent(weights: Operand, filter: Filter) -> tuple[Any, Filter]:
+def channels_adjacent(weights: Operand, filter: FilterBank) -> tuple[Any, FilterBank]:
     """The weights as the thin kernel reads them. A gradient's are that way already."""
     if filter.channel_stride == 1:
         return weights.array, filter
@@ -83,7 +83,7 @@ def channels_adjacent(weights: Operand, filter: Filter) -> tuple[Any, Filter]:
     return swapped, filter._replace(channel_stride=1, **strides)
 
 
-def packed(call: Call, weights: Operand, filter: Filter, tile_size: int) -> Any:
+def packed(call: Call, weights: Operand, filter: FilterBank, tile_size: int) -> Any:
     """The panels: a constant if the weights are known, and otherwise a kernel's result."""
     isa = isa_of(call)
     plan: dict[str, Any] = {"filter": filter, "block_columns": block_columns(filter.filters, isa)}
@@ -102,7 +102,7 @@ def packed(call: Call, weights: Operand, filter: Filter, tile_size: int) -> Any:
 def pack_ahead(call: Call) -> tuple[Hashable, Any] | None:
     """Packs for `prepare`, which does not know the image's size. Wide layers have small images."""
     weights, geometry = call.operands[1], call.options["geometry"]
-    filter = Filter.of(weights.shape, geometry.groups)
+    filter = FilterBank.of(weights.shape, geometry.groups)
     if weights.size == 0 or filter.is_depthwise or group_vectors(filter, isa_of(call).lanes):
         return None
     tile_size = DIRECT

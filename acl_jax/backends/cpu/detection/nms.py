@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from acl_jax.backends.cpu.backend import CPU, launch, scratch
-from acl_jax.backends.shapes.detection import refuses_nms
+from acl_jax.backends.shapes.detection import why_no_nms
 from acl_jax.core.call import Call
 
 _SHELF_BOXES, _SHELF_BYTES = 64, 64 * 24  # the kernel's unit of kept boxes
 _LISTS = 256  # of kept boxes, so that a box is seldom compared with those of another class
 
 
-@CPU.implements("nms", refuses=refuses_nms, views="none")
+@CPU.implements("nms", why_unsupported=why_no_nms, views="none")
 def plan_nms(call: Call) -> Any:
     boxes, scores, classes = call.operands
     count, lists = scores.size, 1 if classes is None else _LISTS

@@ -79,7 +79,7 @@ def _staged_channels(level: Image, itemsize: int) -> int:
 
 
 @CPU.implements(
-    "roi_align", "multiscale_roi_align", refuses=detection.refuses_roi_align, widen=True
+    "roi_align", "multiscale_roi_align", why_unsupported=detection.why_no_roi_align, widen=True
 )
 def plan_roi_align(call: Call) -> Any:
     sources, rois, chosen = detection.pyramid(call)
@@ -107,7 +107,9 @@ def plan_roi_align(call: Call) -> Any:
     return launch(call, "roi_align", plan, _inputs(rois, chosen, sources, multipliers), results)[0]
 
 
-@CPU.implements("roi_align_adjoint", refuses=unless_dtype(*FLOATS), views="none", widen=True)
+@CPU.implements(
+    "roi_align_adjoint", why_unsupported=unless_dtype(*FLOATS), views="none", widen=True
+)
 def plan_adjoint(call: Call) -> Any:
     change, rois = call.operands
     layout = call.options["layout"]

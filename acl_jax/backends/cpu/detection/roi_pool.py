@@ -53,7 +53,7 @@ def _plan(call: Call, pooled: Image, method: int, regions_per_item: int) -> dict
     }
 
 
-@CPU.implements("roi_pool", refuses=unless_dtype(*_DTYPES))
+@CPU.implements("roi_pool", why_unsupported=unless_dtype(*_DTYPES))
 def plan_roi_pool(call: Call) -> Any:
     x, rois = call.operands
     features, pooled = source_and_result(call)
@@ -69,7 +69,7 @@ def plan_roi_pool(call: Call) -> Any:
     return launch(call, "roi_pool", _plan(call, pooled, method, per_item), inputs)
 
 
-def _refuses_derivative(call: Call) -> str | None:
+def _why_no_derivative(call: Call) -> str | None:
     features = Image.of(call.operands[0], call.options["layout"])
     if features.h * features.w >= 2**31 and call.operands[0].dtype != np.float64:
         return f"its kernel numbers pixels in 31 bits, and {features.h}x{features.w} is too many"
@@ -79,7 +79,7 @@ def _refuses_derivative(call: Call) -> str | None:
 @CPU.implements(
     "roi_pool_tangent",
     "roi_pool_adjoint",
-    refuses=_refuses_derivative,
+    why_unsupported=_why_no_derivative,
     views="none",
     widen=True,
 )

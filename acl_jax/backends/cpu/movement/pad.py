@@ -12,13 +12,13 @@ from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype, unless_whole_
 from acl_jax.core.call import Call
 
 
-@CPU.implements("pad", refuses=unless_whole_bytes, views="any")
+@CPU.implements("pad", why_unsupported=unless_whole_bytes, views="any")
 def plan_pad(call: Call) -> Any:
     axes = pad_axes(call, call.operands[0], call.result)
     return gather(call, [_runs(axis, call.options["mode"]) for axis in axes])
 
 
-@CPU.implements("fill_border", refuses=unless_whole_bytes, views="any")
+@CPU.implements("fill_border", why_unsupported=unless_whole_bytes, views="any")
 def plan_fill_border(call: Call) -> Any:
     # The interior maps onto itself, which the kernel notices and skips.
     axes = [
@@ -31,7 +31,9 @@ def plan_fill_border(call: Call) -> Any:
     return gather(call, axes)
 
 
-@CPU.implements("pad_adjoint", refuses=unless_dtype(*FLOATS, "float64"), views="none", widen=True)
+@CPU.implements(
+    "pad_adjoint", why_unsupported=unless_dtype(*FLOATS, "float64"), views="none", widen=True
+)
 def plan_pad_adjoint(call: Call) -> Any:
     padded = call.operands[0]
     axes = pad_axes(call, call.result, padded)

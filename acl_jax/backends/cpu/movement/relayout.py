@@ -12,7 +12,10 @@ from acl_jax.core.call import Call
 
 
 @CPU.implements(
-    "relayout", "relayout_adjoint", refuses=unless_dtype(*FLOATS, "int8", "uint8"), views="none"
+    "relayout",
+    "relayout_adjoint",
+    why_unsupported=unless_dtype(*FLOATS, "int8", "uint8"),
+    views="none",
 )
 def plan_relayout(call: Call) -> Any:
     source, (images, rows, columns) = call.operands[0], matrices(call)

@@ -11,7 +11,7 @@ from acl_jax.backends.shapes.refusals import unless_whole_bytes
 from acl_jax.core.call import Call
 
 
-@CPU.implements(*RESHUFFLES, refuses=unless_whole_bytes)
+@CPU.implements(*RESHUFFLES, why_unsupported=unless_whole_bytes)
 def plan_reshuffle(call: Call) -> Any:
     """Nests the loops so that the result is written in order."""
     loops = sorted(RESHUFFLES[call.name](call), key=lambda loop: -loop[1])

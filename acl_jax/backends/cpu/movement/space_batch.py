@@ -14,7 +14,7 @@ from acl_jax.core.call import Call
 from acl_jax.tensor.layout import in_layout
 
 
-@CPU.implements(*SPACE_BATCH, refuses=unless_whole_bytes)
+@CPU.implements(*SPACE_BATCH, why_unsupported=unless_whole_bytes)
 def plan_static(call: Call) -> Any:
     space, blocks, to_batch = space_and_blocks(call)
     axes = _to_batch(call, space, blocks)
@@ -66,7 +66,7 @@ def _phases(
     return [runs]
 
 
-@CPU.implements(*TRACED_SPACE_BATCH, refuses=unless_whole_bytes)
+@CPU.implements(*TRACED_SPACE_BATCH, why_unsupported=unless_whole_bytes)
 def plan_traced(call: Call) -> Any:
     (source, geometry), (space, blocks, to_batch) = call.operands, space_and_blocks(call)
     plan = {

@@ -31,12 +31,12 @@ def _arrays(call: Call) -> list[Any]:
     return [None if operand is None else operand.array for operand in call.operands]
 
 
-@CPU.implements("normalize", refuses=unless_dtype("float32"), views="none")
+@CPU.implements("normalize", why_unsupported=unless_dtype("float32"), views="none")
 def plan_normalize(call: Call) -> Any:
     return launch(call, "normalize", _rows(call), _arrays(call))
 
 
-@CPU.implements("normalize_adjoint", refuses=unless_dtype("float32"), views="none")
+@CPU.implements("normalize_adjoint", why_unsupported=unless_dtype("float32"), views="none")
 def plan_adjoint(call: Call) -> Any:
     plan, lanes = _rows(call), isa_of(call).lanes
     items, channels = ceil_div(plan["rows"], plan["rows_per_item"]), plan["channels"]

@@ -7,14 +7,16 @@ from typing import Any
 from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.backend import CPU, launch
 from acl_jax.backends.cpu.sampling.resample import weighted_sums
-from acl_jax.backends.shapes import sampling as filters
+from acl_jax.backends.shapes import sampling
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 
 _ITEM_VALUES = 3072  # two buffers of this many floats share L1 with the input
 
 
-@CPU.implements("local_response_norm", refuses=unless_dtype(*FLOATS), views="none", widen=True)
+@CPU.implements(
+    "local_response_norm", why_unsupported=unless_dtype(*FLOATS), views="none", widen=True
+)
 def plan_response_norm(call: Call) -> Any:
     x = call.operands[0]
     (outer, middle, inner), radii = x.shape[-3:], call.options["radii"]
@@ -39,7 +41,10 @@ def plan_response_norm(call: Call) -> Any:
 
 
 @CPU.implements(
-    "window_sums", "window_sums_adjoint", refuses=filters.unless_short_centred_windows, widen=True
+    "window_sums",
+    "window_sums_adjoint",
+    why_unsupported=sampling.unless_short_centred_windows,
+    widen=True,
 )
 def plan_window_sums(call: Call) -> Any:
-    return weighted_sums(call, *filters.centred_taps(call))
+    return weighted_sums(call, *sampling.centred_taps(call))

@@ -14,7 +14,7 @@ from acl_jax.backends.cpu.backend import isa_of, launch, run_now
 from acl_jax.backends.cpu.conv.problem import Problem
 from acl_jax.backends.cpu.conv.weights import DIRECT, tile_sizes
 from acl_jax.backends.cpu.isa import Isa
-from acl_jax.backends.shapes.conv import Filter
+from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
 
@@ -85,7 +85,7 @@ def tap_steps(geometry: Geometry) -> tuple[int, ...]:
     return tuple(spacing // math.gcd(spacing, dilation) for spacing, dilation in gaps)
 
 
-def channel_table(values: Any, filter: Filter, isa: Isa) -> np.ndarray:
+def channel_table(values: Any, filter: FilterBank, isa: Isa) -> np.ndarray:
     """One value for each output channel, and padding so that kernels can read whole blocks."""
     return np.pad(np.broadcast_to(values, filter.groups * filter.filters), (0, block_columns(isa)))
 
@@ -96,7 +96,7 @@ class Weights:
     def __init__(self, call: Call) -> None:
         self.call, self.operand, self.isa = call, call.operands[1], isa_of(call)
         self.geometry: Geometry = call.options["geometry"]
-        self.filter = Filter.of(self.operand.shape, self.geometry.groups)
+        self.filter = FilterBank.of(self.operand.shape, self.geometry.groups)
         self.zero_points = np.asarray(call.options["zero_points"][1], np.int16)
         self.flip = sign_flip(self.operand.dtype)
 

@@ -11,33 +11,35 @@ from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.backend import CPU, isa_of, launch, threads
 from acl_jax.backends.cpu.sampling.resample import weighted_sums
 from acl_jax.backends.cpu.sampling.separable import separable
-from acl_jax.backends.shapes import sampling as filters
+from acl_jax.backends.shapes import sampling
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 
-_MAX_VARIANTS = ("float32", *filters.MAX_POOL_INTEGERS)  # as in the kernel's table
+_MAX_VARIANTS = ("float32", *sampling.MAX_POOL_INTEGERS)  # as in the kernel's table
 _BAND_BYTES = 128 << 10  # of the image, in one piece of work
 _SMALL_PLANE = 4096  # pixels; larger ones are as fast row by row, and round less that way
 _STAGING_LIMIT = 8 << 20  # bytes of the image in a thread's scratch
 
 
 @CPU.implements(
-    "max_pool", refuses=filters.unless_poolable(*FLOATS, *filters.MAX_POOL_INTEGERS), widen=True
+    "max_pool",
+    why_unsupported=sampling.unless_poolable(*FLOATS, *sampling.MAX_POOL_INTEGERS),
+    widen=True,
 )
 def plan_max_pool(call: Call) -> Any:
     if _is_global(call):
         return _global(call, weight=None)
     variant = _MAX_VARIANTS.index(call.result.dtype.name)
-    taps = [sweep.taps() for sweep in filters.sweeps(call)]
+    taps = [sweep.taps() for sweep in sampling.sweeps(call)]
     return separable(call, "max_pool", variant, taps, None, call.options["layout"])
 
 
 @CPU.implements(
-    "avg_pool", "avg_pool_adjoint", refuses=filters.unless_poolable(*FLOATS), widen=True
+    "avg_pool", "avg_pool_adjoint", why_unsupported=sampling.unless_poolable(*FLOATS), widen=True
 )
 def plan_avg_pool(call: Call) -> Any:
-    taps = filters.mean_taps(call)
+    taps = sampling.mean_taps(call)
     if call.name == "avg_pool" and _is_global(call):
         return _global(call, weight=math.prod(float(each.weights[0, 0]) for each in taps))
     return weighted_sums(call, taps, call.options["layout"])
@@ -45,7 +47,7 @@ def plan_avg_pool(call: Call) -> Any:
 
 def _is_global(call: Call) -> bool:
     """Whether one window covers each plane, and the planes are small and follow one another."""
-    x, sweeps = call.operands[0], filters.sweeps(call)
+    x, sweeps = call.operands[0], sampling.sweeps(call)
     return (
         call.options["layout"] == "NCHW"
         and x.dtype == np.float32
@@ -69,18 +71,22 @@ def _global(call: Call, weight: float | None) -> Any:
     return launch(call, "global_pool", plan, [x.array])
 
 
-@CPU.implements("sum_pool", refuses=filters.unless_poolable("int8", "uint8"))
+@CPU.implements("sum_pool", why_unsupported=sampling.unless_poolable("int8", "uint8"))
 def plan_sum_pool(call: Call) -> Any:
-    taps = [sweep.taps() for sweep in filters.sweeps(call)]
+    taps = [sweep.taps() for sweep in sampling.sweeps(call)]
     ones = [each.weights.astype(np.int32) for each in taps]
     return weighted_sums(call, taps, call.options["layout"], ones)
 
 
 @CPU.implements(
-    "max_pool_tangent", "max_pool_adjoint", refuses=unless_dtype(*FLOATS), views="none", widen=True
+    "max_pool_tangent",
+    "max_pool_adjoint",
+    why_unsupported=unless_dtype(*FLOATS),
+    views="none",
+    widen=True,
 )
 def plan_max_pool_derivative(call: Call) -> Any:
-    (x, change), (rows, columns), isa = call.operands, filters.sweeps(call), isa_of(call)
+    (x, change), (rows, columns), isa = call.operands, sampling.sweeps(call), isa_of(call)
     image = Image.of(x, call.options["layout"])
     images, channels = (
         (image.n, image.c) if call.options["layout"] == "NHWC" else (image.n * image.c, 1)

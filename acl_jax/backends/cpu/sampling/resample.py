@@ -11,7 +11,7 @@ import numpy as np
 from acl_jax.backends.cpu.backend import CPU
 from acl_jax.backends.cpu.movement.gather import Axis, Run, gather, whole_axis
 from acl_jax.backends.cpu.sampling.separable import separable
-from acl_jax.backends.shapes import sampling as filters
+from acl_jax.backends.shapes import sampling
 from acl_jax.backends.shapes.image import source_and_result
 from acl_jax.backends.shapes.refusals import unless_whole_bytes
 from acl_jax.core.call import Call
@@ -41,14 +41,14 @@ def weighted_sums(
     return separable(call, "resample", variant, taps, weights, layout)
 
 
-@CPU.implements(*filters.WEIGHTED_SUMS, refuses=filters.unless_summable, widen=True)
+@CPU.implements(*sampling.WEIGHTED_SUMS, why_unsupported=sampling.unless_summable, widen=True)
 def plan_sums(call: Call) -> Any:
-    return weighted_sums(call, filters.resampling_taps(call), call.options["layout"])
+    return weighted_sums(call, sampling.resampling_taps(call), call.options["layout"])
 
 
-@CPU.implements("pick_pixels", refuses=unless_whole_bytes)
+@CPU.implements("pick_pixels", why_unsupported=unless_whole_bytes)
 def plan_picks(call: Call) -> Any:
-    layout, (rows, columns) = call.options["layout"], filters.resampling_taps(call)
+    layout, (rows, columns) = call.options["layout"], sampling.resampling_taps(call)
     source, result = source_and_result(call)
     is_narrow = result.w_stride * call.result.dtype.itemsize < _NARROW_PIXEL_BYTES
     across = _phases(columns) if is_narrow else _runs(columns)

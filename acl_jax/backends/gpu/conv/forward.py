@@ -18,7 +18,7 @@ from acl_jax.backends.gpu.conv.tiles import Product, choose_cut, depthwise_patch
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, largest_buffer, program
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.shapes.conv import Filter, Phase, filter_and_geometry, phases
+from acl_jax.backends.shapes.conv import FilterBank, Phase, filter_and_geometry, phases
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
@@ -27,7 +27,7 @@ from acl_jax.core.job import Buffer
 _MOST_PHASES = 64 * 64
 
 
-def _refuses_phases(call: Call) -> str | None:
+def _why_no_phases(call: Call) -> str | None:
     geometry = call.options["geometry"]
     spacing = geometry.stride if call.name.endswith("adjoint") else geometry.input_dilation
     if math.prod(spacing) > _MOST_PHASES:
@@ -35,16 +35,16 @@ def _refuses_phases(call: Call) -> str | None:
     return None
 
 
-def _refuses_floats(call: Call) -> str | None:
-    return unless_dtype(*FLOATS)(call) or _refuses_phases(call)
+def _why_no_floats(call: Call) -> str | None:
+    return unless_dtype(*FLOATS)(call) or _why_no_phases(call)
 
 
-@implements("conv2d", "conv2d_input_adjoint", refuses=_refuses_floats)
+@implements("conv2d", "conv2d_input_adjoint", why_unsupported=_why_no_floats)
 def plan_conv(call: Call, target: Target) -> list[Launch]:
     return _convolve(call, target, float_ending(call))
 
 
-@implements("quantized_conv2d", refuses=_refuses_phases)
+@implements("quantized_conv2d", why_unsupported=_why_no_phases)
 def plan_quantized_conv(call: Call, target: Target) -> list[Launch]:
     return _convolve(call, target, quantized_ending(call))
 
@@ -54,7 +54,7 @@ class _Part(NamedTuple):
 
     call: Call
     ending: Ending
-    filter: Filter
+    filter: FilterBank
     weights: Any  # dense
     down: Phase
     across: Phase
@@ -149,10 +149,10 @@ def _convolve(call: Call, target: Target, ending: Ending) -> list[Launch]:
     return launches
 
 
-def _dense_weights(call: Call, filter: Filter) -> tuple[Any, list[Launch]]:
+def _dense_weights(call: Call, filter: FilterBank) -> tuple[Any, list[Launch]]:
     """The weights as a dense matrix, and the launch that makes it if they are traced."""
     w = call.operands[1]
-    if filter == Filter.of(w.shape, filter.groups) or filter.depth == 0:
+    if filter == FilterBank.of(w.shape, filter.groups) or filter.depth == 0:
         return w, []
     shape = filter.h, filter.w, filter.channels, filter.groups, filter.filters
     strides = *filter[6:9], filter.group_stride, filter.filter_stride

@@ -9,7 +9,7 @@ from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, largest_buffer
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.shapes.conv import Filter
+from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
@@ -19,11 +19,13 @@ _ITEMS_PER_UNIT = 2048
 _SMALLEST_SLAB = 32  # pixels
 
 
-@implements("conv2d_weight_adjoint", refuses=unless_dtype(*FLOATS), views="none", widen=True)
+@implements(
+    "conv2d_weight_adjoint", why_unsupported=unless_dtype(*FLOATS), views="none", widen=True
+)
 def plan_weight_adjoint(call: Call, target: Target) -> list[Launch]:
     operands, geometry, weights = call.operands[:2], call.options["geometry"], call.result.size
     x, cotangent = map(Image.of, operands)
-    filter = Filter.of(call.result.shape, geometry.groups)
+    filter = FilterBank.of(call.result.shape, geometry.groups)
     axes = (
         ceil_div(filter.filters, 4),
         filter.groups,

@@ -11,7 +11,7 @@ from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import program
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.shapes.detection import refuses_nms
+from acl_jax.backends.shapes.detection import why_no_nms
 from acl_jax.core.call import Call
 from acl_jax.core.job import Buffer
 
@@ -20,7 +20,7 @@ _ROUND = 1024  # boxes; on an H200, half and twice as many are both slower
 _KEPT_PER_ITEM, _MOST_SLICES = 16, 256
 
 
-@implements("nms", refuses=refuses_nms, views="none")
+@implements("nms", why_unsupported=why_no_nms, views="none")
 def plan_nms(call: Call, target: Target) -> list[Launch]:
     (boxes, scores, classes), (indices, count) = call.operands, call.results
     total, limit, overlap = scores.size, call.options["limit"], np.float32(call.options["overlap"])

@@ -42,7 +42,7 @@ def _add_bins(planner: RoiPlanner, levels: np.ndarray, row_taps: int) -> None:
     planner.add("roi_bins", "roi_align_bins", planner.bin_count, buffers, plan)
 
 
-@implements("roi_align", "multiscale_roi_align", refuses=detection.refuses_roi_align)
+@implements("roi_align", "multiscale_roi_align", why_unsupported=detection.why_no_roi_align)
 def plan_roi_align(call: Call, target: Target) -> list[Launch]:
     sources, rescaling = detection.pyramid(call)[0], call.options["rescaling"] or ()
     row_taps, taps = _most_taps(call, sources)
@@ -73,7 +73,7 @@ def plan_roi_align(call: Call, target: Target) -> list[Launch]:
     return planner.launches
 
 
-@implements("roi_align_adjoint", refuses=unless_dtype(*FLOATS), views="none")
+@implements("roi_align_adjoint", why_unsupported=unless_dtype(*FLOATS), views="none")
 def plan_adjoint(call: Call, target: Target) -> list[Launch]:
     change, (row_taps, taps) = call.operands[0], _most_taps(call, [call.result])
     planner = RoiPlanner(call, target, [call.result], change, taps)

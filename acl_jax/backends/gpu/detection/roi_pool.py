@@ -56,7 +56,7 @@ def _add_pooling(
     )
 
 
-@implements("roi_pool", refuses=unless_dtype(*FLOATS, "float64", *INTEGERS))
+@implements("roi_pool", why_unsupported=unless_dtype(*FLOATS, "float64", *INTEGERS))
 def plan_roi_pool(call: Call, target: Target) -> list[Launch]:
     planner = RoiPlanner(call, target, call.operands[:1], call.result)
     (features,) = planner.to_read(call.operands[:1])
@@ -64,7 +64,7 @@ def plan_roi_pool(call: Call, target: Target) -> list[Launch]:
     return planner.launches
 
 
-@implements("roi_pool_tangent", refuses=unless_dtype(*FLOATS, "float64"), views="none")
+@implements("roi_pool_tangent", why_unsupported=unless_dtype(*FLOATS, "float64"), views="none")
 def plan_tangent(call: Call, target: Target) -> list[Launch]:
     planner = RoiPlanner(call, target, call.operands[:1], call.result)
     features, tangent = planner.to_read(call.operands[::2])
@@ -72,7 +72,7 @@ def plan_tangent(call: Call, target: Target) -> list[Launch]:
     return planner.launches
 
 
-@implements("roi_pool_adjoint", refuses=unless_dtype(*FLOATS), views="none")
+@implements("roi_pool_adjoint", why_unsupported=unless_dtype(*FLOATS), views="none")
 def plan_adjoint(call: Call, target: Target) -> list[Launch]:
     x, _, change = call.operands
     planner = RoiPlanner(call, target, [x], change)

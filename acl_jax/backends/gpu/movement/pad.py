@@ -15,7 +15,7 @@ from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype, unless_whole_
 from acl_jax.core.call import Call, Operand
 
 
-def _refuses(call: Call) -> str | None:
+def _why_unsupported(call: Call) -> str | None:
     if len(call.options["widths"]) >= MOST_AXES:
         return f"its kernel pads the last {MOST_AXES - 1} axes at most"
     return unless_whole_bytes(call)
@@ -31,18 +31,20 @@ def _padding(call: Call, inner: Operand) -> Copy:
     return Copy(call, axes, (inner.offset, call.result.offset), mode)
 
 
-@implements("pad", refuses=_refuses)
+@implements("pad", why_unsupported=_why_unsupported)
 def plan_pad(call: Call, target: Target) -> list[Launch]:
     return _padding(call, call.operands[0]).everywhere(target)
 
 
-@implements("fill_border", refuses=_refuses)
+@implements("fill_border", why_unsupported=_why_unsupported)
 def plan_fill_border(call: Call, target: Target) -> list[Launch]:
     return _padding(call, interior(call)).margins(target)
 
 
 @implements(
-    "pad_adjoint", refuses=lambda call: _refuses(call) or unless_dtype(*FLOATS)(call), views="none"
+    "pad_adjoint",
+    why_unsupported=lambda call: _why_unsupported(call) or unless_dtype(*FLOATS)(call),
+    views="none",
 )
 def plan_pad_adjoint(call: Call, target: Target) -> list[Launch]:
     padded, inner = call.operands[0], call.result

@@ -16,13 +16,16 @@ _THIN = 8  # rows or columns, which would leave most of a tile empty
 _GROUP = 256
 
 
-@implements(*permutations.RESHUFFLES, refuses=unless_whole_bytes)
+@implements(*permutations.RESHUFFLES, why_unsupported=unless_whole_bytes)
 def plan_reshuffle(call: Call, target: Target) -> list[Launch]:
     return permuted(call, target, permutations.RESHUFFLES[call.name](call))
 
 
 @implements(
-    "relayout", "relayout_adjoint", refuses=unless_dtype(*FLOATS, "int8", "uint8"), views="none"
+    "relayout",
+    "relayout_adjoint",
+    why_unsupported=unless_dtype(*FLOATS, "int8", "uint8"),
+    views="none",
 )
 def plan_relayout(call: Call, target: Target) -> list[Launch]:
     (images, rows, columns), unit = permutations.matrices(call), call.result.dtype.itemsize

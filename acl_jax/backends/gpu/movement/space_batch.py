@@ -15,7 +15,7 @@ from acl_jax.backends.shapes.refusals import unless_whole_bytes
 from acl_jax.core.call import Call
 
 
-@implements(*SPACE_BATCH, *TRACED_SPACE_BATCH, refuses=unless_whole_bytes)
+@implements(*SPACE_BATCH, *TRACED_SPACE_BATCH, why_unsupported=unless_whole_bytes)
 def plan_space_batch(call: Call, target: Target) -> list[Launch]:
     source, (space, blocks, to_batch) = call.operands[0], space_and_blocks(call)
     walk = Walk.in_units([space, blocks], source.dtype.itemsize)

@@ -10,7 +10,7 @@ from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import divisor, program
-from acl_jax.backends.gpu.sampling.separable import Filter, Images, Separable
+from acl_jax.backends.gpu.sampling.separable import FilterBank, Images, Separable
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import unless_dtype
@@ -42,20 +42,20 @@ def _launch(call: Call, kernel: str, runs: int, result: object) -> Launch:
     return Launch(source, kernel, runs * channels, buffers, plan)
 
 
-@implements("normalize", refuses=unless_dtype("float32"), views="none")
+@implements("normalize", why_unsupported=unless_dtype("float32"), views="none")
 def plan_normalize(call: Call, target: Target) -> list[Launch]:
     runs = ceil_div(math.prod(call.result.shape[:-1]), _STEPS)
     return [_launch(call, "normalize_rows", runs, call.result)]
 
 
-@implements("normalize_adjoint", refuses=unless_dtype("float32"), views="none")
+@implements("normalize_adjoint", why_unsupported=unless_dtype("float32"), views="none")
 def plan_adjoint(call: Call, target: Target) -> list[Launch]:
     *pixels, channels = call.operands[0].shape
     wanted = ceil_div(_ITEMS_PER_UNIT * target.units * _lanes(call), channels)
     runs = min(wanted, ceil_div(math.prod(pixels), _FEWEST_ROWS))
     partial = Images.scratch((1, runs, 1, 2 * channels), np.float32, "NHWC")
     as_pixel = Image.of(Operand.fresh((1, 1, 2 * channels), np.float32))
-    all_rows = Filter.of(Taps.from_matrix(np.ones((1, runs))))
+    all_rows = FilterBank.of(Taps.from_matrix(np.ones((1, runs))))
     result = Images(call.result, call.result.dtype, as_pixel)
     total = Separable(call, "SUM", partial, result, all_rows, all_rows.identity(1))
     return [_launch(call, "normalize_adjoint", runs, partial.buffer), *total.launches(target)]

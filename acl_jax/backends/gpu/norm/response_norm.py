@@ -6,18 +6,18 @@ import dataclasses
 
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
-from acl_jax.backends.gpu.sampling.separable import Filter, Separable, filtered
+from acl_jax.backends.gpu.sampling.separable import FilterBank, Separable, filtered
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.shapes import sampling as filters
+from acl_jax.backends.shapes import sampling
 from acl_jax.core.call import Call
 
 
 def _centred(call: Call, reduction: str) -> Separable:
-    (rows, columns), layout = filters.centred_taps(call)
-    return filtered(call, reduction, Filter.of(rows), Filter.of(columns), layout)
+    (rows, columns), layout = sampling.centred_taps(call)
+    return filtered(call, reduction, FilterBank.of(rows), FilterBank.of(columns), layout)
 
 
-@implements("local_response_norm", refuses=filters.unless_short_centred_windows)
+@implements("local_response_norm", why_unsupported=sampling.unless_short_centred_windows)
 def plan_response_norm(call: Call, target: Target) -> list[Launch]:
     alpha, beta, kappa = (call.options[name] for name in ("alpha", "beta", "kappa"))
     return dataclasses.replace(
@@ -27,6 +27,8 @@ def plan_response_norm(call: Call, target: Target) -> list[Launch]:
     ).launches(target)
 
 
-@implements("window_sums", "window_sums_adjoint", refuses=filters.unless_short_centred_windows)
+@implements(
+    "window_sums", "window_sums_adjoint", why_unsupported=sampling.unless_short_centred_windows
+)
 def plan_window_sums(call: Call, target: Target) -> list[Launch]:
     return _centred(call, "SUM").launches(target)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from acl_jax.core.axes import argument_labels
-from acl_jax.core.backend import Kernel
+from acl_jax.core.backend import Implementation
 from acl_jax.core.invocation import Constant, Invocation, Options, Struct
 from acl_jax.core.lowering import outline
 from acl_jax.core.sharding import Runner
@@ -25,26 +25,26 @@ _ON_FEATURES = (
 
 
 def in_float16(
-    kernel: Kernel, run: Runner, invocation: Invocation, args: Sequence[Any]
+    implementation: Implementation, run: Runner, invocation: Invocation, args: Sequence[Any]
 ) -> list[Any]:
     """`run(invocation, args)`, through float16 where the kernel has that."""
-    narrow = _narrowed(invocation) if _applies(kernel, invocation, args) else None
+    narrow = _narrowed(invocation) if _applies(implementation, invocation, args) else None
     if narrow is None:
         return run(invocation, args)
     labels = argument_labels(invocation, len(args))
     is_image = [i in (0, invocation.parent) or label == "*" for i, label in enumerate(labels)]
     dtypes = [np.float16 if image else arg.dtype for arg, image in zip(args, is_image, strict=True)]
     types = [Struct(arg.shape, dtype) for arg, dtype in zip(args, dtypes, strict=True)]
-    if kernel.refuses(outline(narrow, types)):
+    if implementation.why_unsupported(outline(narrow, types)):
         return run(invocation, args)
     (result,) = run(narrow, [arg.astype(dtype) for arg, dtype in zip(args, dtypes, strict=True)])
     return [result.astype(np.float32)]
 
 
-def _applies(kernel: Kernel, invocation: Invocation, args: Sequence[Any]) -> bool:
+def _applies(implementation: Implementation, invocation: Invocation, args: Sequence[Any]) -> bool:
     return (
         invocation.operator.name in _ON_FEATURES
-        and not kernel.widen
+        and not implementation.widen
         and invocation.slots[0] == 0
         and args[0].dtype == np.float32
         and invocation.options.get("packing") is None  # `prepare` has settled the weights' dtype

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 
 from acl_jax.backends.gpu.backend import GpuBackend
 from acl_jax.backends.gpu.regions.halves import in_float16
-from acl_jax.core.backend import Kernel, Selection, select
+from acl_jax.core.backend import Implementation, Selection, select
 from acl_jax.core.call import Call, buffer_types
 from acl_jax.core.job import Job
 from acl_jax.core.lowering import bare_jaxpr, expand, outline
@@ -49,7 +49,7 @@ def _expanded(
 ) -> list[Variable]:
     jobs: list[Job] = []
 
-    def record(kernel: Kernel, call: Call) -> Any:
+    def record(implementation: Implementation, call: Call) -> Any:
         job, arrays = backend.job(call)
         jobs.append(job)
         results = tuple(jax.core.ShapedArray(r.shape, r.dtype) for r in buffer_types(call.results))
@@ -60,7 +60,7 @@ def _expanded(
 
     def operator(*args: Any) -> list[Any]:
         if step.request.storage == "float16":
-            return in_float16(selection.kernel, run, step.params["invocation"], args)
+            return in_float16(selection.implementation, run, step.params["invocation"], args)
         return run(step.params["invocation"], args)
 
     own: list[Step] = []

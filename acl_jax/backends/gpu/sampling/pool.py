@@ -11,59 +11,65 @@ from acl_jax.backends.gpu.program import Program, divisor, element, largest_buff
 from acl_jax.backends.gpu.sampling.separable import (
     BAND_INPUTS,
     MOST_ROLLING,
-    Filter,
+    FilterBank,
     Images,
     Separable,
     filtered,
 )
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, band_rows
-from acl_jax.backends.shapes import sampling as filters
+from acl_jax.backends.shapes import sampling
 from acl_jax.backends.shapes.refusals import FLOATS
 from acl_jax.core.call import Call
 
 _ROWS = 4  # for an item of `max_pool_adjoint.cl`
 
 
-@implements("max_pool", refuses=filters.unless_poolable(*FLOATS, *filters.MAX_POOL_INTEGERS))
+@implements(
+    "max_pool", why_unsupported=sampling.unless_poolable(*FLOATS, *sampling.MAX_POOL_INTEGERS)
+)
 def plan_max_pool(call: Call, target: Target) -> list[Launch]:
-    rows, columns = (Filter.of(sweep.taps()) for sweep in filters.sweeps(call))
+    rows, columns = (FilterBank.of(sweep.taps()) for sweep in sampling.sweeps(call))
     return filtered(call, "MAXIMUM", rows, columns, call.options["layout"]).launches(target)
 
 
-@implements("avg_pool", "avg_pool_adjoint", refuses=filters.unless_poolable(*FLOATS))
+@implements("avg_pool", "avg_pool_adjoint", why_unsupported=sampling.unless_poolable(*FLOATS))
 def plan_avg_pool(call: Call, target: Target) -> list[Launch]:
-    rows, columns = map(Filter.of, filters.mean_taps(call))
+    rows, columns = map(FilterBank.of, sampling.mean_taps(call))
     return filtered(call, "SUM", rows, columns, call.options["layout"]).launches(target)
 
 
-@implements("sum_pool", refuses=filters.unless_poolable("int8", "uint8"))
+@implements("sum_pool", why_unsupported=sampling.unless_poolable("int8", "uint8"))
 def plan_sum_pool(call: Call, target: Target) -> list[Launch]:
-    rows, columns = (Filter.of(sweep.taps(), np.int32) for sweep in filters.sweeps(call))
+    rows, columns = (FilterBank.of(sweep.taps(), np.int32) for sweep in sampling.sweeps(call))
     return filtered(call, "SUM", rows, columns, call.options["layout"]).launches(target)
 
 
-def _refuses_derivative(call: Call) -> str | None:
-    rows, columns = (min(sweep.window, sweep.inputs) for sweep in filters.sweeps(call))
+def _why_no_derivative(call: Call) -> str | None:
+    rows, columns = (min(sweep.window, sweep.inputs) for sweep in sampling.sweeps(call))
     if rows * columns >= 2**31:
         return f"its kernel numbers a window's pixels in 31 bits, and {rows}x{columns} is too many"
-    return filters.unless_poolable(*FLOATS)(call)
+    return sampling.unless_poolable(*FLOATS)(call)
 
 
 def _finding_maxima(call: Call) -> Separable:
     """Into scratch memory, as the codes that `max_pool_codes.cl` describes."""
-    layout, (rows, columns) = call.options["layout"], (s.taps() for s in filters.sweeps(call))
+    layout, (rows, columns) = call.options["layout"], (s.taps() for s in sampling.sweeps(call))
     x = Images.of(call.operands[0], layout)
     dtype = np.uint8 if rows.width * columns.width < 256 else np.int32
     codes = Images.scratch((x.image.n, rows.outputs, columns.outputs, x.image.c), dtype, layout)
     down = 1 + np.indices(rows.weights.shape, np.int32)[1] * columns.width
     across = np.indices(columns.weights.shape, np.int32)[1]
-    return Separable(call, "FIRST_MAXIMUM", x, codes, Filter(rows, down), Filter(columns, across))
+    return Separable(
+        call, "FIRST_MAXIMUM", x, codes, FilterBank(rows, down), FilterBank(columns, across)
+    )
 
 
-@implements("max_pool_tangent", "max_pool_adjoint", refuses=_refuses_derivative, views="none")
+@implements(
+    "max_pool_tangent", "max_pool_adjoint", why_unsupported=_why_no_derivative, views="none"
+)
 def plan_max_pool_derivative(call: Call, target: Target) -> list[Launch]:
-    finding, (rows, columns) = _finding_maxima(call), filters.sweeps(call)
+    finding, (rows, columns) = _finding_maxima(call), sampling.sweeps(call)
     x, codes = finding.source, finding.result
     walk = Walk.in_lanes(target, [x.image, codes.image], x.dtype.itemsize)
     kernel, extent, band, macros = call.name, (rows.outputs, columns.outputs), 0, {}

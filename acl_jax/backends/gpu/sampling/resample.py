@@ -10,31 +10,31 @@ from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import program
-from acl_jax.backends.gpu.sampling.separable import Filter, filtered
+from acl_jax.backends.gpu.sampling.separable import FilterBank, filtered
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, steps
-from acl_jax.backends.shapes import sampling as filters
+from acl_jax.backends.shapes import sampling
 from acl_jax.backends.shapes.image import source_and_result
 from acl_jax.backends.shapes.refusals import FLOATS, unless_whole_bytes
 from acl_jax.core.call import Call
 from acl_jax.tensor.taps import FRACTION_BITS
 
 
-@implements(*filters.WEIGHTED_SUMS, refuses=filters.unless_summable)
+@implements(*sampling.WEIGHTED_SUMS, why_unsupported=sampling.unless_summable)
 def plan_sums(call: Call, target: Target) -> list[Launch]:
     is_float = call.operands[0].dtype.name in FLOATS
     rows, columns = (
-        Filter.of(taps) if is_float else Filter(taps, taps.fixed_point())
-        for taps in filters.resampling_taps(call)
+        FilterBank.of(taps) if is_float else FilterBank(taps, taps.fixed_point())
+        for taps in sampling.resampling_taps(call)
     )
     sums = filtered(call, "SUM", rows, columns, call.options["layout"])
     shift = 2 * FRACTION_BITS if call.result.dtype.itemsize == 1 else 0
     return dataclasses.replace(sums, shift=shift).launches(target)
 
 
-@implements("pick_pixels", refuses=unless_whole_bytes)
+@implements("pick_pixels", why_unsupported=unless_whole_bytes)
 def plan_picks(call: Call, target: Target) -> list[Launch]:
-    source, (rows, columns) = call.operands[0], filters.resampling_taps(call)
+    source, (rows, columns) = call.operands[0], sampling.resampling_taps(call)
     walk = Walk.in_units(source_and_result(call), source.dtype.itemsize)
     unit = walk.pack * source.dtype.itemsize
     height = steps(target, unit)

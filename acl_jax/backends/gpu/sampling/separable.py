@@ -52,14 +52,14 @@ class Images(NamedTuple):
         return cls(Buffer(dense.nbytes), dense.dtype, Image.of(dense, layout))
 
 
-class Filter(NamedTuple):
+class FilterBank(NamedTuple):
     """The taps along one axis, with the weights that the kernel uses: float32 or int32."""
 
     taps: Taps
     weights: np.ndarray
 
     @classmethod
-    def of(cls, taps: Taps, dtype: Any = np.float32) -> Filter:
+    def of(cls, taps: Taps, dtype: Any = np.float32) -> FilterBank:
         return cls(taps, taps.weights.astype(dtype))
 
     def entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -79,8 +79,8 @@ class Filter(NamedTuple):
         """How far back from its end any output looks."""
         return int((self.ends() - self.taps.first).max(initial=1, where=self.taps.count > 0))
 
-    def identity(self, length: int) -> Filter:
-        return Filter.of(Taps.identity(length), self.weights.dtype)
+    def identity(self, length: int) -> FilterBank:
+        return FilterBank.of(Taps.identity(length), self.weights.dtype)
 
 
 class _Table:
@@ -95,7 +95,7 @@ class _Table:
         self._parts.append(np.pad(words, (0, -len(words) % 4)))
         return offset
 
-    def add_filter(self, axis: Filter) -> list[int]:
+    def add_filter(self, axis: FilterBank) -> list[int]:
         return [
             axis.taps.outputs,
             *map(self.add, (axis.taps.first, axis.taps.count, axis.weights.T)),
@@ -113,8 +113,8 @@ class Separable:
     reduction: str
     source: Images
     result: Images
-    rows: Filter
-    columns: Filter
+    rows: FilterBank
+    columns: FilterBank
     shift: int = 0  # fraction bits that are rounded off an integer result
     constants: tuple[float, float, float] = (0, 0, 0)
     macros: Mapping[str, int] = dataclasses.field(default_factory=dict)
@@ -277,7 +277,7 @@ class Separable:
 
 
 def _band_entries(
-    rows: Filter, height: int, depth: int
+    rows: FilterBank, height: int, depth: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each band's first entry, and each entry's input row and weights; see `filter_bands.cl`."""
     taps, (output, source, bits) = rows.taps, rows.entries()
@@ -303,7 +303,9 @@ def _power_below(limit: int) -> int:
     return 1 << max(int(limit).bit_length() - 1, 0)
 
 
-def filtered(call: Call, reduction: str, rows: Filter, columns: Filter, layout: str) -> Separable:
+def filtered(
+    call: Call, reduction: str, rows: FilterBank, columns: FilterBank, layout: str
+) -> Separable:
     """From the call's first operand to its result."""
     source, result = Images.of(call.operands[0], layout), Images.of(call.result, layout)
     return Separable(call, reduction, source, result, rows, columns)
