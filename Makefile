@@ -8,7 +8,7 @@ CCACHE := $(shell command -v ccache)
 # Makes paths relative, so that the checkout and the wheel of `test-install` share compiled objects.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: demo test test-peers test-install test-arm test-large fuzz sanitize benchmarks build lint format clean
+.PHONY: demo test test-slow test-peers test-install test-arm test-large fuzz sanitize benchmarks build lint format clean
 
 demo: build
 	$(RUN) examples/five_operators.py $(if $(IMAGE),"$(IMAGE)")
@@ -16,6 +16,9 @@ demo: build
 
 test: build
 	$(RUN) -m pytest -n auto
+
+test-slow: build
+	$(RUN) -m pytest -n auto -m 'slow and not peers and not large'
 
 test-peers: build $(VENV)/peers.installed
 	$(RUN) -m pytest -n auto -m peers

@@ -52,7 +52,7 @@ quietly "$uv" venv --python "$oldest_python" oldest
 quietly "$uv" venv --python "$newer_python" newest
 install oldest "$wheel" "jax==$oldest_jax" "jaxlib==$oldest_jax"
 install newest --upgrade "$wheel" mypy
-cp "$checkout/tests/smoke.py" .
+cp "$checkout/tests/project/smoke.py" .
 for environment in oldest newest; do
   "$environment/bin/python" -m acl_jax
   "$environment/bin/python" smoke.py
