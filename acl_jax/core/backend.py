@@ -41,6 +41,10 @@ class Implementation:
     have a single stride, or none. The rest are copied. With `widen`, float16 and bfloat16
     reach the kernel as float32. `why_unsupported` says why a call cannot be run, if it cannot.
     `pack` serves `prepare`: it gives a name for a layout of the weights, and the weights in it.
+
+    On a GPU, `beats_xla` says whether the CUDA kernel measured faster than XLA's for such a call,
+    and `float16_storage` lets `storage="float16"` narrow the operator's images and weights. Boxes
+    and scores need their precision, so it suits only a first operand that holds features.
     """
 
     plan: Planner
@@ -48,6 +52,8 @@ class Implementation:
     views: Literal["any", "image", "none"]
     widen: bool
     pack: Packer = lambda call: None
+    beats_xla: Callable[[Call], bool] = lambda call: False
+    float16_storage: bool = False
 
 
 class Backend(abc.ABC):

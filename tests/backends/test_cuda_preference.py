@@ -6,7 +6,6 @@ import pytest
 from jax import lax
 
 import acl_jax as acl
-from acl_jax.backends.cuda.preference import why_xla
 from acl_jax.backends.gpu import tuning_cache
 from acl_jax.graph import pipeline
 from tests.conftest import ON_CUDA
@@ -44,7 +43,10 @@ def test_auto_takes_only_what_is_faster(name, gpu):
     x = jax.ShapeDtypeStruct(shape, jnp.float32)
     with tuning_cache.noting() as noted:
         jax.jit(lambda x: function(x, backend=gpu)).lower(x)
-    assert any(why_xla(call) is None for _, call in noted) == is_ours
+    assert (
+        any(backend.implementations[call.name].beats_xla(call) for backend, call in noted)
+        == is_ours
+    )
     if ON_CUDA:
         assert ("acl_cuda" in jax.jit(function).lower(x).as_text()) == is_ours
 

@@ -19,7 +19,6 @@ from acl_jax.backends.abi.plan import as_bytes, digest, encode
 from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.cuda import nvrtc
 from acl_jax.backends.cuda.device import description, jax_devices
-from acl_jax.backends.cuda.preference import why_xla
 from acl_jax.backends.gpu.backend import GpuBackend, Trial
 from acl_jax.backends.gpu.launch import Launch, encode_launches
 from acl_jax.backends.gpu.target import Target
@@ -51,7 +50,9 @@ class _Cuda(GpuBackend):
             description()
         except BackendError as error:
             return str(error)
-        return why_xla(call)
+        if self.implementations[call.name].beats_xla(call):
+            return None
+        return "it is not known to be faster than XLA for this call"
 
     def identity(self, device: str) -> str:
         return description().identity

@@ -28,13 +28,21 @@ def implements(
     why_unsupported: Refusal = lambda call: None,
     views: Literal["any", "image", "none"] = "image",
     widen: bool = False,
+    beats_xla: Callable[[Call], bool] = lambda call: False,
+    float16_storage: bool = False,
 ) -> Callable[[_Planner], _Planner]:
     """Registers a planner with both back ends. The keywords are those of `Implementation`."""
 
     def register(plan: _Planner) -> _Planner:
-        _IMPLEMENTATIONS.update(
-            dict.fromkeys(operators, Implementation(plan, why_unsupported, views, widen))
+        implementation = Implementation(
+            plan,
+            why_unsupported,
+            views,
+            widen,
+            beats_xla=beats_xla,
+            float16_storage=float16_storage,
         )
+        _IMPLEMENTATIONS.update(dict.fromkeys(operators, implementation))
         return plan
 
     return register

@@ -16,6 +16,7 @@ from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.conv.epilogue import Ending, float_ending, quantized_ending
 from acl_jax.backends.gpu.conv.tiles import Product, choose_cut, depthwise_patches
 from acl_jax.backends.gpu.launch import Launch
+from acl_jax.backends.gpu.preference import always
 from acl_jax.backends.gpu.program import Program, divisor, largest_buffer, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.conv import FilterBank, Phase, filter_and_geometry, phases
@@ -39,12 +40,18 @@ def _why_no_floats(call: Call) -> str | None:
     return unless_dtype(*FLOATS)(call) or _why_no_phases(call)
 
 
-@implements("conv2d", "conv2d_input_adjoint", why_unsupported=_why_no_floats)
+def _is_depthwise(call: Call) -> bool:
+    bank = FilterBank.of(call.operands[1].shape, call.options["geometry"].groups)
+    return bank.is_depthwise and bank.groups > 1
+
+
+@implements("conv2d", why_unsupported=_why_no_floats, beats_xla=_is_depthwise, float16_storage=True)
+@implements("conv2d_input_adjoint", why_unsupported=_why_no_floats, beats_xla=_is_depthwise)
 def plan_conv(call: Call, target: Target) -> list[Launch]:
     return _convolve(call, target, float_ending(call))
 
 
-@implements("quantized_conv2d", why_unsupported=_why_no_phases)
+@implements("quantized_conv2d", why_unsupported=_why_no_phases, beats_xla=always)
 def plan_quantized_conv(call: Call, target: Target) -> list[Launch]:
     return _convolve(call, target, quantized_ending(call))
 

@@ -9,6 +9,7 @@ import numpy as np
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
+from acl_jax.backends.gpu.preference import always
 from acl_jax.backends.gpu.program import program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.detection import why_no_nms
@@ -20,7 +21,7 @@ _ROUND = 1024  # boxes; on an H200, half and twice as many are both slower
 _KEPT_PER_ITEM, _MOST_SLICES = 16, 256
 
 
-@implements("nms", why_unsupported=why_no_nms, views="none")
+@implements("nms", why_unsupported=why_no_nms, views="none", beats_xla=always)
 def plan_nms(call: Call, target: Target) -> list[Launch]:
     (boxes, scores, classes), (indices, count) = call.operands, call.results
     total, limit, overlap = scores.size, call.options["limit"], np.float32(call.options["overlap"])

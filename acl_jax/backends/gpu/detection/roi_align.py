@@ -9,6 +9,7 @@ import numpy as np
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.detection.rois import RoiPlanner, level_table
 from acl_jax.backends.gpu.launch import Launch
+from acl_jax.backends.gpu.preference import always
 from acl_jax.backends.gpu.program import element
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes import detection
@@ -42,7 +43,10 @@ def _add_bins(planner: RoiPlanner, levels: np.ndarray, row_taps: int) -> None:
     planner.add("roi_bins", "roi_align_bins", planner.bin_count, buffers, plan)
 
 
-@implements("roi_align", "multiscale_roi_align", why_unsupported=detection.why_no_roi_align)
+@implements(
+    "roi_align", why_unsupported=detection.why_no_roi_align, beats_xla=always, float16_storage=True
+)
+@implements("multiscale_roi_align", why_unsupported=detection.why_no_roi_align, beats_xla=always)
 def plan_roi_align(call: Call, target: Target) -> list[Launch]:
     sources, rescaling = detection.pyramid(call)[0], call.options["rescaling"] or ()
     row_taps, taps = _most_taps(call, sources)
@@ -73,7 +77,9 @@ def plan_roi_align(call: Call, target: Target) -> list[Launch]:
     return planner.launches
 
 
-@implements("roi_align_adjoint", why_unsupported=unless_dtype(*FLOATS), views="none")
+@implements(
+    "roi_align_adjoint", why_unsupported=unless_dtype(*FLOATS), views="none", beats_xla=always
+)
 def plan_adjoint(call: Call, target: Target) -> list[Launch]:
     change, (row_taps, taps) = call.operands[0], _most_taps(call, [call.result])
     planner = RoiPlanner(call, target, [call.result], change, taps)

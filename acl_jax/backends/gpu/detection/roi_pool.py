@@ -8,6 +8,7 @@ from acl_jax.backends.abi.plan import fill_pattern
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.detection.rois import Pixels, RoiPlanner, level_table
 from acl_jax.backends.gpu.launch import Launch
+from acl_jax.backends.gpu.preference import always
 from acl_jax.backends.gpu.program import element, index_bytes
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.detection import bin_fractions
@@ -56,7 +57,12 @@ def _add_pooling(
     )
 
 
-@implements("roi_pool", why_unsupported=unless_dtype(*FLOATS, "float64", *INTEGERS))
+@implements(
+    "roi_pool",
+    why_unsupported=unless_dtype(*FLOATS, "float64", *INTEGERS),
+    beats_xla=always,
+    float16_storage=True,
+)
 def plan_roi_pool(call: Call, target: Target) -> list[Launch]:
     planner = RoiPlanner(call, target, call.operands[:1], call.result)
     (features,) = planner.to_read(call.operands[:1])
@@ -64,7 +70,12 @@ def plan_roi_pool(call: Call, target: Target) -> list[Launch]:
     return planner.launches
 
 
-@implements("roi_pool_tangent", why_unsupported=unless_dtype(*FLOATS, "float64"), views="none")
+@implements(
+    "roi_pool_tangent",
+    why_unsupported=unless_dtype(*FLOATS, "float64"),
+    views="none",
+    beats_xla=always,
+)
 def plan_tangent(call: Call, target: Target) -> list[Launch]:
     planner = RoiPlanner(call, target, call.operands[:1], call.result)
     features, tangent = planner.to_read(call.operands[::2])
@@ -72,7 +83,9 @@ def plan_tangent(call: Call, target: Target) -> list[Launch]:
     return planner.launches
 
 
-@implements("roi_pool_adjoint", why_unsupported=unless_dtype(*FLOATS), views="none")
+@implements(
+    "roi_pool_adjoint", why_unsupported=unless_dtype(*FLOATS), views="none", beats_xla=always
+)
 def plan_adjoint(call: Call, target: Target) -> list[Launch]:
     x, _, change = call.operands
     planner = RoiPlanner(call, target, [x], change)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.movement.copy import MOST_AXES, Copy, in_packs, permuted, slots
+from acl_jax.backends.gpu.preference import if_large, if_medium
 from acl_jax.backends.gpu.program import divisor, element, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.padding import MODES, PadAxis, interior, pad_axes
@@ -31,12 +32,18 @@ def _padding(call: Call, inner: Operand) -> Copy:
     return Copy(call, axes, (inner.offset, call.result.offset), mode)
 
 
-@implements("pad", why_unsupported=_why_unsupported)
+def _beats_xla(call: Call) -> bool:
+    return call.options["mode"] != "constant" and if_medium(call)
+
+
+@implements("pad", why_unsupported=_why_unsupported, beats_xla=_beats_xla, float16_storage=True)
 def plan_pad(call: Call, target: Target) -> list[Launch]:
     return _padding(call, call.operands[0]).everywhere(target)
 
 
-@implements("fill_border", why_unsupported=_why_unsupported)
+@implements(
+    "fill_border", why_unsupported=_why_unsupported, beats_xla=_beats_xla, float16_storage=True
+)
 def plan_fill_border(call: Call, target: Target) -> list[Launch]:
     return _padding(call, interior(call)).margins(target)
 
@@ -45,6 +52,7 @@ def plan_fill_border(call: Call, target: Target) -> list[Launch]:
     "pad_adjoint",
     why_unsupported=lambda call: _why_unsupported(call) or unless_dtype(*FLOATS)(call),
     views="none",
+    beats_xla=lambda call: call.options["mode"] != "constant" and if_large(call),
 )
 def plan_pad_adjoint(call: Call, target: Target) -> list[Launch]:
     padded, inner = call.operands[0], call.result

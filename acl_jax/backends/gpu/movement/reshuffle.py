@@ -14,19 +14,18 @@ from acl_jax.core.call import Call
 
 _THIN = 8  # rows or columns, which would leave most of a tile empty
 _GROUP = 256
+_FORWARD = ("space_to_depth", "depth_to_space", "channel_shuffle")
+_unless_transposable = unless_dtype(*FLOATS, "int8", "uint8")
 
 
-@implements(*permutations.RESHUFFLES, why_unsupported=unless_whole_bytes)
+@implements(*_FORWARD, why_unsupported=unless_whole_bytes, float16_storage=True)
+@implements(*(f"{name}_adjoint" for name in _FORWARD), why_unsupported=unless_whole_bytes)
 def plan_reshuffle(call: Call, target: Target) -> list[Launch]:
     return permuted(call, target, permutations.RESHUFFLES[call.name](call))
 
 
-@implements(
-    "relayout",
-    "relayout_adjoint",
-    why_unsupported=unless_dtype(*FLOATS, "int8", "uint8"),
-    views="none",
-)
+@implements("relayout", why_unsupported=_unless_transposable, views="none", float16_storage=True)
+@implements("relayout_adjoint", why_unsupported=_unless_transposable, views="none")
 def plan_relayout(call: Call, target: Target) -> list[Launch]:
     (images, rows, columns), unit = permutations.matrices(call), call.result.dtype.itemsize
     if min(rows, columns) <= _THIN or target.largest_group < _GROUP:

@@ -10,12 +10,20 @@ from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import divisor, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, steps
-from acl_jax.backends.shapes.permutations import SPACE_BATCH, TRACED_SPACE_BATCH, space_and_blocks
+from acl_jax.backends.shapes.permutations import TRACED_SPACE_BATCH, space_and_blocks
 from acl_jax.backends.shapes.refusals import unless_whole_bytes
 from acl_jax.core.call import Call
 
 
-@implements(*SPACE_BATCH, *TRACED_SPACE_BATCH, why_unsupported=unless_whole_bytes)
+@implements(
+    "space_to_batch", "batch_to_space", why_unsupported=unless_whole_bytes, float16_storage=True
+)
+@implements(
+    "space_to_batch_adjoint",
+    "batch_to_space_adjoint",
+    *TRACED_SPACE_BATCH,
+    why_unsupported=unless_whole_bytes,
+)
 def plan_space_batch(call: Call, target: Target) -> list[Launch]:
     source, (space, blocks, to_batch) = call.operands[0], space_and_blocks(call)
     walk = Walk.in_units([space, blocks], source.dtype.itemsize)

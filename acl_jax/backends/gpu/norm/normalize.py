@@ -9,6 +9,7 @@ import numpy as np
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
+from acl_jax.backends.gpu.preference import if_large
 from acl_jax.backends.gpu.program import divisor, program
 from acl_jax.backends.gpu.sampling.separable import FilterBank, Images, Separable
 from acl_jax.backends.gpu.target import Target
@@ -48,7 +49,9 @@ def plan_normalize(call: Call, target: Target) -> list[Launch]:
     return [_launch(call, "normalize_rows", runs, call.result)]
 
 
-@implements("normalize_adjoint", why_unsupported=unless_dtype("float32"), views="none")
+@implements(
+    "normalize_adjoint", why_unsupported=unless_dtype("float32"), views="none", beats_xla=if_large
+)
 def plan_adjoint(call: Call, target: Target) -> list[Launch]:
     *pixels, channels = call.operands[0].shape
     wanted = ceil_div(_ITEMS_PER_UNIT * target.units * _lanes(call), channels)

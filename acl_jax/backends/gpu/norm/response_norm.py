@@ -17,7 +17,11 @@ def _centred(call: Call, reduction: str) -> Separable:
     return filtered(call, reduction, FilterBank.of(rows), FilterBank.of(columns), layout)
 
 
-@implements("local_response_norm", why_unsupported=sampling.unless_short_centred_windows)
+@implements(
+    "local_response_norm",
+    why_unsupported=sampling.unless_short_centred_windows,
+    float16_storage=True,
+)
 def plan_response_norm(call: Call, target: Target) -> list[Launch]:
     alpha, beta, kappa = (call.options[name] for name in ("alpha", "beta", "kappa"))
     return dataclasses.replace(

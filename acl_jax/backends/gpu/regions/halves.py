@@ -16,13 +16,6 @@ from acl_jax.core.invocation import Constant, Invocation, Options, Struct
 from acl_jax.core.lowering import outline
 from acl_jax.core.sharding import Runner
 
-# Those whose first operand holds features. Boxes and scores need their precision.
-_ON_FEATURES = (
-    *("conv2d", "max_pool", "avg_pool", "resample", "pick_pixels", "local_response_norm"),
-    *("pad", "fill_border", "relayout", "space_to_batch", "batch_to_space"),
-    *("space_to_depth", "depth_to_space", "channel_shuffle", "roi_pool", "roi_align"),
-)
-
 
 def in_float16(
     implementation: Implementation, run: Runner, invocation: Invocation, args: Sequence[Any]
@@ -43,7 +36,7 @@ def in_float16(
 
 def _applies(implementation: Implementation, invocation: Invocation, args: Sequence[Any]) -> bool:
     return (
-        invocation.operator.name in _ON_FEATURES
+        implementation.float16_storage
         and not implementation.widen
         and invocation.slots[0] == 0
         and args[0].dtype == np.float32

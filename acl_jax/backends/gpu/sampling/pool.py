@@ -7,6 +7,7 @@ import numpy as np
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
+from acl_jax.backends.gpu.preference import if_large, if_medium
 from acl_jax.backends.gpu.program import Program, divisor, element, largest_buffer
 from acl_jax.backends.gpu.sampling.separable import (
     BAND_INPUTS,
@@ -26,20 +27,36 @@ _ROWS = 4  # for an item of `max_pool_adjoint.cl`
 
 
 @implements(
-    "max_pool", why_unsupported=sampling.unless_poolable(*FLOATS, *sampling.MAX_POOL_INTEGERS)
+    "max_pool",
+    why_unsupported=sampling.unless_poolable(*FLOATS, *sampling.MAX_POOL_INTEGERS),
+    float16_storage=True,
 )
 def plan_max_pool(call: Call, target: Target) -> list[Launch]:
     rows, columns = (FilterBank.of(sweep.taps()) for sweep in sampling.sweeps(call))
     return filtered(call, "MAXIMUM", rows, columns, call.options["layout"]).launches(target)
 
 
-@implements("avg_pool", "avg_pool_adjoint", why_unsupported=sampling.unless_poolable(*FLOATS))
+def _is_global(call: Call) -> bool:
+    return all(sweep.outputs == 1 for sweep in sampling.sweeps(call))
+
+
+@implements(
+    "avg_pool",
+    why_unsupported=sampling.unless_poolable(*FLOATS),
+    beats_xla=lambda call: _is_global(call) and if_medium(call),
+    float16_storage=True,
+)
+@implements(
+    "avg_pool_adjoint", why_unsupported=sampling.unless_poolable(*FLOATS), beats_xla=if_large
+)
 def plan_avg_pool(call: Call, target: Target) -> list[Launch]:
     rows, columns = map(FilterBank.of, sampling.mean_taps(call))
     return filtered(call, "SUM", rows, columns, call.options["layout"]).launches(target)
 
 
-@implements("sum_pool", why_unsupported=sampling.unless_poolable("int8", "uint8"))
+@implements(
+    "sum_pool", why_unsupported=sampling.unless_poolable("int8", "uint8"), beats_xla=if_large
+)
 def plan_sum_pool(call: Call, target: Target) -> list[Launch]:
     rows, columns = (FilterBank.of(sweep.taps(), np.int32) for sweep in sampling.sweeps(call))
     return filtered(call, "SUM", rows, columns, call.options["layout"]).launches(target)
@@ -66,7 +83,10 @@ def _finding_maxima(call: Call) -> Separable:
 
 
 @implements(
-    "max_pool_tangent", "max_pool_adjoint", why_unsupported=_why_no_derivative, views="none"
+    "max_pool_tangent", why_unsupported=_why_no_derivative, views="none", beats_xla=if_large
+)
+@implements(
+    "max_pool_adjoint", why_unsupported=_why_no_derivative, views="none", beats_xla=if_medium
 )
 def plan_max_pool_derivative(call: Call, target: Target) -> list[Launch]:
     finding, (rows, columns) = _finding_maxima(call), sampling.sweeps(call)

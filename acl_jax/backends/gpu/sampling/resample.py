@@ -9,6 +9,7 @@ import numpy as np
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
+from acl_jax.backends.gpu.preference import if_medium
 from acl_jax.backends.gpu.program import program
 from acl_jax.backends.gpu.sampling.separable import FilterBank, filtered
 from acl_jax.backends.gpu.target import Target
@@ -20,7 +21,19 @@ from acl_jax.core.call import Call
 from acl_jax.tensor.taps import FRACTION_BITS
 
 
-@implements(*sampling.WEIGHTED_SUMS, why_unsupported=sampling.unless_summable)
+@implements(
+    "resample",
+    why_unsupported=sampling.unless_summable,
+    beats_xla=lambda call: call.result.size > call.operands[0].size and if_medium(call),
+    float16_storage=True,
+)
+@implements(
+    "resample_adjoint",
+    "pick_pixels_adjoint",
+    why_unsupported=sampling.unless_summable,
+    beats_xla=if_medium,
+)
+@implements("resample_sums", why_unsupported=sampling.unless_summable)
 def plan_sums(call: Call, target: Target) -> list[Launch]:
     is_float = call.operands[0].dtype.name in FLOATS
     rows, columns = (
@@ -32,7 +45,7 @@ def plan_sums(call: Call, target: Target) -> list[Launch]:
     return dataclasses.replace(sums, shift=shift).launches(target)
 
 
-@implements("pick_pixels", why_unsupported=unless_whole_bytes)
+@implements("pick_pixels", why_unsupported=unless_whole_bytes, float16_storage=True)
 def plan_picks(call: Call, target: Target) -> list[Launch]:
     source, (rows, columns) = call.operands[0], sampling.resampling_taps(call)
     walk = Walk.in_units(source_and_result(call), source.dtype.itemsize)
