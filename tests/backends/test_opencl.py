@@ -1,6 +1,5 @@
 """The OpenCL runtime: devices, work-groups, the program cache and fork."""
 
-import ctypes
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -87,7 +86,6 @@ def own_memory(monkeypatch):
 def allocated_bytes():
     gc.collect()
     count = native.handlers().acl_opencl_allocated_bytes
-    count.restype = ctypes.c_int64
     return count()
 
 

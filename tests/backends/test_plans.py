@@ -67,7 +67,7 @@ def test_a_plan_from_another_build_is_refused(padding_with, monkeypatch):
 def test_another_builds_entry_in_the_persistent_cache_is_compiled_again(tmp_path):
     """A sharded program is planned while it is compiled, so its cache key has no plan in it."""
     script = """
-        import ctypes, sys, warnings, jax, numpy as np
+        import sys, warnings, jax, numpy as np
         jax.config.update("jax_num_cpu_devices", 2)
         jax.config.update("jax_compilation_cache_dir", sys.argv[1])
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -77,7 +77,7 @@ def test_another_builds_entry_in_the_persistent_cache_is_compiled_again(tmp_path
         x = jax.device_put(np.ones((2, 4), "float32"), sharding)
         for build in 1, 1, 2:
             native.fingerprint = lambda: build
-            native.handlers().acl_set_build(ctypes.c_int64(build))
+            native.handlers().acl_set_build(build)
             jax.clear_caches()
             with warnings.catch_warnings(record=True) as caught:
                 y = jax.jit(lambda x: acl.pad(x, {1: 1}, "edge"))(x)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import weakref
 from typing import Any
@@ -20,15 +19,13 @@ class Reference:
     """Owns a native reference to something held."""
 
     def __init__(self, address: int) -> None:
-        weakref.finalize(self, native.handlers().acl_release, ctypes.c_void_p(address))
+        weakref.finalize(self, native.handlers().acl_release, address)
 
 
 class Held(Reference):
     def __init__(self, array: np.ndarray) -> None:
         contents, library = as_bytes(array), native.handlers()
         self.digest = int.from_bytes(hashlib.sha256(contents.data).digest()[:8], signed=True)
-        library.acl_hold.argtypes = ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
-        library.acl_hold.restype = ctypes.c_void_p
         reference = library.acl_hold(self.digest, contents.ctypes.data, contents.nbytes)
         if not reference:
             raise MemoryError(f"acl_jax: no memory for {contents.nbytes} bytes of weights")

@@ -8,7 +8,8 @@ import functools
 import hashlib
 import importlib.metadata
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import jax
@@ -17,6 +18,41 @@ from acl_jax.core import compat
 from acl_jax.errors import BackendError
 
 HANDLERS = "acl_lowering.so"
+
+# For each C function: the type of its result, or None, and then those of its arguments.
+Signatures = Mapping[str, tuple[type | None, *tuple[type, ...]]]
+KernelBuilder = ctypes.CFUNCTYPE(None, c_char_p)
+
+# `acl_gles_describe` is declared in gles/listing.py, which also runs without this package.
+_SIGNATURES: Signatures = {
+    "acl_jaxlib_version": (c_char_p,),
+    "acl_set_build": (None, c_int64),
+    "acl_checksum": (c_int64, c_char_p, c_size_t),
+    "acl_hold": (c_void_p, c_int64, c_void_p, c_int64),
+    "acl_release": (None, c_void_p),
+    "acl_held_count": (c_int64,),
+    "acl_cpu_has": (c_int, c_char_p),
+    "acl_cpu_install": (None, c_int, c_void_p),
+    "acl_cpu_kernel_name": (c_char_p, c_int),
+    "acl_cpu_run": (c_int, c_int, c_char_p, c_void_p, c_int, c_void_p),
+    "acl_opencl_load": (c_int, c_char_p),
+    "acl_opencl_set_builder": (None, KernelBuilder),
+    "acl_opencl_add_device": (None, c_int64, c_void_p, c_void_p),
+    "acl_opencl_add_kernel": (None, c_int64, c_int64, c_void_p),
+    "acl_opencl_hold": (c_void_p, c_int64, c_int64, c_void_p, c_int64),
+    "acl_opencl_claim_arena": (c_void_p, c_int64, c_int64),
+    "acl_opencl_allocated_bytes": (c_int64,),
+    "acl_gles_build": (c_char_p, c_int, c_char_p),
+}
+
+
+def load_library(path: str | Path, signatures: Signatures) -> ctypes.CDLL:
+    """Opens a shared library, whose listed functions then take and return plain Python values."""
+    library = ctypes.CDLL(str(path))
+    for name, (result, *arguments) in signatures.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
 
 
 @functools.cache
@@ -49,10 +85,9 @@ def fingerprint() -> int:
 
 @functools.cache
 def handlers() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(directory() / HANDLERS))
-    library.acl_jaxlib_version.restype = ctypes.c_char_p
+    library = load_library(directory() / HANDLERS, _SIGNATURES)
     compat.require_jaxlib(library.acl_jaxlib_version().decode())
-    library.acl_set_build(ctypes.c_int64(fingerprint()))
+    library.acl_set_build(fingerprint())
     return library
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,5 @@ def sealed(plan: np.ndarray, held: np.ndarray | None = None, **text: str) -> dic
     words = np.append(plan, np.int64(native.fingerprint()))
     others: dict[str, Any] = text if held is None else {"held": held, **text}
     parts = (x.encode() if isinstance(x, str) else x.tobytes() for x in (words, *others.values()))
-    data, checksum = b"".join(parts), native.handlers().acl_checksum
-    checksum.restype = ctypes.c_int64
-    return {"plan": np.append(words, checksum(data, ctypes.c_size_t(len(data)))), **others}
+    data = b"".join(parts)
+    return {"plan": np.append(words, native.handlers().acl_checksum(data, len(data))), **others}

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
+from ctypes import POINTER, c_int
 from typing import Any, NamedTuple
 
 import jax
 
+from acl_jax.backends.abi import native
 from acl_jax.backends.cuda import nvrtc
 from acl_jax.backends.gpu.target import Target
 from acl_jax.errors import BackendError
 
 # CUdevice_attribute
 _THREADS_PER_BLOCK, _SHARED_BYTES_PER_BLOCK, _MULTIPROCESSORS, _MAJOR, _MINOR = 1, 8, 16, 75, 76
+_SIGNATURES: native.Signatures = {
+    "cuDriverGetVersion": (c_int, POINTER(c_int)),
+    "cuDeviceGet": (c_int, POINTER(c_int), c_int),
+    "cuDeviceGetAttribute": (c_int, POINTER(c_int), c_int, c_int),
+}
 
 
 class Description(NamedTuple):
@@ -34,11 +40,11 @@ def jax_devices() -> list[Any]:
 @functools.cache
 def description() -> Description:
     first, compiler = jax_devices()[0], nvrtc.version()
-    driver = ctypes.CDLL("libcuda.so.1")
+    driver = native.load_library("libcuda.so.1", _SIGNATURES)
 
     def asked(function: str, *arguments: int) -> int:
-        answer = ctypes.c_int()
-        if status := getattr(driver, function)(ctypes.byref(answer), *arguments):
+        answer = c_int()
+        if status := getattr(driver, function)(answer, *arguments):
             raise BackendError(f"CUDA failed in {function} (error {status})")
         return answer.value
 

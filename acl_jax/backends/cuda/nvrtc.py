@@ -8,14 +8,26 @@ import functools
 import importlib.util
 import logging
 from collections.abc import Iterator
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
+from acl_jax.backends.abi import native
 from acl_jax.backends.gpu import binaries
 from acl_jax.backends.gpu.program import Program
 from acl_jax.errors import BackendError
 
 # Bin edges must round as other back ends' do, so a multiply and an add fuse only by asking.
 _OPTIONS = ("--device-as-default-execution-space", "--fmad=false", "--disable-warnings")
+_SIGNATURES: native.Signatures = {
+    "nvrtcVersion": (c_int, POINTER(c_int), POINTER(c_int)),
+    "nvrtcCreateProgram": (c_int, POINTER(c_void_p), c_char_p, c_char_p, c_int, c_void_p, c_void_p),
+    "nvrtcCompileProgram": (c_int, c_void_p, c_int, POINTER(c_char_p)),
+    "nvrtcGetProgramLogSize": (c_int, c_void_p, POINTER(c_size_t)),
+    "nvrtcGetProgramLog": (c_int, c_void_p, c_char_p),
+    "nvrtcGetCUBINSize": (c_int, c_void_p, POINTER(c_size_t)),
+    "nvrtcGetCUBIN": (c_int, c_void_p, c_char_p),
+    "nvrtcDestroyProgram": (c_int, POINTER(c_void_p)),
+}
 _log = logging.getLogger("acl_jax")
 
 
@@ -30,15 +42,17 @@ def _candidates() -> Iterator[list[str]]:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    for files in _candidates():
+    for *builtins, file in _candidates():
         with contextlib.suppress(OSError):
-            return [ctypes.CDLL(file) for file in files][-1]
+            for each in builtins:
+                ctypes.CDLL(each)
+            return native.load_library(file, _SIGNATURES)
     raise BackendError("NVRTC was not found; pip install nvidia-cuda-nvrtc, or 'jax[cuda13]'")
 
 
 def version() -> str:
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    major, minor = c_int(), c_int()
+    library().nvrtcVersion(major, minor)
     return f"NVRTC {major.value}.{minor.value}"
 
 
@@ -54,24 +68,22 @@ def cubin(program: Program, architecture: str) -> bytes:
 
 
 def _compiled(file: str, source: str, options: tuple[str, ...]) -> bytes:
-    nvrtc, handle = library(), ctypes.c_void_p()
+    nvrtc, handle = library(), c_void_p()
 
     def fetched(what: str) -> bytes:
-        size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{what}Size")(handle, ctypes.byref(size))
+        size = c_size_t()
+        getattr(nvrtc, f"nvrtcGet{what}Size")(handle, size)
         getattr(nvrtc, f"nvrtcGet{what}")(handle, text := ctypes.create_string_buffer(size.value))
         return text.raw
 
     name = f"{file}.cl"
-    if nvrtc.nvrtcCreateProgram(
-        ctypes.byref(handle), source.encode(), name.encode(), 0, None, None
-    ):
+    if nvrtc.nvrtcCreateProgram(handle, source.encode(), name.encode(), 0, None, None):
         raise BackendError(f"{version()} could not read {name}")
     try:
-        listed = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+        listed = (c_char_p * len(options))(*map(str.encode, options))
         if nvrtc.nvrtcCompileProgram(handle, len(options), listed):
             log = fetched("ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise BackendError(f"{version()} could not build {name}: {log}")
         return fetched("CUBIN")
     finally:
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(handle))
+        nvrtc.nvrtcDestroyProgram(handle)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import json
 import subprocess
@@ -39,7 +38,5 @@ def listed() -> list[tuple[str, bool]]:
 
 def build(device: int, source: str) -> None:
     """Builds a shader now, so that a failure is raised while compiling rather than running."""
-    function = native.handlers().acl_gles_build
-    function.restype = ctypes.c_char_p
-    if failure := function(device, source.encode()):
+    if failure := native.handlers().acl_gles_build(device, source.encode()):
         raise BackendError(failure.decode(errors="replace"))

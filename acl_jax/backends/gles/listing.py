@@ -24,10 +24,11 @@ class Description(ctypes.Structure):
 def describe(library: ctypes.CDLL) -> tuple[list[Description], str]:
     """GPUs first, and what went wrong, if anything. The first call opens the driver."""
     library.acl_gles_describe.restype = ctypes.c_char_p
+    library.acl_gles_describe.argtypes = ctypes.c_int, ctypes.POINTER(Description)
     found: list[Description] = []
     while True:
         device = Description()
-        failure = library.acl_gles_describe(len(found), ctypes.byref(device))
+        failure = library.acl_gles_describe(len(found), device)
         if failure or device.name is None:
             return found, (failure or b"").decode(errors="replace")
         found.append(device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 import logging
 from collections.abc import Sequence
@@ -106,7 +105,7 @@ class _OpenCL(GpuBackend):
         return list(call(*arrays, *map(as_bytes, embedded), **attributes))
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+@native.KernelBuilder
 def _build_listed(listing: bytes) -> None:
     """Called for an executable that was loaded from a cache without being planned."""
     try:

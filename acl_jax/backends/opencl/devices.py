@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
 import os
@@ -100,11 +99,7 @@ class Session:
             self.queue = self.cl.CommandQueue(self.context)
         except self.cl.Error as error:
             raise BackendError(f"cannot open {self.name}: {error}") from None
-        native.handlers().acl_opencl_add_device(
-            ctypes.c_int64(self.key),
-            ctypes.c_void_p(self.context.int_ptr),
-            ctypes.c_void_p(self.queue.int_ptr),
-        )
+        native.handlers().acl_opencl_add_device(self.key, self.context.int_ptr, self.queue.int_ptr)
 
 
 _sessions = functools.cache(Session)

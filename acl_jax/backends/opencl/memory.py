@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -39,18 +38,18 @@ def require_room(session: Session, job: Job) -> None:
 
 def hold(session: Session, tables: Sequence[np.ndarray], plan: np.ndarray, keep: Any) -> list[int]:
     """Uploads the tables. Returns their digests, and last that of the claim on the arena."""
-    library, device = native.handlers(), ctypes.c_int64(session.key)
-    library.acl_opencl_hold.restype = library.acl_opencl_claim_arena.restype = ctypes.c_void_p
+    library, device = native.handlers(), session.key
     digests = []
     for contents in map(as_bytes, tables):
         digests.append(digest(session.key, hashlib.sha256(contents.data).digest()))
-        address, size = ctypes.c_void_p(contents.ctypes.data), ctypes.c_int64(contents.nbytes)
-        reference = library.acl_opencl_hold(device, ctypes.c_int64(digests[-1]), address, size)
+        reference = library.acl_opencl_hold(
+            device, digests[-1], contents.ctypes.data, contents.nbytes
+        )
         if not reference:
             raise BackendError(
                 f"{session.name} is out of memory for {contents.nbytes:,} bytes of weights"
             )
         keep(Reference(reference))
     digests.append(digest(plan.tobytes()))
-    keep(Reference(library.acl_opencl_claim_arena(device, ctypes.c_int64(digests[-1]))))
+    keep(Reference(library.acl_opencl_claim_arena(device, digests[-1])))
     return digests

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import logging
 import warnings
@@ -36,9 +35,7 @@ def _built_kernel(session: Session, program: Program, name: str) -> BuiltKernel:
     handle = cl.Kernel(built_program(session, program), name)
     limit = handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, session.device)
     key = digest(program.source("opencl"), name)
-    native.handlers().acl_opencl_add_kernel(
-        ctypes.c_int64(session.key), ctypes.c_int64(key), ctypes.c_void_p(handle.int_ptr)
-    )
+    native.handlers().acl_opencl_add_kernel(session.key, key, handle.int_ptr)
     return BuiltKernel(key, min(limit, session.target.largest_group), handle)
 
 
