@@ -99,11 +99,11 @@ def parse_activation(activation: Any) -> Activation | None:
     return None if parsed.name == "identity" else parsed
 
 
-def activated(x: jax.Array, activation: Activation | None) -> jax.Array:
+def apply_activation(x: jax.Array, activation: Activation | None) -> jax.Array:
     return x if activation is None else activation(x)
 
 
-def unless_clamped(change: jax.Array, result: Any, clamp: Activation | None) -> jax.Array:
+def zero_where_clamped(change: jax.Array, result: Any, clamp: Activation | None) -> jax.Array:
     """`change`, but zero where `result` lies at a bound. A clamp's slope needs nothing else."""
     if clamp is None or clamp.bounds is None:
         return change

@@ -17,22 +17,22 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.tensor.limits import LARGEST_TABLE
 from acl_jax.tensor.sweep import Sweep
 
-_VAST = 1024  # pixels of padding; networks use far fewer
+_LARGE_PADDING = 1024  # pixels of padding; networks use far fewer
 
 
-def for_pooling(x: jax.Array, axis: int, sweep: Sweep, fill: Any) -> tuple[jax.Array, Sweep]:
-    if not _is_worth_it(sum(sweep.padding), sweep.inputs, sweep.outputs, sweep.window):
+def compact_pooling(x: jax.Array, axis: int, sweep: Sweep, fill: Any) -> tuple[jax.Array, Sweep]:
+    if not _should_compact(sum(sweep.padding), sweep.inputs, sweep.outputs, sweep.window):
         # In JAX 0.10 and 0.11, XLA repeats a lone pixel into padding that only follows it.
         if sweep.inputs == 1 and sweep.before == 0 and sweep.padding[1] > 0:
-            return _taken(x, axis, np.arange(2), np.True_, fill), sweep._replace(inputs=2)
+            return _gather(x, axis, np.arange(2), np.True_, fill), sweep._replace(inputs=2)
         return x, sweep
     taps, begins = min(sweep.window, sweep.inputs), sweep.begins()[:, None]
     places = np.maximum(begins, 0) + np.arange(taps)
-    x = _taken(x, axis, places, places < begins + sweep.window, fill)
+    x = _gather(x, axis, places, places < begins + sweep.window, fill)
     return x, Sweep(places.size, sweep.outputs, taps, taps)
 
 
-def for_convolution(
+def compact_convolution(
     x: jax.Array, window: Sequence[int], geometry: Geometry
 ) -> tuple[jax.Array, Geometry]:
     """`x` is NHWC."""
@@ -41,25 +41,27 @@ def for_convolution(
     for i, outputs in enumerate(geometry.output_size(sizes, window)):
         stride, padding, dilation, gap = axes[i]
         # XLA mistakes this axis for one of groups, and aborts, if it lets x and w change places.
-        misleads = axes[i] == (window[i] - 1, (0, 0), 1, window[i])
-        misleads = (
-            misleads and all(isinstance(n, int) for n in sizes) and sizes[1 - i] < window[1 - i]
+        aborts_xla = axes[i] == (window[i] - 1, (0, 0), 1, window[i])
+        aborts_xla = (
+            aborts_xla and all(isinstance(n, int) for n in sizes) and sizes[1 - i] < window[1 - i]
         )
-        if misleads or _is_worth_it(sum(map(abs, padding)), sizes[i], outputs, window[i]):
+        if aborts_xla or _should_compact(sum(map(abs, padding)), sizes[i], outputs, window[i]):
             begins = np.arange(outputs)[:, None] * stride - padding[0]
             places, between = np.divmod(begins + np.arange(window[i]) * dilation, gap)
-            x, axes[i] = _taken(x, i - 3, places, between == 0, 0), (window[i], (0, 0), 1, 1)
+            x, axes[i] = _gather(x, i - 3, places, between == 0, 0), (window[i], (0, 0), 1, 1)
     return x, Geometry._make([*zip(*axes, strict=True), geometry.groups])
 
 
-def _is_worth_it(*sizes: Any) -> bool:
+def _should_compact(*sizes: Any) -> bool:
     if not all(isinstance(size, int) for size in sizes):  # symbolic, under `jax.export`
         return False
     padding, inputs, outputs, taps = sizes
-    return bool(padding > _VAST and 0 < outputs * min(taps, inputs) <= min(padding, LARGEST_TABLE))
+    return bool(
+        padding > _LARGE_PADDING and 0 < outputs * min(taps, inputs) <= min(padding, LARGEST_TABLE)
+    )
 
 
-def _taken(x: jax.Array, axis: int, places: np.ndarray, is_met: Any, fill: Any) -> jax.Array:
+def _gather(x: jax.Array, axis: int, places: np.ndarray, is_read: Any, fill: Any) -> jax.Array:
     length = x.shape[axis]
-    indices = np.where(is_met & (places >= 0) & (places < length), places, length)
+    indices = np.where(is_read & (places >= 0) & (places < length), places, length)
     return jnp.take(x, indices.ravel().astype(np.int32), axis, mode="fill", fill_value=fill)

@@ -11,14 +11,14 @@ import numpy as np
 from acl_jax.core.backend import choose
 from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
-from acl_jax.ops.activation import Activation, activated, parse_activation
-from acl_jax.ops.operands import accumulator, floats
-from acl_jax.ops.quantized.activation import looked_up
+from acl_jax.ops.activation import Activation, apply_activation, parse_activation
+from acl_jax.ops.operands import accumulator_dtype, parse_floats
+from acl_jax.ops.quantized.activation import activate_quantized
 from acl_jax.ops.quantized.quantize import output_quantization, quantize_values
-from acl_jax.ops.rounding import rounded_product
+from acl_jax.ops.rounding import multiply_unfused
 from acl_jax.tensor.arguments import entry_point, flag, integer, real
 from acl_jax.tensor.layout import channel_axis, parse_layout
-from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted, parameters
+from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fit_to_shape, parameters
 from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, Tensor, unpack
 
@@ -37,12 +37,14 @@ def activation(
     A `QTensor` gives a `QTensor` in `out_quantization`, or float32 without it.
     """
     choice, source, function = choose(backend), unpack("x", x), parse_activation(activation)
-    target = _target(source, out_quantization, source.shape)
+    target = _result_quantization(source, out_quantization, source.shape)
     if source.quantization and target:
-        stored = looked_up(source.dense(), function, source.quantization, target, choice)
+        stored = activate_quantized(source.dense(), function, source.quantization, target, choice)
         return QTensor(stored, target)
-    values = _real("x", source)
-    return activated(values.astype(accumulator(values.dtype)), function).astype(values.dtype)
+    values = _real_values("x", source)
+    return apply_activation(values.astype(accumulator_dtype(values.dtype)), function).astype(
+        values.dtype
+    )
 
 
 @tensor_operator
@@ -69,8 +71,10 @@ def add(
         raise ValidationError(
             f"shapes {first.shape} and {second.shape} do not broadcast together"
         ) from None
-    total = activated(_real("a", first) + _real("b", second), parse_activation(activation))
-    return _quantized(total, _target(first, out_quantization, shape))
+    total = apply_activation(
+        _real_values("a", first) + _real_values("b", second), parse_activation(activation)
+    )
+    return _quantize_result(total, _result_quantization(first, out_quantization, shape))
 
 
 @tensor_operator
@@ -90,13 +94,13 @@ def softmax(
     scale of 1 / 256 with the dtype's lowest value as zero point, and (1 / 16, 127) for int8 logs.
     """
     source = unpack("x", x)
-    values = _real("x", source)
+    values = _real_values("x", source)
     if not -values.ndim <= integer("axis", axis) < values.ndim:
         raise ValidationError(f"axis {axis} is outside x, whose shape is {values.shape}")
-    scaled = real("beta", beta) * values.astype(accumulator(values.dtype))
+    scaled = real("beta", beta) * values.astype(accumulator_dtype(values.dtype))
     function = jax.nn.log_softmax if flag("log", log) else jax.nn.softmax
     result = function(scaled, axis).astype(values.dtype)
-    return _quantized(result, _target(source, out_quantization, source.shape))
+    return _quantize_result(result, _result_quantization(source, out_quantization, source.shape))
 
 
 @entry_point
@@ -114,15 +118,15 @@ def batch_norm(
     backend: str | None = None,
 ) -> jax.Array:
     """`activation(gamma * (x - mean) / sqrt(var + epsilon) + beta)` along the channels."""
-    values, axis = floats("x", x).dense(), channel_axis(parse_layout(layout))
+    values, axis = parse_floats("x", x).dense(), channel_axis(parse_layout(layout))
     if values.ndim < -axis:
         raise ValidationError(f"x of shape {values.shape} has no channel axis in {layout}")
     if real("epsilon", epsilon) < 0:
         raise ValidationError(f"epsilon must not be negative, got {epsilon}")
-    wide = accumulator(values.dtype)
+    wide = accumulator_dtype(values.dtype)
 
     def per_channel(name: str, given: Any) -> jax.Array:
-        vector = floats(name, given).dense()
+        vector = parse_floats(name, given).dense()
         if vector.shape != (values.shape[axis],):
             raise ValidationError(
                 f"{name} must have shape ({values.shape[axis]},), one value for each channel "
@@ -134,21 +138,23 @@ def batch_norm(
     scale = scale if gamma is None else scale * per_channel("gamma", gamma)
     normal = (values.astype(wide) - per_channel("mean", mean)) * scale
     normal = normal if beta is None else normal + per_channel("beta", beta)
-    return activated(normal, parse_activation(activation)).astype(values.dtype)
+    return apply_activation(normal, parse_activation(activation)).astype(values.dtype)
 
 
-def _real(name: str, x: Parts) -> jax.Array:
+def _real_values(name: str, x: Parts) -> jax.Array:
     if x.quantization is None:
-        return floats(name, x).dense()
+        return parse_floats(name, x).dense()
     scale, zero_point = parameters(x.quantization)
     steps = x.dense().astype(jnp.float32) - jnp.broadcast_to(np.float32(zero_point), x.shape)
-    return rounded_product(steps, scale)
+    return multiply_unfused(steps, scale)
 
 
-def _target(x: Parts, requested: Any, shape: tuple[int, ...]) -> QuantizationInfo | None:
+def _result_quantization(
+    x: Parts, requested: Any, shape: tuple[int, ...]
+) -> QuantizationInfo | None:
     target = None if requested is None else output_quantization(x, requested)
-    return target and fitted(target, shape)
+    return target and fit_to_shape(target, shape)
 
 
-def _quantized(values: jax.Array, target: QuantizationInfo | None) -> Tensor:
+def _quantize_result(values: jax.Array, target: QuantizationInfo | None) -> Tensor:
     return QTensor(quantize_values(values, target), target) if target else values

@@ -41,7 +41,7 @@ def zero_fill(quantization: QuantizationInfo | None) -> bytes:
     return fill
 
 
-def constants(value: Any) -> Any:
+def parse_constants(value: Any) -> Any:
     """`constant_values` as a NumPy array, or as a JAX array if it is traced."""
     try:
         array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
@@ -52,14 +52,14 @@ def constants(value: Any) -> Any:
     return array
 
 
-def stored_constant(value: Any, x: Parts) -> Any:
+def encode_constant(value: Any, x: Parts) -> Any:
     """One real constant as `x` stores it: a scalar, or a value per channel that broadcasts."""
     if is_traced(value):
         return quantize_values(value, x.quantization) if x.quantization else value.astype(x.dtype)
     if np.iscomplexobj(value) and not jnp.issubdtype(x.dtype, jnp.complexfloating):
         raise ValidationError(f"constant_values is complex, but x is {x.dtype}")
     if x.quantization is not None:
-        return _quantized_constant(np.float32(value), x.quantization)
+        return _quantize_constant(np.float32(value), x.quantization)
     if jnp.issubdtype(x.dtype, jnp.integer):
         limits = jnp.iinfo(x.dtype)
         if not limits.min - 1 < value.item() < limits.max + 1:
@@ -71,6 +71,6 @@ def stored_constant(value: Any, x: Parts) -> Any:
         return np.asarray(value).astype(x.dtype)
 
 
-def _quantized_constant(value: np.float32, quantization: QuantizationInfo) -> np.ndarray:
+def _quantize_constant(value: np.float32, quantization: QuantizationInfo) -> np.ndarray:
     with jax.ensure_compile_time_eval(), jax.default_device(jax.local_devices()[0]):
         return np.asarray(quantize_values(jnp.asarray(value), quantization))

@@ -15,7 +15,7 @@ from acl_jax.tensor.quantization import QuantizationInfo
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack, with_quantization
 
 
-def destination(out: Any, quantization: QuantizationInfo | None) -> Parts | None:
+def parse_out(out: Any, quantization: QuantizationInfo | None) -> Parts | None:
     """The checked `out=` of an operator whose result has `quantization`."""
     if out is None:
         return None
@@ -29,14 +29,14 @@ def destination(out: Any, quantization: QuantizationInfo | None) -> Parts | None
     return parts
 
 
-def delivered(
+def wrap_result(
     values: jax.Array, quantization: QuantizationInfo | None, out: Parts | None
 ) -> Tensor:
     """What an operator returns, given what `Operator.bind` returned for this `out`."""
     return out.as_parent(values) if out else with_quantization(values, quantization)
 
 
-def written(values: jax.Array, out: Parts | None) -> jax.Array:
+def write_out(values: jax.Array, out: Parts | None) -> jax.Array:
     """What `Operator.bind` would return, for a result that was computed without `out`."""
     if out is None:
         return values
@@ -57,7 +57,7 @@ def require_scales_on_channels(x: Parts, layout: str) -> None:
         )
 
 
-def floats(name: str, value: Any) -> Parts:
+def parse_floats(name: str, value: Any) -> Parts:
     parts = unpack(name, value)
     if not jnp.issubdtype(parts.dtype, jnp.floating):
         kind = "a QTensor of " * (parts.quantization is not None)
@@ -65,12 +65,12 @@ def floats(name: str, value: Any) -> Parts:
     return parts
 
 
-def accumulator(dtype: Any) -> np.dtype:
+def accumulator_dtype(dtype: Any) -> np.dtype:
     """The dtype that arithmetic on `dtype` is done in."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
-def int32s(name: str, value: Any) -> Any:
+def parse_int32(name: str, value: Any) -> Any:
     """Integers as int32: a NumPy array unless they came as a JAX array or a view."""
     if isinstance(value, (int, list, tuple, np.ndarray, np.generic)) and not is_traced(value):
         given = np.asarray(value)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 
-def rounded_product(steps: jax.Array, scale: Any) -> jax.Array:
+def multiply_unfused(steps: jax.Array, scale: Any) -> jax.Array:
     """`steps * scale` in float32, which the compiler cannot fuse with an addition that follows.
 
     Only some processors have a fused multiply-add, and results must not depend on that.
@@ -20,35 +20,35 @@ def rounded_product(steps: jax.Array, scale: Any) -> jax.Array:
     return jnp.minimum(product, np.finfo(np.float32).max)
 
 
-def unfused(product: jax.Array) -> jax.Array:
+def prevent_fusion(product: jax.Array) -> jax.Array:
     """The same values, rounded here: XLA would otherwise merge the product into the next step."""
     return jnp.maximum(product, np.finfo(product.dtype).min)
 
 
-def divided(value: jax.Array, by: jax.Array | int) -> jax.Array:
+def divide(value: jax.Array, by: jax.Array | int) -> jax.Array:
     """The correctly rounded quotient, which bin edges and thresholds depend on.
 
     In float32 XLA multiplies by reciprocals, or on a GPU approximates. The remainder repairs that.
     """
     if value.dtype != np.float32 or (isinstance(by, int) and by.bit_count() == 1):
         return value / by
-    remainder, divisor = unfused(value), jnp.asarray(by, np.float32)
-    estimate = unfused(remainder / divisor)
-    parts = [divisor] if isinstance(by, int) and by < 2**12 else _halves(divisor)
-    for half, part in itertools.product(_halves(estimate), parts):
+    remainder, divisor = prevent_fusion(value), jnp.asarray(by, np.float32)
+    estimate = prevent_fusion(remainder / divisor)
+    parts = [divisor] if isinstance(by, int) and by < 2**12 else _split_mantissa(divisor)
+    for half, part in itertools.product(_split_mantissa(estimate), parts):
         remainder -= half * part
     return estimate + remainder / divisor
 
 
 def square_root(value: jax.Array) -> jax.Array:
     """The correctly rounded root of a float32, which a GPU only approximates."""
-    remainder, estimate = unfused(value), unfused(jnp.sqrt(value))
-    for first, second in itertools.product(_halves(estimate), repeat=2):
+    remainder, estimate = prevent_fusion(value), prevent_fusion(jnp.sqrt(value))
+    for first, second in itertools.product(_split_mantissa(estimate), repeat=2):
         remainder -= first * second
     return estimate + remainder / jnp.where(estimate > 0, 2 * estimate, 1)
 
 
-def _halves(value: jax.Array) -> list[jax.Array]:
+def _split_mantissa(value: jax.Array) -> list[jax.Array]:
     """Of twelve bits each, so that the product of two is exact."""
     high = lax.reduce_precision(value, 8, 11)
     return [high, value - high]

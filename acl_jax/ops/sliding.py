@@ -10,7 +10,7 @@ import jax
 from acl_jax.core.geometry import Geometry
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import Pair, Sides, one_of, sides
-from acl_jax.tensor.limits import LONGEST_STEP, require_at_most
+from acl_jax.tensor.limits import LONGEST_EXTENT, require_at_most
 
 
 def span(window: int, dilation: int) -> int:
@@ -32,9 +32,9 @@ def parse_padding(
     return (rows // 2, rows - rows // 2), (columns // 2, columns - columns // 2)
 
 
-def require_short_steps(padding: Sequence[Pair], **steps: Pair) -> None:
-    for name, values in (*steps.items(), ("padding", sum(padding, ()))):
-        require_at_most(name, values, LONGEST_STEP)
+def require_geometry_in_range(padding: Sequence[Pair], **pairs: Pair) -> None:
+    for name, values in (*pairs.items(), ("padding", sum(padding, ()))):
+        require_at_most(name, values, LONGEST_EXTENT)
 
 
 def output_size(size: Sequence[int], window: Sequence[int], geometry: Geometry) -> list[int]:

@@ -28,7 +28,7 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Makes every `ValidationError` from `function` start with the name the user called."""
 
     @functools.wraps(function)
-    def named(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def name_errors(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             return function(*args, **kwargs)
         except ValidationError as error:
@@ -37,7 +37,7 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
             vars(error)["unnamed"] = cause  # an outer operator replaces the name
             raise
 
-    return named
+    return name_errors
 
 
 def is_traced(value: Any) -> bool:
@@ -56,7 +56,7 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
 
 
-def _on_host(name: str, value: Any) -> Any:
+def _to_host(name: str, value: Any) -> Any:
     """Under `jit`, even a concrete JAX array gives tracers when it is indexed."""
     require_static(name, value)
     return np.asarray(value) if isinstance(value, jax.Array) else value
@@ -105,7 +105,7 @@ def real(name: str, value: Any, *, positive: bool = False, finite: bool = True) 
 
 
 def integers(name: str, values: Any, minimum: int | None = None) -> tuple[int, ...]:
-    values = _on_host(name, values)
+    values = _to_host(name, values)
     if not is_sequence(values):
         raise ValidationError(f"{name} must be a sequence of integers, got {values!r}")
     return tuple(integer(name, value, minimum) for value in values)
@@ -120,7 +120,7 @@ def dimensions(name: str, shape: Any) -> tuple[Any, ...]:
 
 def pair(name: str, value: Any, minimum: int = 1) -> Pair:
     """`(height, width)`, from that or from one integer."""
-    values = _on_host(name, value) if is_sequence(value) else (value, value)
+    values = _to_host(name, value) if is_sequence(value) else (value, value)
     if len(values) != 2:
         raise ValidationError(f"{name} must be an integer or (height, width), got {value!r}")
     return integer(name, values[0], minimum), integer(name, values[1], minimum)
@@ -128,7 +128,7 @@ def pair(name: str, value: Any, minimum: int = 1) -> Pair:
 
 def sides(name: str, value: Any) -> Sides:
     """`((top, bottom), (left, right))`, from that, `(height, width)` or one integer."""
-    axes = _on_host(name, value) if is_sequence(value) else (value, value)
+    axes = _to_host(name, value) if is_sequence(value) else (value, value)
     if len(axes) != 2 or any(is_sequence(axis) and len(axis) != 2 for axis in axes):
         raise ValidationError(
             f"{name} must be an integer, (height, width) or ((top, bottom), (left, right)), "

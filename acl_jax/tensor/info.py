@@ -26,7 +26,7 @@ from acl_jax.tensor.cutout import Cutout
 from acl_jax.tensor.layout import parse_layout
 from acl_jax.tensor.quantization import (
     QuantizationInfo,
-    fitted,
+    fit_to_shape,
     require_quantization,
     select_channels,
 )
@@ -80,13 +80,13 @@ class _Descriptor:
         position = integers("index", index)
         if len(position) != self.ndim:
             raise ValidationError(f"index {position} needs one entry per axis of {self.shape}")
-        steps = zip(position, self.strides_in_bytes, strict=True)
-        return self.offset_first_element_in_bytes + sum(i * stride for i, stride in steps)
+        terms = zip(position, self.strides_in_bytes, strict=True)
+        return self.offset_first_element_in_bytes + sum(i * stride for i, stride in terms)
 
     def with_valid_region(self, anchor: Sequence[int], shape: Sequence[int]) -> Self:
-        region = ValidRegion(integers("anchor", anchor), dimensions("shape", shape))
-        Cutout.inside(self.shape, *region)
-        return self._with(valid_region=region)
+        valid = ValidRegion(integers("anchor", anchor), dimensions("shape", shape))
+        Cutout.inside(self.shape, *valid)
+        return self._with(valid_region=valid)
 
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)
@@ -94,7 +94,7 @@ class _Descriptor:
         return changed
 
 
-def _whole(shape: tuple[int, ...]) -> ValidRegion:
+def _all_valid(shape: tuple[int, ...]) -> ValidRegion:
     return ValidRegion((0,) * len(shape), shape)
 
 
@@ -127,7 +127,7 @@ class TensorInfo(_Descriptor):
     ) -> None:
         sizes, storage = dimensions("shape", shape), data_type("dtype", dtype)
         if quantization is not None:
-            quantization = fitted(require_quantization("quantization", quantization), sizes)
+            quantization = fit_to_shape(require_quantization("quantization", quantization), sizes)
             if quantization.dtype != storage:
                 raise ValidationError(
                     f"dtype is {storage}, but the quantization is for {quantization.dtype}"
@@ -140,7 +140,7 @@ class TensorInfo(_Descriptor):
             padding=sides("padding", padding),
             num_channels=integer("num_channels", num_channels, 1),
             format=None,
-            valid_region=_whole(sizes),
+            valid_region=_all_valid(sizes),
         )
 
     @classmethod
@@ -204,8 +204,8 @@ class TensorInfo(_Descriptor):
         """Keeps the padding and makes the whole of the new shape valid."""
         sizes = dimensions("shape", shape)
         if self.quantization is not None:
-            fitted(self.quantization, sizes)
-        return self._with(shape=sizes, valid_region=_whole(sizes))
+            fit_to_shape(self.quantization, sizes)
+        return self._with(shape=sizes, valid_region=_all_valid(sizes))
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -243,7 +243,7 @@ class SubTensorInfo(_Descriptor):
             shape=sizes,
             coords=start,
             extend_parent=extend_parent,
-            valid_region=_whole(sizes),
+            valid_region=_all_valid(sizes),
         )
 
     @property

@@ -15,7 +15,7 @@ from acl_jax.errors import BackendError, ValidationError
 
 MAX_BYTES = 2**47  # the address space of a process; beyond it XLA's own size arithmetic overflows
 MAX_RANK = 64  # NumPy's
-LONGEST_STEP = 2**31 - 1  # a window, stride, dilation or padding; two multiply within 64 bits
+LONGEST_EXTENT = 2**31 - 1  # a window, stride, dilation or padding; two multiply within 64 bits
 LONGEST_TABLE = 2**24  # the rows of a table that has one for each position along a side
 LARGEST_TABLE = 2**25  # its entries
 _SLOW_TABLE = 2**21  # rows

@@ -56,7 +56,7 @@ class OutputStage:
             stage = dataclasses.replace(stage, residual_zero_point=only_zero_point(residual))
         if result is None:
             return dataclasses.replace(stage, low=bounds[0], high=bounds[1])
-        low, high = (_steps(bound, result) for bound in bounds)
+        low, high = (_quantize_bound(bound, result) for bound in bounds)
         return dataclasses.replace(
             stage,
             kind="rounded" if single_rounding or residual else "fixed_point",
@@ -82,7 +82,7 @@ def only_zero_point(quantization: QuantizationInfo) -> int:
     return quantization.zero_point
 
 
-def _steps(bound: float, result: QuantizationInfo) -> int:
+def _quantize_bound(bound: float, result: QuantizationInfo) -> int:
     """An activation's bound in steps from the zero point. ACL rounds its ties away from zero."""
     limits, zero_point = np.iinfo(result.dtype), only_zero_point(result)
     with np.errstate(over="ignore"):

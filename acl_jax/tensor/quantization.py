@@ -17,7 +17,7 @@ _STORAGE = ("int8", "uint8", "int16", "uint16", "int32")
 _FLOAT32 = np.finfo(np.float32)
 
 
-def _scale(value: Any) -> float:
+def _parse_scale(value: Any) -> float:
     scale = real("scale", value, positive=True)
     if not float(_FLOAT32.tiny) <= scale <= float(_FLOAT32.max):
         raise ValidationError(f"scale must be a normal float32 number, got {scale}")
@@ -50,7 +50,7 @@ class QuantizationInfo:
                 "per-channel quantization takes a sequence of scales and an axis, per-tensor "
                 f"quantization one scale and no axis; got scale={scale!r}, axis={axis!r}"
             )
-        scales = tuple(map(_scale, _entries(scale)))
+        scales = tuple(map(_parse_scale, _entries(scale)))
         zeros = tuple(integer("zero_point", zero) for zero in _entries(zero_point))
         if len(zeros) not in (1, len(scales)):
             raise ValidationError(f"got {len(zeros)} zero points for {len(scales)} scales")
@@ -107,7 +107,7 @@ def require_quantization(name: str, value: Any) -> QuantizationInfo:
     return value
 
 
-def fitted(quantization: QuantizationInfo, shape: Sequence[int]) -> QuantizationInfo:
+def fit_to_shape(quantization: QuantizationInfo, shape: Sequence[int]) -> QuantizationInfo:
     """`quantization`, checked against a shape and with its axis counted from the end."""
     axis, scale = quantization.axis, quantization.scale
     if axis is None or not isinstance(scale, tuple):
@@ -119,10 +119,10 @@ def fitted(quantization: QuantizationInfo, shape: Sequence[int]) -> Quantization
             f"quantization has {len(scale)} scales, but axis {axis} of shape {tuple(shape)} "
             f"has {shape[axis]} channels"
         )
-    return quantization if axis < 0 else on_axis(quantization, axis - len(shape))
+    return quantization if axis < 0 else with_axis(quantization, axis - len(shape))
 
 
-def on_axis(quantization: QuantizationInfo, axis: int) -> QuantizationInfo:
+def with_axis(quantization: QuantizationInfo, axis: int) -> QuantizationInfo:
     return QuantizationInfo(quantization.scale, quantization.zero_point, quantization.dtype, axis)
 
 
@@ -136,7 +136,7 @@ def select_channels(quantization: QuantizationInfo, channels: Any) -> Quantizati
 
 
 def parameters(quantization: QuantizationInfo) -> tuple[np.ndarray, np.ndarray]:
-    """Float32 scales and int32 zero points of a `fitted` quantization, ready to broadcast."""
+    """Float32 scales and int32 zero points that broadcast, once `fit_to_shape` has run."""
     scale = np.asarray(quantization.scale, np.float32)
     zero_point = np.asarray(quantization.zero_point, np.int32)
     if quantization.axis is None:
@@ -156,13 +156,13 @@ class QTensor:
     def __init__(self, values: Any, quantization: QuantizationInfo) -> None:
         require_quantization("quantization", quantization)
         if not hasattr(values, "dtype"):
-            values = _stored_integers(values, quantization.dtype)
+            values = _parse_integers(values, quantization.dtype)
         if values.dtype != quantization.dtype:
             raise ValidationError(
                 f"QTensor: values are {values.dtype}, but the quantization is for "
                 f"{quantization.dtype}; acl.quantize converts real values"
             )
-        vars(self).update(values=values, quantization=fitted(quantization, values.shape))
+        vars(self).update(values=values, quantization=fit_to_shape(quantization, values.shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -189,7 +189,7 @@ class QTensor:
         return tensor
 
 
-def _stored_integers(values: Any, dtype: np.dtype) -> jax.Array:
+def _parse_integers(values: Any, dtype: np.dtype) -> jax.Array:
     given = np.asarray(values)
     if given.dtype.kind not in "iu" or np.any(given != given.astype(dtype)):
         raise ValidationError(f"QTensor: values must be integers that fit in {dtype}")

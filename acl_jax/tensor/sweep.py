@@ -42,4 +42,4 @@ class Sweep(NamedTuple):
         return np.maximum(self.counts(exclude_padding), 1)
 
     def taps(self, weight: np.ndarray | float = 1.0) -> Taps:
-        return Taps.boxes(self.inputs, self.begins(), self.begins() + self.window, weight)
+        return Taps.from_ranges(self.inputs, self.begins(), self.begins() + self.window, weight)

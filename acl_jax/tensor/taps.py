@@ -50,7 +50,9 @@ class Taps:
         return cls.from_entries(dense.shape, used[0], used[1], dense[used])
 
     @classmethod
-    def boxes(cls, inputs: int, begin: np.ndarray, end: np.ndarray, weight: Any = 1.0) -> Taps:
+    def from_ranges(
+        cls, inputs: int, begin: np.ndarray, end: np.ndarray, weight: Any = 1.0
+    ) -> Taps:
         """Output `i` is `weight[i]` times the sum of the inputs in `[begin[i], end[i])`."""
         first = np.clip(begin, 0, inputs).astype(np.int64)
         count = np.clip(end, first, inputs) - first
@@ -59,12 +61,12 @@ class Taps:
         return cls(inputs, np.where(count > 0, first, 0), count, weights)
 
     @classmethod
-    def picking(cls, inputs: int, indices: np.ndarray) -> Taps:
-        return cls.boxes(inputs, indices, indices + 1)
+    def from_indices(cls, inputs: int, indices: np.ndarray) -> Taps:
+        return cls.from_ranges(inputs, indices, indices + 1)
 
     @classmethod
     def identity(cls, length: int) -> Taps:
-        return cls.picking(length, np.arange(length))
+        return cls.from_indices(length, np.arange(length))
 
     @property
     def outputs(self) -> int:

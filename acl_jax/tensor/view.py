@@ -14,7 +14,7 @@ from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import dimensions, entry_point, integers
 from acl_jax.tensor.cutout import Cutout
 from acl_jax.tensor.info import SubTensorInfo, TensorInfo, quantization_of_box
-from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted
+from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fit_to_shape
 
 Tensor = jax.Array | QTensor
 
@@ -164,7 +164,7 @@ def unpack(name: str, value: Any) -> Parts:
         array = as_array(name, value.values)
         if array.dtype != value.dtype:
             raise ValidationError(f"{name} holds {array.dtype}, but is quantized as {value.dtype}")
-        return Parts(array, None, fitted(value.quantization, array.shape))
+        return Parts(array, None, fit_to_shape(value.quantization, array.shape))
     return Parts(as_array(name, value))
 
 

@@ -43,7 +43,7 @@ def centred_taps(call: Call) -> tuple[list[Taps], str]:
     radii = call.options["radii"]
     layout, axes = ("NCHW", slice(1, 3)) if radii[2] else ("NHWC", slice(0, 2))
     taps = [
-        Taps.boxes(length, np.arange(length) - radius, np.arange(length) + radius + 1)
+        Taps.from_ranges(length, np.arange(length) - radius, np.arange(length) + radius + 1)
         for length, radius in zip(call.result.shape[-3:][axes], radii[axes], strict=True)
     ]
     return taps, layout

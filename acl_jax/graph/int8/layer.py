@@ -18,7 +18,7 @@ from acl_jax.graph.int8.model import has_fixed_bias
 from acl_jax.graph.ir import Node, Recipe, Value
 from acl_jax.graph.layers import Convolution, Layer
 from acl_jax.ops.activation import Activation
-from acl_jax.ops.quantized.activation import looked_up
+from acl_jax.ops.quantized.activation import activate_quantized
 from acl_jax.ops.quantized.convolution import convolve_quantized
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, parameters
 from acl_jax.tensor.view import SubTensor
@@ -69,7 +69,7 @@ class Int8Convolution(Layer):
             single_rounding=True,
         )
         if self.before_table and self.result:
-            return looked_up(y.values, function, self.before_table, self.result, backend)
+            return activate_quantized(y.values, function, self.before_table, self.result, backend)
         return y.values if self.result else y
 
 

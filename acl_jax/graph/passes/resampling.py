@@ -146,7 +146,7 @@ def _nearest(builder: Builder, node: Node, x: Value, axis: int, picks: np.ndarra
         return None
     if not all(suits_kernels(value, [axis]) for value in (x, node.output)):
         return None
-    return _resampled(builder, x, axis, Taps.picking(x.shape[axis], picks))
+    return _resampled(builder, x, axis, Taps.from_indices(x.shape[axis], picks))
 
 
 def _resampled(builder: Builder, x: Value, axis: int, taps: Taps) -> Value:

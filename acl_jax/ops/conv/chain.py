@@ -32,7 +32,7 @@ def convolve_chain(
     return result
 
 
-def _one_by_one(x: Any, residual: Any, *weights: Any, links: Links, backend: Any = "xla") -> Any:
+def _convolve_each(x: Any, residual: Any, *weights: Any, links: Links, backend: Any = "xla") -> Any:
     for index, (geometry, activation) in enumerate(links):
         w, bias = weights[2 * index : 2 * index + 2]
         addend = residual if index == len(links) - 1 else None
@@ -41,12 +41,12 @@ def _one_by_one(x: Any, residual: Any, *weights: Any, links: Links, backend: Any
 
 
 def _shape(*operands: Any, links: Links) -> Any:
-    return jax.eval_shape(lambda *arrays: _one_by_one(*arrays, links=links), *operands)
+    return jax.eval_shape(lambda *arrays: _convolve_each(*arrays, links=links), *operands)
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, links: Links) -> Any:
-    function = functools.partial(_one_by_one, links=links, backend=backend.lenient())
+    function = functools.partial(_convolve_each, links=links, backend=backend.lenient())
     return jvp_where_given(function, operands, tangents)
 
 
-_chain = Operator("conv2d_chain", _shape, _one_by_one, Batch("*,*,,,,,,->*"), jvp=_jvp)
+_chain = Operator("conv2d_chain", _shape, _convolve_each, Batch("*,*,,,,,,->*"), jvp=_jvp)

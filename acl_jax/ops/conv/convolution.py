@@ -18,9 +18,14 @@ from acl_jax.core.invocation import Invocation, Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops import compaction
-from acl_jax.ops.activation import Activation, activated, parse_activation, unless_clamped
+from acl_jax.ops.activation import (
+    Activation,
+    apply_activation,
+    parse_activation,
+    zero_where_clamped,
+)
 from acl_jax.ops.conv.weights import Prepared, parse_weights, with_dtype
-from acl_jax.ops.operands import accumulator, destination, floats, written
+from acl_jax.ops.operands import accumulator_dtype, parse_floats, parse_out, write_out
 from acl_jax.ops.sliding import output_size
 from acl_jax.tensor.arguments import Pair, environment_flag, flag
 from acl_jax.tensor.view import Parts
@@ -51,14 +56,14 @@ def convolve(
     backend: str | Choice | None,
 ) -> jax.Array:
     """`activation(conv(x, w) + bias + residual)` for NHWC `x` and HWIO `w`, or `out`'s parent."""
-    source, target = floats("x", x), destination(out, None)
+    source, target = parse_floats("x", x), parse_out(out, None)
     packed, packing = (w.packed, w.packing) if isinstance(w, Prepared) else (None, None)
     weights = parse_weights("w", w.weights if isinstance(w, Prepared) else w)
     dtype = jnp.promote_types(source.dtype, weights.dtype)
     if source.dtype != dtype:
         source = Parts(source.dense().astype(dtype))
     biases = None if bias is None else with_dtype(parse_weights("bias", bias), dtype)
-    addend = None if residual is None else floats("residual", residual).dense().astype(dtype)
+    addend = None if residual is None else parse_floats("residual", residual).dense().astype(dtype)
 
     shape = convolution_shape(source, weights, biases, None, geometry=geometry).shape
     if addend is not None:
@@ -81,7 +86,7 @@ def convolve(
         winograd=allows_winograd(winograd),
         packing=packing,
     )
-    return values if is_fused else written(activated(values, function), target)
+    return values if is_fused else write_out(apply_activation(values, function), target)
 
 
 def weight_gradient(
@@ -103,12 +108,12 @@ def weight_gradient(
         None,
         backend=backend,
         result_shape=shape,
-        **_linear(geometry, False),
+        **_linear_options(geometry, False),
     )
     return gradient
 
 
-def _linear(geometry: Geometry, winograd: bool) -> dict[str, Any]:
+def _linear_options(geometry: Geometry, winograd: bool) -> dict[str, Any]:
     return {"geometry": geometry, "activation": None, "winograd": winograd, "packing": None}
 
 
@@ -169,10 +174,13 @@ def _definition(
     winograd: bool,
     packing: Hashable,
 ) -> jax.Array:
-    shape, wide = convolution_shape(x, w, None, None, geometry=geometry).shape, accumulator(x.dtype)
+    shape, wide = (
+        convolution_shape(x, w, None, None, geometry=geometry).shape,
+        accumulator_dtype(x.dtype),
+    )
     total = jnp.zeros(shape, wide)
     if 0 not in x.shape and 0 not in w.shape:
-        pixels, geometry = compaction.for_convolution(x.astype(wide), w.shape[:2], geometry)
+        pixels, geometry = compaction.compact_convolution(x.astype(wide), w.shape[:2], geometry)
         total = lax.conv_general_dilated(
             pixels.reshape(-1, *pixels.shape[-3:]),
             w.astype(wide),
@@ -186,7 +194,7 @@ def _definition(
         ).reshape(shape)
     for addend in bias, residual:
         total = total if addend is None else total + jnp.broadcast_to(addend.astype(wide), shape)
-    return activated(total, activation).astype(x.dtype)
+    return apply_activation(total, activation).astype(x.dtype)
 
 
 def _jvp(
@@ -201,10 +209,10 @@ def _jvp(
     activation = options["activation"]
     bounds = activation and activation.bounds
     # A clamp's slope can be read from its result, so it stays fused.
-    unfused = {} if bounds else {"activation": None}
-    result = _convolution.bind(*operands, backend=backend, **options | unfused)
+    override = {} if bounds else {"activation": None}
+    result = _convolution.bind(*operands, backend=backend, **options | override)
 
-    linear = _linear(options["geometry"], options["winograd"])
+    linear = _linear_options(options["geometry"], options["winograd"])
     terms = [
         _convolution.bind(a, b, None, None, None, backend=backend.lenient(), **linear)
         for a, b in ((dx, w), (x, dw))
@@ -215,7 +223,7 @@ def _jvp(
     if dbias is not None:
         change += jnp.expand_dims(dbias, range(result.ndim - 1))
     if bounds:
-        return result, unless_clamped(change, result, activation)
+        return result, zero_where_clamped(change, result, activation)
     return jax.jvp(activation, (result,), (change,)) if activation else (result, change)
 
 

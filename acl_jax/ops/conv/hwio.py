@@ -10,7 +10,7 @@ from acl_jax.ops.conv.weights import (
     Weights,
     parse_quantized_weights,
     parse_weights,
-    rearranged,
+    rearrange,
 )
 from acl_jax.tensor.arguments import integer
 from acl_jax.tensor.quantization import QTensor
@@ -31,7 +31,7 @@ def as_hwio(operator: str, w: Any, groups: int) -> tuple[Any, Weights | QTensor]
         _require_rank(weights, "kh, kw, C / groups, filters")
     elif operator == "fully_connected":
         _require_rank(weights, "inputs, outputs")
-        weights = rearranged(weights, lambda w: w[None, None])
+        weights = rearrange(weights, lambda w: w[None, None])
     elif operator == "depthwise_conv2d":
         _require_rank(weights, "kh, kw, filters", "kh, kw, 1, filters")
         if weights.ndim == 4 and weights.shape[2] != 1:
@@ -39,18 +39,18 @@ def as_hwio(operator: str, w: Any, groups: int) -> tuple[Any, Weights | QTensor]
                 f"w must be [kh, kw, 1, C * multiplier], got {weights.shape}; "
                 "reshape TensorFlow's [kh, kw, C, multiplier] to that"
             )
-        weights = rearranged(weights, lambda w: w.reshape(*w.shape[:2], 1, w.shape[-1]))
+        weights = rearrange(weights, lambda w: w.reshape(*w.shape[:2], 1, w.shape[-1]))
     else:
         _require_rank(weights, "kh, kw, C, filters / groups")
         if weights.shape[2] % groups:
             raise ValidationError(
                 f"w takes {weights.shape[2]} channels, which groups={groups} does not divide"
             )
-        weights = rearranged(weights, lambda w: _flipped_and_regrouped(w, groups))
+        weights = rearrange(weights, lambda w: _flip_and_regroup(w, groups))
     return weights, weights
 
 
-def _flipped_and_regrouped(w: Any, groups: int) -> Any:
+def _flip_and_regroup(w: Any, groups: int) -> Any:
     height, width, channels, filters = w.shape
     split = w[::-1, ::-1].reshape(height, width, groups, channels // groups, filters)
     return split.transpose(0, 1, 3, 2, 4).reshape(

@@ -13,10 +13,10 @@ from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.convolution import allows_winograd, convolve
 from acl_jax.ops.conv.hwio import as_hwio, is_quantized
 from acl_jax.ops.movement.relayout import relayout
-from acl_jax.ops.operands import delivered, destination, floats, written
-from acl_jax.ops.quantized.convolution import convolve_quantized, per_tensor
+from acl_jax.ops.operands import parse_floats, parse_out, wrap_result, write_out
+from acl_jax.ops.quantized.convolution import convolve_quantized, require_per_tensor
 from acl_jax.ops.quantized.quantize import output_quantization
-from acl_jax.ops.sliding import parse_padding, require_short_steps, span
+from acl_jax.ops.sliding import parse_padding, require_geometry_in_range, span
 from acl_jax.tensor.arguments import integer, one_of, pair, sides
 from acl_jax.tensor.layout import hwc, parse_layout, require_image
 from acl_jax.tensor.limits import MOST_PARTS
@@ -56,16 +56,18 @@ def conv2d(
     that does more than clip is applied to the quantized result. ACL fuses no residual; with one,
     the result is computed in float32 and rounded once.
     """
-    source, layout = _image(x, layout)
+    source, layout = _parse_image(x, layout)
     weights, hwio = as_hwio("conv2d", w, groups)
-    geometry = _sliding(source, layout, hwio, stride, padding, dilation, groups)
+    geometry = _parse_geometry(source, layout, hwio, stride, padding, dilation, groups)
     options = {
         "geometry": geometry,
         "activation": activation,
         "winograd": winograd,
         "backend": backend,
     }
-    return _in_layout(source, weights, bias, residual, layout, out_quantization, out, **options)
+    return _convolve_in_layout(
+        source, weights, bias, residual, layout, out_quantization, out, **options
+    )
 
 
 @tensor_operator
@@ -89,16 +91,18 @@ def depthwise_conv2d(
     `w` is `[kh, kw, C * multiplier]` or `[kh, kw, 1, C * multiplier]`. `QTensor`s are as in
     `conv2d`.
     """
-    source, layout = _image(x, layout)
+    source, layout = _parse_image(x, layout)
     weights, hwio = as_hwio("depthwise_conv2d", w, 1)
     channels = hwc(source.shape, layout)[2]
     if channels == 0 or hwio.shape[3] % channels:
         raise ValidationError(
             f"w has {hwio.shape[3]} filters, which is no multiple of the {channels} channels of x"
         )
-    geometry = _sliding(source, layout, hwio, stride, padding, dilation, channels)
+    geometry = _parse_geometry(source, layout, hwio, stride, padding, dilation, channels)
     options = {"geometry": geometry, "activation": activation, "backend": backend}
-    return _in_layout(source, weights, bias, residual, layout, out_quantization, out, **options)
+    return _convolve_in_layout(
+        source, weights, bias, residual, layout, out_quantization, out, **options
+    )
 
 
 @tensor_operator
@@ -125,26 +129,26 @@ def conv2d_transpose(
     `output_padding` at the end. `"SAME"` gives `n * stride`, as in TensorFlow. `QTensor`s
     are as in `conv2d`.
     """
-    source, layout = _image(x, layout)
+    source, layout = _parse_image(x, layout)
     weights, hwio = as_hwio("conv2d_transpose", w, groups)
-    steps, gaps = pair("stride", stride), pair("dilation", dilation)
+    strides, dilations = pair("stride", stride), pair("dilation", dilation)
     extra = pair("output_padding", output_padding, 0)
-    spans = [span(k, gap) for k, gap in zip(hwio.shape[:2], gaps, strict=True)]
+    spans = [span(k, gap) for k, gap in zip(hwio.shape[:2], dilations, strict=True)]
     if not isinstance(padding, str):
         crops = list(sides("padding", padding))
     elif one_of("padding", padding, ("SAME", "VALID")) == "SAME":
-        excess = [n - step for n, step in zip(spans, steps, strict=True)]
+        excess = [n - stride for n, stride in zip(spans, strides, strict=True)]
         crops = [(max(n, 0) // 2, n - max(n, 0) // 2) for n in excess]
     else:
         crops = [(0, 0), (0, 0)]
-    require_short_steps(crops, stride=steps, dilation=gaps)
+    require_geometry_in_range(crops, stride=strides, dilation=dilations)
     for axis, size in enumerate(hwc(source.shape, layout)[:2]):
-        full = (size - 1) * steps[axis] + spans[axis] + extra[axis]
-        if steps[axis] > MOST_PARTS and full > MOST_PARTS:
-            raise ValidationError(f"stride must be at most {MOST_PARTS}, got {steps[axis]}")
-        if extra[axis] >= max(steps[axis], gaps[axis]):
+        full = (size - 1) * strides[axis] + spans[axis] + extra[axis]
+        if strides[axis] > MOST_PARTS and full > MOST_PARTS:
+            raise ValidationError(f"stride must be at most {MOST_PARTS}, got {strides[axis]}")
+        if extra[axis] >= max(strides[axis], dilations[axis]):
             raise ValidationError(
-                f"output_padding {extra} must be less than stride {steps} or dilation {gaps}"
+                f"output_padding {extra} must be less than stride {strides} or dilation {dilations}"
             )
         if size == 0 or sum(crops[axis]) >= full:
             raise ValidationError(f"padding {crops[axis]} leaves nothing of {full} output pixels")
@@ -152,14 +156,16 @@ def conv2d_transpose(
         (n - 1 - before, n - 1 - after + more)
         for n, (before, after), more in zip(spans, crops, extra, strict=True)
     )
-    geometry = Geometry((1, 1), (rows, columns), gaps, steps, integer("groups", groups))
+    geometry = Geometry((1, 1), (rows, columns), dilations, strides, integer("groups", groups))
     options = {
         "geometry": geometry,
         "activation": activation,
         "winograd": winograd,
         "backend": backend,
     }
-    return _in_layout(source, weights, bias, None, layout, out_quantization, out, **options)
+    return _convolve_in_layout(
+        source, weights, bias, None, layout, out_quantization, out, **options
+    )
 
 
 @tensor_operator
@@ -176,7 +182,7 @@ def fully_connected(
 
     `QTensor`s are as in `conv2d`.
     """
-    values = _input(x)
+    values = _parse_input(x)
     weights, hwio = as_hwio("fully_connected", w, 1)
     if values.shape[-1:] != hwio.shape[2:3]:
         raise ValidationError(
@@ -189,29 +195,29 @@ def fully_connected(
     return jax.tree.map(lambda array: array.squeeze((-3, -2)), result)
 
 
-def _input(x: Any) -> Parts:
+def _parse_input(x: Any) -> Parts:
     source = unpack("x", x)
     if source.quantization is None:
-        return floats("x", source)
-    per_tensor("x", source.quantization)
+        return parse_floats("x", source)
+    require_per_tensor("x", source.quantization)
     return source
 
 
-def _image(x: Any, layout: str) -> tuple[Parts, str]:
-    source, layout = _input(x), parse_layout(layout)
+def _parse_image(x: Any, layout: str) -> tuple[Parts, str]:
+    source, layout = _parse_input(x), parse_layout(layout)
     require_image(source.shape, layout)
     return source, layout
 
 
-def _sliding(
+def _parse_geometry(
     x: Parts, layout: str, w: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Geometry:
-    steps, gaps = pair("stride", stride), pair("dilation", dilation)
+    strides, dilations = pair("stride", stride), pair("dilation", dilation)
     margins = parse_padding(
-        padding, hwc(x.shape, layout)[:2], (w.shape[0], w.shape[1]), steps, gaps
+        padding, hwc(x.shape, layout)[:2], (w.shape[0], w.shape[1]), strides, dilations
     )
-    require_short_steps(margins, stride=steps, dilation=gaps)
-    return Geometry(steps, margins, gaps, (1, 1), integer("groups", groups))
+    require_geometry_in_range(margins, stride=strides, dilation=dilations)
+    return Geometry(strides, margins, dilations, (1, 1), integer("groups", groups))
 
 
 def _convolve(
@@ -226,7 +232,7 @@ def _convolve(
     )
 
 
-def _in_layout(
+def _convolve_in_layout(
     x: Parts,
     w: Any,
     bias: Any,
@@ -240,12 +246,12 @@ def _in_layout(
     if layout == "NHWC":
         return _convolve(x, w, bias, residual, quantization, out, **options)
     backend = options["backend"]
-    addend = None if residual is None else _channels_last(unpack("residual", residual), backend)
-    result = _convolve(_channels_last(x, backend), w, bias, addend, quantization, None, **options)
-    values, target = unpack("result", result).array, destination(out, quantization)
-    return delivered(written(relayout(values, "NCHW", backend), target), quantization, target)
+    addend = None if residual is None else _to_nhwc(unpack("residual", residual), backend)
+    result = _convolve(_to_nhwc(x, backend), w, bias, addend, quantization, None, **options)
+    values, target = unpack("result", result).array, parse_out(out, quantization)
+    return wrap_result(write_out(relayout(values, "NCHW", backend), target), quantization, target)
 
 
-def _channels_last(x: Parts, backend: str | None) -> Parts:
+def _to_nhwc(x: Parts, backend: str | None) -> Parts:
     values = x.dense().reshape((1,) * (3 - len(x.shape)) + x.shape)
     return Parts(relayout(values, "NHWC", backend), None, x.quantization)

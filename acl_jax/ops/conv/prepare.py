@@ -47,8 +47,8 @@ def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
         return prepared
 
     stride, dilation = (pair(name, options.get(name, 1)) for name in ("stride", "dilation"))
-    steps = "input_dilation" if op is conv2d_transpose else "stride"
-    geometry = Geometry(dilation=dilation, groups=groups)._replace(**{steps: stride})  # type: ignore[arg-type]
+    field = "input_dilation" if op is conv2d_transpose else "stride"
+    geometry = Geometry(dilation=dilation, groups=groups)._replace(**{field: stride})  # type: ignore[arg-type]
     value = np.asarray(stored.load())
     weights = dataclasses.replace(Operand.of(value), value=value)
     settings = {"geometry": geometry, "winograd": allows_winograd(options.get("winograd"))}

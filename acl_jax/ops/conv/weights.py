@@ -12,7 +12,7 @@ import numpy as np
 
 from acl_jax.core.invocation import Constant
 from acl_jax.errors import ValidationError
-from acl_jax.ops.operands import floats
+from acl_jax.ops.operands import parse_floats
 from acl_jax.tensor.quantization import QTensor, select_channels
 from acl_jax.tensor.view import unpack
 
@@ -37,7 +37,7 @@ def parse_weights(name: str, value: Any) -> Weights:
         return value
     if isinstance(value, np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating):
         return Constant.of(np.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)))
-    return constant_if_known(name, floats(name, value))
+    return constant_if_known(name, parse_floats(name, value))
 
 
 def parse_quantized_weights(name: str, value: Any) -> QTensor:
@@ -65,13 +65,13 @@ def constant_if_known(name: str, value: Any) -> Weights:
     return Constant.of(array) if at_hand else array
 
 
-def rearranged(weights: Any, function: Callable[[Any], Any]) -> Any:
+def rearrange(weights: Any, function: Callable[[Any], Any]) -> Any:
     """`function(weights)`, for a function that uses only methods common to NumPy and JAX.
 
     The last axis of a `QTensor` must stay last. If it grows, its scales repeat.
     """
     if isinstance(weights, QTensor):
-        values, quantization = rearranged(weights.values, function), weights.quantization
+        values, quantization = rearrange(weights.values, function), weights.quantization
         if quantization.axis is not None and values.shape[-1] != weights.shape[-1]:
             repeated = np.arange(values.shape[-1]) % weights.shape[-1]
             quantization = select_channels(quantization, repeated)
@@ -83,4 +83,4 @@ def rearranged(weights: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def with_dtype(weights: Weights, dtype: Any) -> Weights:
-    return weights if weights.dtype == dtype else rearranged(weights, lambda w: w.astype(dtype))
+    return weights if weights.dtype == dtype else rearrange(weights, lambda w: w.astype(dtype))

@@ -42,7 +42,7 @@ def box_transform(
     `x2 - x1 + 1`, and zero deltas move the far corner by one unless `correct_coords` is set.
     """
     source, changes = unpack("boxes", boxes), unpack("deltas", deltas)
-    corners, moves = parse_boxes("boxes", source), real_values("deltas", changes)
+    corners, moves = parse_boxes("boxes", source), as_floats("deltas", changes)
     if moves.shape[:-1] != corners.shape[:-1] or moves.shape[-1] % 4:
         raise ValidationError(
             f"deltas must have a row of 4 values per class for each of the boxes {corners.shape}; "
@@ -64,7 +64,7 @@ def box_transform(
     moved = jnp.concatenate([centre - half, centre + half - int(correct_coords)], axis=-1)
     moved = jnp.clip(moved, 0, jnp.tile(_last_pixel(image_size, scale), 2).astype(moved.dtype))
     moved = (moved * scale if apply_scale else moved).reshape(changes.shape)
-    return _stored(moved, out_quantization, source, changes)
+    return _convert_result(moved, out_quantization, source, changes)
 
 
 @entry_point
@@ -88,10 +88,10 @@ def all_anchors(
     y, x = (index.reshape(-1, 1) for index in jnp.indices(size, corners.dtype))
     placed = corners[..., None, :, :] + jnp.stack([x, y, x, y], axis=-1) * stride
     rows = math.prod(size) * corners.shape[-2]
-    return _stored(placed.reshape(*corners.shape[:-2], rows, 4), out_quantization, source)
+    return _convert_result(placed.reshape(*corners.shape[:-2], rows, 4), out_quantization, source)
 
 
-def real_values(name: str, parts: Parts) -> jax.Array:
+def as_floats(name: str, parts: Parts) -> jax.Array:
     """The values as floats of at least 32 bits, since a box's area overflows float16."""
     if parts.quantization is not None:
         return dequantize_values(parts.dense(), parts.quantization)
@@ -105,7 +105,7 @@ def parse_boxes(name: str, parts: Parts) -> jax.Array:
             f"{name} must have shape [N,4] or [...,N,4], with rows (x1, y1, x2, y2); "
             f"got {parts.shape}"
         )
-    return real_values(name, parts)
+    return as_floats(name, parts)
 
 
 def _last_pixel(image_size: Any, scale: float) -> Any:
@@ -119,7 +119,7 @@ def _last_pixel(image_size: Any, scale: float) -> Any:
     return np.floor(size[::-1] / np.float32(scale) + 0.5) - 1
 
 
-def _stored(values: jax.Array, requested: Any, boxes: Parts, *others: Parts) -> Tensor:
+def _convert_result(values: jax.Array, requested: Any, boxes: Parts, *others: Parts) -> Tensor:
     """The result in `out_quantization` or that of `boxes`, or else in the operands' float type."""
     target = boxes.quantization if requested is None else requested
     if target is not None:

@@ -14,8 +14,8 @@ from acl_jax.core.axes import Batch
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
-from acl_jax.ops.detection.boxes import parse_boxes, real_values
-from acl_jax.ops.rounding import divided, unfused
+from acl_jax.ops.detection.boxes import as_floats, parse_boxes
+from acl_jax.ops.rounding import divide, prevent_fusion
 from acl_jax.tensor.arguments import entry_point, integer, real
 from acl_jax.tensor.view import unpack
 
@@ -40,7 +40,7 @@ def nms(
     nothing.
     """
     corners = parse_boxes("boxes", unpack("boxes", boxes))
-    ranks = real_values("scores", unpack("scores", scores))
+    ranks = as_floats("scores", unpack("scores", scores))
     labels = None if classes is None else unpack("classes", classes).dense()
     for name, array in ("scores", ranks), ("classes", labels):
         if array is not None and array.shape != corners.shape[:-1]:
@@ -59,22 +59,22 @@ def nms(
         _nms.bind,
         backend=backend,
         limit=corners.shape[-2] if max_output is None else integer("max_output", max_output, 0),
-        overlap=_rounded_down(overlap, corners.dtype),
-        lowest=_as_compared(lowest, unpack("scores", scores).dtype),
+        overlap=_round_down(overlap, corners.dtype),
+        lowest=_round_like_scores(lowest, unpack("scores", scores).dtype),
     )
     for _ in corners.shape[:-2]:
         run = jax.vmap(run)
     return run(lax.stop_gradient(corners), lax.stop_gradient(ranks), labels)
 
 
-def _rounded_down(threshold: float, dtype: np.dtype) -> float:
+def _round_down(threshold: float, dtype: np.dtype) -> float:
     """torchvision compares an IoU with the threshold unrounded, and this gives the same answers."""
     threshold = max(threshold, float(np.finfo(dtype).tiny))  # not every device has denormal IoUs
     nearest = dtype.type(threshold)
     return float(nearest if float(nearest) <= threshold else np.nextafter(nearest, dtype.type(0)))
 
 
-def _as_compared(threshold: float, dtype: np.dtype) -> float:
+def _round_like_scores(threshold: float, dtype: np.dtype) -> float:
     """The threshold as `scores >= threshold` would round it, so that a score equal to it stays."""
     with np.errstate(over="ignore"):
         kind = dtype if jnp.issubdtype(dtype, jnp.floating) else np.float32
@@ -101,7 +101,7 @@ def _suppress(
     order = jnp.argsort(-scores, stable=True).astype(jnp.int32)
     eligible = (scores >= lowest) & ~jnp.isnan(boxes).any(axis=1)
     x1, y1, x2, y2 = boxes[order].T
-    area = unfused((x2 - x1) * (y2 - y1))
+    area = prevent_fusion((x2 - x1) * (y2 - y1))
     labels = None if classes is None else classes[order]
 
     def keep_best(state: Any) -> Any:
@@ -111,8 +111,8 @@ def _suppress(
             jnp.maximum(jnp.minimum(far, far[best]) - jnp.maximum(near, near[best]), 0)
             for near, far in ((x1, x2), (y1, y2))
         )
-        shared = unfused(width * height)
-        dropped = divided(shared, area[best] + area - shared) > overlap
+        shared = prevent_fusion(width * height)
+        dropped = divide(shared, area[best] + area - shared) > overlap
         if labels is not None:
             dropped &= labels == labels[best]
         return (left & ~dropped).at[best].set(False), indices.at[count].set(order[best]), count + 1

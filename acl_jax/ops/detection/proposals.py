@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from acl_jax.errors import ValidationError
-from acl_jax.ops.detection.boxes import all_anchors, box_transform, parse_boxes, real_values
+from acl_jax.ops.detection.boxes import all_anchors, as_floats, box_transform, parse_boxes
 from acl_jax.ops.detection.nms import nms
 from acl_jax.tensor.arguments import entry_point, integer, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout
@@ -43,8 +43,8 @@ def generate_proposals(
     and are otherwise zero. With batch axes, `rois.reshape(-1, 5)` suits those operators.
     """
     layout = parse_layout(layout)
-    ranks = real_values("scores", unpack("scores", scores))
-    moves = real_values("deltas", unpack("deltas", deltas))
+    ranks = as_floats("scores", unpack("scores", scores))
+    moves = as_floats("deltas", unpack("deltas", deltas))
     corners = parse_boxes("anchors", unpack("anchors", anchors))
     _require_one_grid(ranks.shape, moves.shape, corners.shape, layout)
     height, width, per_cell = hwc(ranks.shape, layout)

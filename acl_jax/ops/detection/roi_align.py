@@ -26,7 +26,7 @@ from acl_jax.ops.quantized.quantize import output_quantization
 from acl_jax.tensor.arguments import Pair, entry_point, flag, integer, is_sequence, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.limits import MOST_LEVELS
-from acl_jax.tensor.quantization import QuantizationInfo, fitted
+from acl_jax.tensor.quantization import QuantizationInfo, fit_to_shape
 from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, Tensor, unpack, with_quantization
 
@@ -61,7 +61,7 @@ def roi_align(
     """
     scales = (real("spatial_scale", spatial_scale, positive=True),)
     source = unpack("x", x)
-    options, target = _parse(
+    options, target = _parse_options(
         [source], output_size, sampling_ratio, aligned, layout, out_quantization
     )
     values = _roi_align.bind(source, parse_rois(rois), backend=backend, scales=scales, **options)
@@ -102,11 +102,11 @@ def multiscale_roi_align(
     if any(fine <= coarse for fine, coarse in itertools.pairwise(scales)):
         raise ValidationError(f"spatial_scales must fall, from fine to coarse; got {scales}")
     first, *others = sources = [unpack(f"levels[{i}]", x) for i, x in enumerate(levels)]
-    options, target = _parse(
+    options, target = _parse_options(
         sources, output_size, sampling_ratio, aligned, layout, out_quantization
     )
     boxes = parse_rois(rois)
-    chosen = _level_of(
+    chosen = _choose_levels(
         boxes,
         scales,
         real("canonical_scale", canonical_scale, positive=True),
@@ -124,7 +124,7 @@ def multiscale_roi_align(
     return with_quantization(values, target)
 
 
-def _parse(
+def _parse_options(
     levels: Sequence[Parts],
     output_size: Any,
     sampling_ratio: Any,
@@ -141,7 +141,7 @@ def _parse(
     target, rescaling = output_quantization(levels[0], out_quantization), None
     if target is not None:
         channels = hwc(levels[0].shape, layout)[2]
-        target = fitted(target, (1, *in_layout(*size, channels, layout)))
+        target = fit_to_shape(target, (1, *in_layout(*size, channels, layout)))
         if target.axis not in (None, channel_axis(layout)) or isinstance(target.zero_point, tuple):
             raise ValidationError(
                 "the result must have one zero point, and one scale or one for each channel; "
@@ -179,7 +179,7 @@ def _rescaling(x: Parts, target: QuantizationInfo) -> Rescaling:
     return zero_point, tuple(np.minimum(ratio, 2.0**32).astype(np.float32).tolist())
 
 
-def _level_of(rois: jax.Array, scales: Sequence[float], side: float, level: int) -> jax.Array:
+def _choose_levels(rois: jax.Array, scales: Sequence[float], side: float, level: int) -> jax.Array:
     """The index of each box's level. Areas are compared, so no logarithm's rounding matters."""
     area = (rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])
     octaves = np.array([-math.log2(scale) - level - 1e-6 for scale in scales[1:]])
@@ -193,7 +193,7 @@ def _shape(x: Any, rois: Any, *_: Struct, size: Pair, layout: str, dtype: Any, *
     return Struct(shape, x.dtype if dtype is None else dtype)
 
 
-def _aligned(
+def _align(
     x: jax.Array,
     rois: jax.Array,
     *,
@@ -216,7 +216,7 @@ def _aligned(
     return jnp.moveaxis(means, -1, channel_axis(layout)).astype(dtype if rescaling else x.dtype)
 
 
-def _on_levels(
+def _align_on_levels(
     first: jax.Array,
     rois: jax.Array,
     chosen: jax.Array,
@@ -226,7 +226,7 @@ def _on_levels(
     **options: Any,
 ) -> jax.Array:
     results = [
-        _aligned(x, rois, scales=scales[i:], rescaling=rescaling and rescaling[i:], **options)
+        _align(x, rois, scales=scales[i:], rescaling=rescaling and rescaling[i:], **options)
         for i, x in enumerate((first, *others))
     ]
     return jnp.select([(chosen == i)[:, None, None, None] for i in range(len(results))], results)
@@ -258,12 +258,12 @@ def _multiscale_jvp(
 
 
 _roi_align = Operator(
-    "roi_align", _shape, _aligned, Batch("n,k->k"), linear={0: "roi_align_adjoint"}, image_index=1
+    "roi_align", _shape, _align, Batch("n,k->k"), linear={0: "roi_align_adjoint"}, image_index=1
 )
 _multiscale = Operator(
     "multiscale_roi_align",
     _shape,
-    _on_levels,
+    _align_on_levels,
     Batch(f"n,k,k{',n' * (MOST_LEVELS - 1)}->k"),
     jvp=_multiscale_jvp,
     image_index=1,

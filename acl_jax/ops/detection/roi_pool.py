@@ -17,11 +17,11 @@ from acl_jax.core.operator import Operator
 from acl_jax.ops.detection.rois import is_usable, parse_output_size, parse_rois
 from acl_jax.ops.fill import fill_scalar, zero_fill
 from acl_jax.ops.operands import require_real, require_scales_on_channels
-from acl_jax.ops.quantized.quantize import output_quantization, requantized
-from acl_jax.ops.rounding import divided
+from acl_jax.ops.quantized.quantize import convert_quantization, output_quantization
+from acl_jax.ops.rounding import divide
 from acl_jax.tensor.arguments import Pair, one_of, real
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
-from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted
+from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fit_to_shape
 from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Tensor, unpack
 
@@ -61,8 +61,8 @@ def roi_pool(
     )
     if target is None:
         return values
-    target = fitted(target, values.shape)
-    return QTensor(requantized(values, source.quantization, target), target)
+    target = fit_to_shape(target, values.shape)
+    return QTensor(convert_quantization(values, source.quantization, target), target)
 
 
 def _shape(x: Any, rois: Any, *_: Struct, size: Pair, layout: str, **__: Any) -> Struct:
@@ -70,27 +70,27 @@ def _shape(x: Any, rois: Any, *_: Struct, size: Pair, layout: str, **__: Any) ->
     return Struct((rois.shape[0], *in_layout(*size, hwc(x.shape, layout)[2], layout)), x.dtype)
 
 
-def _members(
+def _bin_members(
     first: jax.Array, last: jax.Array, bins: int, length: int, scale: float, convention: str
 ) -> jax.Array:
     """`[bins, length]`: which pixels of one axis each bin holds. Every step is in float32."""
 
-    def rounded(value: jax.Array) -> jax.Array:
+    def to_pixels(value: jax.Array) -> jax.Array:
         return lax.round(value * np.float32(scale), lax.RoundingMethod.AWAY_FROM_ZERO)
 
-    steps = np.arange(bins + 1, dtype=np.float32)
+    indices = np.arange(bins + 1, dtype=np.float32)
     if convention == "acl":
-        edges = jnp.floor(steps / np.float32(bins) * jnp.maximum(rounded(last - first), 1))
+        edges = jnp.floor(indices / np.float32(bins) * jnp.maximum(to_pixels(last - first), 1))
         begin, end = edges[:-1], edges[1:]
     else:
-        extent = jnp.maximum(rounded(last) - rounded(first) + 1, 1)
-        edges = divided(extent, bins) * steps
+        extent = jnp.maximum(to_pixels(last) - to_pixels(first) + 1, 1)
+        edges = divide(extent, bins) * indices
         begin, end = jnp.floor(edges[:-1]), jnp.ceil(edges[1:])
-    pixel = jnp.arange(length) - rounded(first).astype(jnp.int32)
+    pixel = jnp.arange(length) - to_pixels(first).astype(jnp.int32)
     return (pixel >= begin.astype(jnp.int32)[:, None]) & (pixel < end.astype(jnp.int32)[:, None])
 
 
-def _at_maxima(
+def _take_at_maxima(
     x: jax.Array,
     rois: jax.Array,
     values: jax.Array,
@@ -111,8 +111,8 @@ def _at_maxima(
     def locate(roi: jax.Array) -> tuple[jax.Array, ...]:
         usable = is_usable(roi, images, scale)
         image, x1, y1, x2, y2 = jnp.where(usable, roi, 0)
-        rows = _members(y1, y2, size[0], height, scale, convention)
-        columns = _members(x1, x2, size[1], width, scale, convention)
+        rows = _bin_members(y1, y2, size[0], height, scale, convention)
+        columns = _bin_members(x1, x2, size[1], width, scale, convention)
         pixels = x[image.astype(jnp.int32)]
         in_rows, column = _first_maximum(pixels[:, None], columns[None, :, :, None], axis=2)
         _, row = _first_maximum(in_rows[None], rows[:, :, None, None], axis=1)
@@ -149,7 +149,7 @@ def _jvp(
 _roi_pool = Operator(
     "roi_pool",
     _shape,
-    lambda x, rois, **options: _at_maxima(x, rois, x, **options),
+    lambda x, rois, **options: _take_at_maxima(x, rois, x, **options),
     Batch("n,k->k"),
     jvp=_jvp,
     image_index=1,
@@ -157,7 +157,7 @@ _roi_pool = Operator(
 _tangent = Operator(
     "roi_pool_tangent",
     _shape,
-    _at_maxima,
+    _take_at_maxima,
     Batch("n,k,n->k"),
     linear={2: "roi_pool_adjoint"},
     image_index=1,

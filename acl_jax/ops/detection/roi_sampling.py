@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from acl_jax.ops.detection.rois import MAX_COORDINATE, is_usable
-from acl_jax.ops.rounding import divided, unfused
+from acl_jax.ops.rounding import divide, prevent_fusion
 from acl_jax.tensor.arguments import Pair
 from acl_jax.tensor.limits import most_roi_taps
 
@@ -28,7 +28,7 @@ class _Taps(NamedTuple):
     pixel: jax.Array
     weight: jax.Array
 
-    def summed(self, pixels: jax.Array, bins: int) -> jax.Array:
+    def sum_bins(self, pixels: jax.Array, bins: int) -> jax.Array:
         """Reduces the first axis, which has an entry for each tap, to one for each bin."""
         weighted = pixels * self.weight.astype(pixels.dtype)[:, None, None]
         return jax.ops.segment_sum(weighted, self.bin, bins, indices_are_sorted=True)
@@ -63,19 +63,21 @@ def bin_means(
     def pool(roi: jax.Array) -> jax.Array:
         usable = is_usable(roi, images, scale)
         roi = jnp.where(usable, roi, 0)
-        x1, y1, x2, y2 = unfused(roi[1:] * np.float32(scale)) - np.float32(aligned / 2)
+        x1, y1, x2, y2 = prevent_fusion(roi[1:] * np.float32(scale)) - np.float32(aligned / 2)
         rows, columns = (
-            _taps(usable * _weights(first, last, bins, length, samples, aligned, exact), count)
+            _list_taps(
+                usable * _bin_weights(first, last, bins, length, samples, aligned, exact), count
+            )
             for first, last, bins, length, count in zip(
                 (y1, x1), (y2, x2), size, (height, width), most, strict=True
             )
         )
         pixels = x[roi[0].astype(jnp.int32), rows.pixel[:, None], columns.pixel].astype(wide)
-        sums = rows.summed(pixels - zero_point if zero_point else pixels, size[0])
+        sums = rows.sum_bins(pixels - zero_point if zero_point else pixels, size[0])
         if exact:  # rounded to sixteen bits, so that the second sum fits in int32
             shift = 2 * WEIGHT_BITS - fraction_bits(x.dtype)
             sums = (sums + (1 << shift - 1)) >> shift
-        return columns.summed(sums.swapaxes(0, 1), size[1]).swapaxes(0, 1)
+        return columns.sum_bins(sums.swapaxes(0, 1), size[1]).swapaxes(0, 1)
 
     if jax.export.is_symbolic_dim(rois.shape[0]):
         return lax.map(pool, rois)
@@ -86,7 +88,7 @@ def bin_means(
     return lax.map(pool, whole, batch_size=batch)[: len(rois)]
 
 
-def _taps(weights: jax.Array, count: int) -> _Taps:
+def _list_taps(weights: jax.Array, count: int) -> _Taps:
     """Only pixels of non-zero weight are listed, so a NaN elsewhere reaches no result."""
     bins, length = weights.shape
     listed = jnp.cumsum(weights.ravel() != 0, dtype=jnp.int32)
@@ -95,7 +97,7 @@ def _taps(weights: jax.Array, count: int) -> _Taps:
     return _Taps(place // length, place % length, weight)
 
 
-def _weights(
+def _bin_weights(
     first: jax.Array,
     last: jax.Array,
     bins: int,
@@ -105,12 +107,12 @@ def _weights(
     exact: bool,
 ) -> jax.Array:
     """`[bins, length]`: the weight of each pixel of one axis in each bin."""
-    step = divided(last - first if aligned else jnp.maximum(last - first, 1), bins)
-    start = (first + unfused(step * np.arange(bins, dtype=np.float32)))[:, None]
+    step = divide(last - first if aligned else jnp.maximum(last - first, 1), bins)
+    start = (first + prevent_fusion(step * np.arange(bins, dtype=np.float32)))[:, None]
     count = samples or jnp.maximum(jnp.ceil(step), 0).astype(jnp.int32)
 
     def per_sample(values: jax.Array) -> jax.Array:
-        return divided(values, samples or jnp.maximum(count, 1))
+        return divide(values, samples or jnp.maximum(count, 1))
 
     def position(index: jax.Array) -> jax.Array:
         rising = jnp.where(step < 0, count - 1 - index, index).astype(jnp.float32)
@@ -129,7 +131,9 @@ def _weights(
     begin, end = below[:, :-1], below[:, 1:]
     inside = (end - begin).astype(jnp.float32)
     middle = ((position(begin) - cells) + (position(end - 1) - cells)) * 0.5
-    upper = unfused(inside * jnp.where(cells < 0, 1, jnp.where(cells == length - 1, 0, middle)))
+    upper = prevent_fusion(
+        inside * jnp.where(cells < 0, 1, jnp.where(cells == length - 1, 0, middle))
+    )
     if not exact:
         return per_sample((inside - upper)[:, 1:] + upper[:, :-1])
     # Differences of a rounded running total, so that rounding errors do not add up.

@@ -16,8 +16,8 @@ from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
-from acl_jax.ops.fill import as_fill, constants, fill_scalar, stored_constant
-from acl_jax.ops.operands import delivered, destination, written
+from acl_jax.ops.fill import as_fill, encode_constant, fill_scalar, parse_constants
+from acl_jax.ops.operands import parse_out, wrap_result, write_out
 from acl_jax.tensor.arguments import Pair, integer, one_of, require_static, sides
 from acl_jax.tensor.cutout import Cutout
 from acl_jax.tensor.layout import parse_layout, require_image
@@ -50,22 +50,22 @@ def pad(
     widths = _parse_widths(pad_width, len(source.shape))
     mode = one_of("mode", mode, _PAD_MODES, {"replicate": "edge"})
     quantization, choice = source.quantization, choose(backend)
-    target = destination(out, quantization)
+    target = parse_out(out, quantization)
     if quantization and quantization.axis is not None and any(widths[quantization.axis]):
         raise ValidationError(
             f"axis {quantization.axis} has a scale per channel, so it cannot be padded"
         )
-    fill, stored = _parse_constants(constant_values, source, mode)
+    fill, stored = _parse_fill(constant_values, source, mode)
     if not any(map(any, widths)):
-        return delivered(written(source.dense(), target), quantization, target)
+        return wrap_result(write_out(source.dense(), target), quantization, target)
 
     first = next(axis for axis, width in enumerate(widths) if any(width))
     widths = widths[first:]
     values = _pad.bind(source, backend=choice, out=target, widths=widths, mode=mode, fill=fill)
     if stored:
-        region = target.cutout if target else None
-        values = _overwrite_margins(values, region, widths, stored[first:])
-    return delivered(values, quantization, target)
+        cutout = target.cutout if target else None
+        values = _overwrite_margins(values, cutout, widths, stored[first:])
+    return wrap_result(values, quantization, target)
 
 
 @tensor_operator
@@ -90,24 +90,24 @@ def fill_border(
     if len(source.shape) != 2:
         require_image(source.shape, layout)
         widths += ((0, 0),) if layout == "NHWC" else ()
-    region = _with_ring(source, widths) if isinstance(x, SubTensor) else source
+    bordered = _grow_by_border(source, widths) if isinstance(x, SubTensor) else source
     choice = choose(backend)
-    if constants(constant_values).ndim:
+    if parse_constants(constant_values).ndim:
         raise ValidationError(f"constant_values must be one number, got {constant_values!r}")
-    fill, stored = _parse_constants(constant_values, region, mode)
+    fill, stored = _parse_fill(constant_values, bordered, mode)
     options: dict[str, Any] = {
         "widths": widths,
         "mode": "edge" if mode == "replicate" else "constant",
     }
-    _fill_border_shape(Struct(region.shape, region.dtype), **options)
+    _fill_border_shape(Struct(bordered.shape, bordered.dtype), **options)
     if mode == "undefined" or not any(map(any, widths)):
         return source.as_parent(source.array)
 
     values = _fill_border.bind(
-        region, backend=choice, out=region, fill=fill, in_place=True, **options
+        bordered, backend=choice, out=bordered, fill=fill, in_place=True, **options
     )
     if stored:
-        values = _overwrite_margins(values, region.cutout, widths, stored[-len(widths) :])
+        values = _overwrite_margins(values, bordered.cutout, widths, stored[-len(widths) :])
     return source.as_parent(values)
 
 
@@ -144,17 +144,17 @@ def _parse_widths(pad_width: Any, rank: int) -> Widths:
     )
 
 
-def _parse_constants(value: Any, x: Parts, mode: str) -> tuple[bytes, list[list[Any]]]:
+def _parse_fill(value: Any, x: Parts, mode: str) -> tuple[bytes, list[list[Any]]]:
     """A `fill` for the kernel, or if the constants are traced or differ, one per axis and side."""
     if mode != "constant":
         return b"", []
-    given, rank = constants(value), len(x.shape)
+    given, rank = parse_constants(value), len(x.shape)
     if given.ndim == 0:
-        stored = [[stored_constant(given, x)] * 2] * rank
+        stored = [[encode_constant(given, x)] * 2] * rank
     elif given.shape in ((1,), (2,), (1, 1), (1, 2), (rank, 1), (rank, 2)):
         table = given.reshape(-1, given.shape[-1])
         stored = [
-            [stored_constant(table[axis % len(table), side], x) for side in (0, -1)]
+            [encode_constant(table[axis % len(table), side], x) for side in (0, -1)]
             for axis in range(rank)
         ]
     else:
@@ -167,11 +167,11 @@ def _parse_constants(value: Any, x: Parts, mode: str) -> tuple[bytes, list[list[
 
 
 def _overwrite_margins(
-    array: jax.Array, region: Cutout | None, widths: Widths, stored: Sequence[Sequence[Any]]
+    array: jax.Array, cutout: Cutout | None, widths: Widths, stored: Sequence[Sequence[Any]]
 ) -> jax.Array:
     """Writes each side's constant; as in NumPy, the later axis wins at the corners."""
-    region = region or Cutout((), ())
-    coords, shape = region.coords(array.shape), region.shape(array.shape)
+    cutout = cutout or Cutout((), ())
+    coords, shape = cutout.coords(array.shape), cutout.shape(array.shape)
     for axis, (before, after), pair in zip(range(-len(widths), 0), widths, stored, strict=True):
         for offset, width, constant in (0, before, pair[0]), (shape[axis] - after, after, pair[1]):
             start, size = list(coords), list(shape)
@@ -182,11 +182,11 @@ def _overwrite_margins(
     return array
 
 
-def _with_ring(view: Parts, widths: Widths) -> Parts:
+def _grow_by_border(view: Parts, widths: Widths) -> Parts:
     ring = _per_axis(widths, len(view.shape))
     coords = [start - before for start, (before, _) in zip(view.coords, ring, strict=True)]
     try:
-        cutout = Cutout.inside(view.array.shape, coords, _grown(view.shape, widths))
+        cutout = Cutout.inside(view.array.shape, coords, _padded_shape(view.shape, widths))
     except ValidationError:
         raise ValidationError(
             f"border {widths[:2]} around the view of shape {view.shape} at {view.coords} does not "
@@ -199,7 +199,7 @@ def _per_axis(widths: Widths, rank: int) -> Widths:
     return ((0, 0),) * (rank - len(widths)) + widths
 
 
-def _grown(shape: Sequence[int], widths: Widths) -> tuple[int, ...]:
+def _padded_shape(shape: Sequence[int], widths: Widths) -> tuple[int, ...]:
     return tuple(n + sum(w) for n, w in zip(shape, _per_axis(widths, len(shape)), strict=True))
 
 
@@ -207,7 +207,7 @@ def _pad_shape(x: Struct, *, widths: Widths, mode: str, fill: bytes) -> Struct:
     for axis, width in enumerate(_per_axis(widths, x.ndim)):
         if mode != "constant" and any(width) and x.shape[axis] == 0:
             raise ValidationError(f"axis {axis} of x is empty, so only mode 'constant' can pad it")
-    return Struct(_grown(x.shape, widths), x.dtype)
+    return Struct(_padded_shape(x.shape, widths), x.dtype)
 
 
 def _pad_definition(x: jax.Array, *, widths: Widths, mode: str, fill: bytes) -> jax.Array:
@@ -218,12 +218,14 @@ def _pad_definition(x: jax.Array, *, widths: Widths, mode: str, fill: bytes) -> 
         if before or after:
             length = x.shape[axis]
             margins = (jnp.arange(-before, 0), length + jnp.arange(after))
-            head, tail = (jnp.take(x, _source(m, length, mode), axis, mode="clip") for m in margins)
+            head, tail = (
+                jnp.take(x, _source_index(m, length, mode), axis, mode="clip") for m in margins
+            )
             x = jnp.concatenate([head, x, tail], axis)
     return x
 
 
-def _source(position: jax.Array, length: int, mode: str) -> jax.Array:
+def _source_index(position: jax.Array, length: int, mode: str) -> jax.Array:
     """The index that a position outside the axis copies."""
     if mode == "edge" or length == 1:
         return jnp.clip(position, 0, length - 1)
@@ -247,20 +249,20 @@ def _fill_border_shape(x: Struct, *, widths: Widths, mode: str, **_: Any) -> Str
     return Struct(x.shape, x.dtype)
 
 
-def _interior(shape: Sequence[int], widths: Widths) -> Cutout:
+def _interior_cutout(shape: Sequence[int], widths: Widths) -> Cutout:
     sizes = zip(shape[-len(widths) :], widths, strict=True)
     return Cutout(tuple(before for before, _ in widths), tuple(n - sum(w) for n, w in sizes))
 
 
 def _fill_border_definition(x: jax.Array, *, in_place: bool, **options: Any) -> jax.Array:
-    return _pad_definition(_interior(x.shape, options["widths"]).read(x), **options)
+    return _pad_definition(_interior_cutout(x.shape, options["widths"]).read(x), **options)
 
 
 def _fill_border_jvp(
     operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, **options: Any
 ) -> tuple[jax.Array, jax.Array]:
     widths, mode = options["widths"], options["mode"]
-    inside = Parts(tangents[0], _interior(tangents[0].shape, widths))
+    inside = Parts(tangents[0], _interior_cutout(tangents[0].shape, widths))
     return (
         _fill_border.bind(operands[0], backend=backend, **options),
         _pad.bind(inside, backend=backend.lenient(), widths=widths, mode=mode, fill=b""),

@@ -28,7 +28,7 @@ def space_to_depth(
 
     `out[y, x, (i * bw + j) * C + c] = in[y * bh + i, x * bw + j, c]` for a block `(bh, bw)`.
     """
-    (source, layout), block = _image(x, layout), pair("block_size", block_size)
+    (source, layout), block = _parse_image(x, layout), pair("block_size", block_size)
     values = _space_to_depth.bind(source, backend=backend, block=block, layout=layout)
     quantization = source.quantization
     if quantization and quantization.axis is not None:
@@ -42,7 +42,7 @@ def depth_to_space(
     x: Any, block_size: Any, *, layout: str = "NHWC", backend: str | None = None
 ) -> Tensor:
     """Undoes `space_to_depth`. PyTorch's `pixel_shuffle` orders the channels differently."""
-    (source, layout), block = _image(x, layout), pair("block_size", block_size)
+    (source, layout), block = _parse_image(x, layout), pair("block_size", block_size)
     values = _depth_to_space.bind(source, backend=backend, block=block, layout=layout)
     quantization = source.quantization
     if quantization and quantization.axis is not None:
@@ -61,7 +61,7 @@ def channel_shuffle(
     x: Any, groups: int, *, layout: str = "NHWC", backend: str | None = None
 ) -> Tensor:
     """Interleaves `groups` runs of channels: with two, `[a, b, c, d]` becomes `[a, c, b, d]`."""
-    (source, layout), groups = _image(x, layout), integer("groups", groups, 1)
+    (source, layout), groups = _parse_image(x, layout), integer("groups", groups, 1)
     values = _channel_shuffle.bind(source, backend=backend, groups=groups, layout=layout)
     quantization = source.quantization
     if quantization and quantization.axis is not None:
@@ -70,7 +70,7 @@ def channel_shuffle(
     return with_quantization(values, quantization)
 
 
-def _image(x: Any, layout: Any) -> tuple[Parts, str]:
+def _parse_image(x: Any, layout: Any) -> tuple[Parts, str]:
     source, layout = unpack("x", x), parse_layout(layout)
     require_image(source.shape, layout)
     require_scales_on_channels(source, layout)
@@ -98,14 +98,16 @@ def _space_shape(x: Any, *, block: Pair, layout: str) -> Struct:
     return Struct((*x.shape[:-3], *in_layout(*image, layout)), x.dtype)
 
 
-def _shuffled_shape(x: Struct, *, groups: int, layout: str) -> Struct:
+def _shuffle_shape(x: Struct, *, groups: int, layout: str) -> Struct:
     channels = hwc(x.shape, layout)[2]
     if channels % groups:
         raise ValidationError(f"x has {channels} channels, which groups={groups} does not divide")
     return Struct(x.shape, x.dtype)
 
 
-def _swapped(x: jax.Array, split: tuple[int, ...], result: Struct, layout: str) -> jax.Array:
+def _swap_middle_axes(
+    x: jax.Array, split: tuple[int, ...], result: Struct, layout: str
+) -> jax.Array:
     """Splits each HWC image into five axes, and swaps the second and third of them."""
     batch = x.shape[:-3]
     parts = jnp.moveaxis(x, channel_axis(layout), -1).reshape(*batch, *split)
@@ -116,25 +118,25 @@ def _swapped(x: jax.Array, split: tuple[int, ...], result: Struct, layout: str) 
 def _to_depth(x: jax.Array, *, block: Pair, layout: str) -> jax.Array:
     height, width, channels = hwc(x.shape, layout)
     split = height // block[0], block[0], width // block[1], block[1], channels
-    return _swapped(x, split, _depth_shape(x, block=block, layout=layout), layout)
+    return _swap_middle_axes(x, split, _depth_shape(x, block=block, layout=layout), layout)
 
 
 def _to_space(x: jax.Array, *, block: Pair, layout: str) -> jax.Array:
     height, width, channels = hwc(x.shape, layout)
     split = height, width, *block, channels // (block[0] * block[1])
-    return _swapped(x, split, _space_shape(x, block=block, layout=layout), layout)
+    return _swap_middle_axes(x, split, _space_shape(x, block=block, layout=layout), layout)
 
 
-def _shuffled(x: jax.Array, *, groups: int, layout: str) -> jax.Array:
+def _shuffle(x: jax.Array, *, groups: int, layout: str) -> jax.Array:
     axis = x.ndim + channel_axis(layout)
     split = x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
     return split.swapaxes(axis, axis + 1).reshape(x.shape)
 
 
-def _permutation(name: str, shape_rule: Any, definition: Any) -> Operator:
+def _define_permutation(name: str, shape_rule: Any, definition: Any) -> Operator:
     return Operator(name, shape_rule, definition, Batch("*->*"), linear={0: f"{name}_adjoint"})
 
 
-_space_to_depth = _permutation("space_to_depth", _depth_shape, _to_depth)
-_depth_to_space = _permutation("depth_to_space", _space_shape, _to_space)
-_channel_shuffle = _permutation("channel_shuffle", _shuffled_shape, _shuffled)
+_space_to_depth = _define_permutation("space_to_depth", _depth_shape, _to_depth)
+_depth_to_space = _define_permutation("depth_to_space", _space_shape, _to_space)
+_channel_shuffle = _define_permutation("channel_shuffle", _shuffle_shape, _shuffle)

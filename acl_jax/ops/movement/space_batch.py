@@ -95,7 +95,7 @@ def _rearrange(
     # Concrete JAX arrays go the traced way too, so that a function means the same without jit.
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((block, margins)))
     if on_device and shape is not None:
-        geometry = _geometry(block, margins_name, margins)
+        geometry = _pack_geometry(block, margins_name, margins)
         values = traced.bind(source, geometry, backend=backend, result_shape=shape, **options)
         return with_quantization(values, source.quantization)
     if is_traced((block, margins)):
@@ -109,10 +109,10 @@ def _rearrange(
     return with_quantization(values, source.quantization)
 
 
-def _geometry(block: Any, margins_name: str, margins: Any) -> jax.Array:
+def _pack_geometry(block: Any, margins_name: str, margins: Any) -> jax.Array:
     """int32 `[block height, block width, top, bottom, left, right]`."""
 
-    def checked(name: str, value: Any, shapes: Sequence[tuple[int, ...]]) -> jax.Array:
+    def to_int32(name: str, value: Any, shapes: Sequence[tuple[int, ...]]) -> jax.Array:
         array = as_array(name, value)
         if not jnp.issubdtype(array.dtype, jnp.integer) or array.shape not in shapes:
             raise ValidationError(
@@ -125,21 +125,21 @@ def _geometry(block: Any, margins_name: str, margins: Any) -> jax.Array:
         )
         return jnp.clip(array, low, high).astype(jnp.int32)
 
-    sizes = checked(
+    sizes = to_int32(
         "block_shape",
-        block if is_traced(block) else _static(pair, "block_shape", block),
+        block if is_traced(block) else _parse_unless_array(pair, "block_shape", block),
         [(), (2,)],
     )
-    amounts = checked(
+    amounts = to_int32(
         margins_name,
-        margins if is_traced(margins) else _static(sides, margins_name, margins),
+        margins if is_traced(margins) else _parse_unless_array(sides, margins_name, margins),
         [(), (2,), (2, 2)],
     )
     amounts = amounts[:, None] if amounts.ndim == 1 else amounts
     return jnp.concatenate([jnp.broadcast_to(sizes, 2), jnp.broadcast_to(amounts, (2, 2)).ravel()])
 
 
-def _static(parse: Any, name: str, value: Any) -> Any:
+def _parse_unless_array(parse: Any, name: str, value: Any) -> Any:
     return value if isinstance(value, jax.Array) else parse(name, value)
 
 
@@ -170,7 +170,7 @@ def _space_shape(x: Struct, *, block: Pair, margins: Sides, layout: str, fill: b
     return Struct((x.shape[0] // area, *in_layout(height, width, channels, layout)), x.dtype)
 
 
-def _traced_shape(to_batch: bool) -> Any:
+def _traced_shape_rule(to_batch: bool) -> Any:
     def rule(
         x: Struct, _: Struct, *, result_shape: tuple[int, ...], layout: str, fill: bytes
     ) -> Struct:
@@ -190,7 +190,7 @@ def _traced_shape(to_batch: bool) -> Any:
     return rule
 
 
-def _channels_last(definition: Any) -> Any:
+def _support_nchw(definition: Any) -> Any:
     def in_any_layout(x: jax.Array, *others: Any, layout: str, **options: Any) -> jax.Array:
         if layout == "NHWC":
             return definition(x, *others, **options)
@@ -202,7 +202,7 @@ def _channels_last(definition: Any) -> Any:
     return in_any_layout
 
 
-@_channels_last
+@_support_nchw
 def _to_batch(x: jax.Array, *, block: Pair, margins: Sides, fill: bytes) -> jax.Array:
     config = [(0, 0, 0), (*margins[0], 0), (*margins[1], 0), (0, 0, 0)]
     padded = lax.pad(x, fill_scalar(fill, x.dtype), config)
@@ -214,7 +214,7 @@ def _to_batch(x: jax.Array, *, block: Pair, margins: Sides, fill: bytes) -> jax.
     )
 
 
-@_channels_last
+@_support_nchw
 def _to_space(x: jax.Array, *, block: Pair, margins: Sides, fill: bytes) -> jax.Array:
     batch, rows, columns, channels = x.shape
     n, height, width = batch // (block[0] * block[1]), rows * block[0], columns * block[1]
@@ -239,12 +239,14 @@ def _fits(geometry: jax.Array, space: Sequence[int], blocks: Sequence[int]) -> j
     )
 
 
-def _picked(x: jax.Array, index: Any, inside: Any, shape: Sequence[int], fill: bytes) -> jax.Array:
+def _gather_or_fill(
+    x: jax.Array, index: Any, inside: Any, shape: Sequence[int], fill: bytes
+) -> jax.Array:
     pixels = x.at[index].get(mode="clip", wrap_negative_indices=False)
     return jnp.broadcast_to(jnp.where(inside[..., None], pixels, fill_scalar(fill, x.dtype)), shape)
 
 
-@_channels_last
+@_support_nchw
 def _traced_to_batch(
     x: jax.Array, geometry: jax.Array, *, result_shape: tuple[int, ...], fill: bytes
 ) -> jax.Array:
@@ -257,10 +259,10 @@ def _traced_to_batch(
     column = column * block_width + position % jnp.maximum(block_width, 1) - left
     inside = (row >= 0) & (row < x.shape[1]) & (column >= 0) & (column < x.shape[2])
     inside &= _fits(geometry, x.shape, result_shape)
-    return _picked(x, (image, row, column), inside, result_shape, fill)
+    return _gather_or_fill(x, (image, row, column), inside, result_shape, fill)
 
 
-@_channels_last
+@_support_nchw
 def _traced_to_space(
     x: jax.Array, geometry: jax.Array, *, result_shape: tuple[int, ...], fill: bytes
 ) -> jax.Array:
@@ -272,7 +274,7 @@ def _traced_to_space(
     column, j = jnp.divmod(column + geometry[4], block_width)
     batch = (i * block_width + j) * result_shape[0] + image
     inside = _fits(geometry, result_shape, x.shape)
-    return _picked(x, (batch, row, column), inside, result_shape, fill)
+    return _gather_or_fill(x, (batch, row, column), inside, result_shape, fill)
 
 
 _space_to_batch = Operator(
@@ -283,7 +285,7 @@ _batch_to_space = Operator(
 )
 _traced_space_to_batch = Operator(
     "traced_space_to_batch",
-    _traced_shape(to_batch=True),
+    _traced_shape_rule(to_batch=True),
     _traced_to_batch,
     Batch("n,->N"),
     linear={0: "traced_space_to_batch_adjoint"},
@@ -291,7 +293,7 @@ _traced_space_to_batch = Operator(
 )
 _traced_batch_to_space = Operator(
     "traced_batch_to_space",
-    _traced_shape(to_batch=False),
+    _traced_shape_rule(to_batch=False),
     _traced_to_space,
     Batch("N,->n"),
     linear={0: "traced_batch_to_space_adjoint"},

@@ -18,7 +18,7 @@ from acl_jax.core.choice import Choice
 from acl_jax.core.derivatives import jvp_where_given
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
-from acl_jax.ops.activation import Activation, activated, unless_clamped
+from acl_jax.ops.activation import Activation, apply_activation, zero_where_clamped
 
 
 def normalize(
@@ -42,23 +42,25 @@ def _shape(x: Struct, *_: Any, clamp: Activation | None) -> Struct:
     return Struct(x.shape, x.dtype)
 
 
-def _over(x: jax.Array, vector: jax.Array) -> jax.Array:
+def _expand_like(x: jax.Array, vector: jax.Array) -> jax.Array:
     return jnp.expand_dims(vector, range(x.ndim - 1))
 
 
 def _definition(
     x: jax.Array, centre: Any, scale: Any, shift: Any, residual: Any, *, clamp: Activation | None
 ) -> jax.Array:
-    total = (x - _over(x, centre)) * _over(x, scale) + _over(x, shift)
-    return activated(total if residual is None else total + residual, clamp)
+    total = (x - _expand_like(x, centre)) * _expand_like(x, scale) + _expand_like(x, shift)
+    return apply_activation(total if residual is None else total + residual, clamp)
 
 
 def _tangent_definition(
     x: jax.Array, centre: Any, result: Any, changes: jax.Array, *, clamp: Activation | None
 ) -> jax.Array:
     """How the result changes with `changes`, whose two rows are the scale's and the shift's."""
-    change = (x - _over(x, centre)) * _over(x, changes[0]) + _over(x, changes[1])
-    return unless_clamped(change, result, clamp)
+    change = (x - _expand_like(x, centre)) * _expand_like(x, changes[0]) + _expand_like(
+        x, changes[1]
+    )
+    return zero_where_clamped(change, result, clamp)
 
 
 def _jvp(
@@ -67,8 +69,8 @@ def _jvp(
     (x, centre, scale, *_), (dx, *vectors, dresidual) = operands, tangents
     result = _normalize.bind(*operands, backend=backend, clamp=clamp)
     # XLA merges these terms' transposes into the loop that adds the statistics' gradient.
-    terms = [] if dx is None else [unless_clamped(dx * _over(x, scale), result, clamp)]
-    terms += [] if dresidual is None else [unless_clamped(dresidual, result, clamp)]
+    terms = [] if dx is None else [zero_where_clamped(dx * _expand_like(x, scale), result, clamp)]
+    terms += [] if dresidual is None else [zero_where_clamped(dresidual, result, clamp)]
     if any(change is not None for change in vectors):
         dcentre, dscale, dshift = (jnp.zeros_like(scale) if d is None else d for d in vectors)
         changes = jnp.stack([dscale, dshift - scale * dcentre])
@@ -80,18 +82,20 @@ def _jvp(
 def _adjoint_definition(
     x: jax.Array, centre: Any, result: Any, cotangent: jax.Array, *, clamp: Activation | None
 ) -> jax.Array:
-    change, pixels = unless_clamped(cotangent, result, clamp), tuple(range(x.ndim - 1))
-    return jnp.stack([(change * (x - _over(x, centre))).sum(pixels), change.sum(pixels)])
+    change, pixels = zero_where_clamped(cotangent, result, clamp), tuple(range(x.ndim - 1))
+    return jnp.stack([(change * (x - _expand_like(x, centre))).sum(pixels), change.sum(pixels)])
 
 
 class _Linearized(Operator):
     """The tangent or its adjoint. Both also vary with `x`, which higher derivatives need."""
 
     def __init__(self, name: str, shape_rule: Any, definition: Any, axes: str) -> None:
-        super().__init__(name, shape_rule, definition, Batch(axes, 1), jvp=self._in_lax)
+        super().__init__(name, shape_rule, definition, Batch(axes, 1), jvp=self._jvp_of_definition)
         self.linear = {3: name}
 
-    def _in_lax(self, operands: Any, tangents: Any, backend: Choice, **options: Any) -> Any:
+    def _jvp_of_definition(
+        self, operands: Any, tangents: Any, backend: Choice, **options: Any
+    ) -> Any:
         return jvp_where_given(functools.partial(self.definition, **options), operands, tangents)
 
     def transposed(self, slot: int, operands: Any, cotangent: Any) -> tuple[Operator, list[Any]]:

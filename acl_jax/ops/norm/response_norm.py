@@ -15,12 +15,12 @@ from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
-from acl_jax.ops.operands import accumulator
+from acl_jax.ops.operands import accumulator_dtype
 from acl_jax.ops.quantized.quantize import dequantize_values, output_quantization, quantize_values
 from acl_jax.tensor.arguments import flag, integer, one_of, real
 from acl_jax.tensor.layout import in_layout, parse_layout, require_image
-from acl_jax.tensor.limits import LONGEST_STEP, require_at_most
-from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fitted
+from acl_jax.tensor.limits import LONGEST_EXTENT, require_at_most
+from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fit_to_shape
 from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Tensor, unpack
 
@@ -52,7 +52,7 @@ def local_response_norm(
     require_image(source.shape, layout)
     if (size := integer("size", size, 1)) % 2 == 0:
         raise ValidationError(f"size must be odd, so that the window has a centre; got {size}")
-    require_at_most("size", [size], LONGEST_STEP)
+    require_at_most("size", [size], LONGEST_EXTENT)
     over = one_of("over", over, ("channels", "width", "space"), _ALIASES)
     window = {"channels": (1, 1, size), "width": (1, size, 1), "space": (size, size, 1)}[over]
     area = window[0] * window[1] * window[2] if flag("scaled", scaled) else 1
@@ -68,7 +68,7 @@ def local_response_norm(
     )
     if target is None:
         return values
-    target = fitted(target, values.shape)
+    target = fit_to_shape(target, values.shape)
     return QTensor(quantize_values(values, target), target)
 
 
@@ -96,7 +96,7 @@ def _inverse_power(base: jax.Array, beta: float) -> jax.Array:
 def _definition(
     x: jax.Array, *, radii: tuple[int, ...], alpha: float, beta: float, kappa: float
 ) -> jax.Array:
-    wide = x.astype(accumulator(x.dtype))
+    wide = x.astype(accumulator_dtype(x.dtype))
     energy = kappa + alpha * _window_sums(wide * wide, radii=radii)
     return (wide * _inverse_power(energy, beta)).astype(x.dtype)
 
@@ -108,7 +108,7 @@ def _jvp(
         return _sums.bind(values, backend=backend.lenient(), radii=options["radii"])
 
     result = _normalize.bind(*operands, backend=backend, **options)
-    x, change = (array.astype(accumulator(result.dtype)) for array in (*operands, *tangents))
+    x, change = (array.astype(accumulator_dtype(result.dtype)) for array in (*operands, *tangents))
     alpha, beta = options["alpha"], options["beta"]
     energy = options["kappa"] + alpha * sums(x * x)
     through_energy = (2 * alpha * beta * x / energy) * sums(x * change)

@@ -13,12 +13,12 @@ from acl_jax.core.axes import Batch
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
-from acl_jax.ops.activation import Activation, activated
+from acl_jax.ops.activation import Activation, apply_activation
 from acl_jax.ops.quantized.quantize import dequantize_values, quantize_values
 from acl_jax.tensor.quantization import QuantizationInfo
 
 
-def looked_up(
+def activate_quantized(
     values: jax.Array,
     function: Activation | None,
     source: QuantizationInfo,
@@ -27,25 +27,25 @@ def looked_up(
 ) -> jax.Array:
     """`quantize(function(dequantize(values)))`, from a table if that has only 256 bytes."""
     if any(q.axis is not None or q.dtype.itemsize > 1 for q in (source, target)):
-        return _computed(values, function, source, target)
-    table = _table(function, source, target)
+        return _compute(values, function, source, target)
+    table = _build_table(function, source, target)
     result: jax.Array = _lookup.bind(values, backend=backend, table=table, dtype=target.dtype)
     return result
 
 
-def _computed(
+def _compute(
     values: Any, function: Activation | None, source: QuantizationInfo, target: QuantizationInfo
 ) -> jax.Array:
-    return quantize_values(activated(dequantize_values(values, source), function), target)
+    return quantize_values(apply_activation(dequantize_values(values, source), function), target)
 
 
 @functools.lru_cache(maxsize=256)
-def _table(
+def _build_table(
     function: Activation | None, source: QuantizationInfo, target: QuantizationInfo
 ) -> bytes:
     """The result for each bit pattern."""
     patterns = np.arange(256, dtype=np.uint8).view(source.dtype)
-    compute = jax.jit(lambda values: _computed(values, function, source, target))
+    compute = jax.jit(lambda values: _compute(values, function, source, target))
     with jax.core.eval_context():
         return np.asarray(compute(patterns)).tobytes()
 

@@ -17,11 +17,11 @@ from acl_jax.core.invocation import Constant, Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops import compaction
-from acl_jax.ops.activation import Activation, activated, parse_activation
+from acl_jax.ops.activation import Activation, apply_activation, parse_activation
 from acl_jax.ops.conv.convolution import as_depthwise, broadcast_residual, convolution_shape
 from acl_jax.ops.conv.weights import Prepared, Weights, parse_quantized_weights
-from acl_jax.ops.operands import delivered, destination, floats, int32s, written
-from acl_jax.ops.quantized.activation import looked_up
+from acl_jax.ops.operands import parse_floats, parse_int32, parse_out, wrap_result, write_out
+from acl_jax.ops.quantized.activation import activate_quantized
 from acl_jax.ops.quantized.quantize import quantize_values
 from acl_jax.ops.quantized.requantize import apply_stage
 from acl_jax.tensor.output_stage import OutputStage, only_zero_point
@@ -68,27 +68,31 @@ def convolve_quantized(
     out: a view to write into. Its parent is returned.
     """
     source = unpack("x", x)
-    given = per_tensor("x", source.quantization)
+    given = require_per_tensor("x", source.quantization)
     packed, packing = (w.packed, w.packing) if isinstance(w, Prepared) else (None, None)
     weights = parse_quantized_weights("w", w.weights if isinstance(w, Prepared) else w)
     if out_quantization is not None:
-        per_tensor("out_quantization", require_quantization("out_quantization", out_quantization))
-    target, function = destination(out, out_quantization), parse_activation(activation)
+        require_per_tensor(
+            "out_quantization", require_quantization("out_quantization", out_quantization)
+        )
+    target, function = parse_out(out, out_quantization), parse_activation(activation)
     biases = None if bias is None else _parse_bias(bias, given, weights.quantization)
     shape = convolution_shape(source, weights, biases, None, geometry=geometry).shape
 
     addend = None if residual is None else unpack("residual", residual)
-    late = None if addend is None or addend.quantization else floats("residual", addend).dense()
-    if late is not None:
-        addend, late = None, broadcast_residual(late.astype(np.float32), shape)
-        convolution_shape(source, weights, None, late, geometry=geometry)
-    is_fused = late is None and (function is None or function.bounds is not None)
+    float_residual = (
+        None if addend is None or addend.quantization else parse_floats("residual", addend).dense()
+    )
+    if float_residual is not None:
+        addend, float_residual = None, broadcast_residual(float_residual.astype(np.float32), shape)
+        convolution_shape(source, weights, None, float_residual, geometry=geometry)
+    is_fused = float_residual is None and (function is None or function.bounds is not None)
     rounds_once = single_rounding or residual is not None
     stored = out_quantization if is_fused or not rounds_once else None
     stage = OutputStage.between(
         given,
         weights.quantization,
-        per_tensor("residual", addend.quantization) if addend else None,
+        require_per_tensor("residual", addend.quantization) if addend else None,
         stored,
         (is_fused and function and function.bounds) or (-np.inf, np.inf),
         rounds_once,
@@ -107,13 +111,15 @@ def convolve_quantized(
         backend=backend,
     )
     if is_fused:
-        return delivered(values, out_quantization, target)
+        return wrap_result(values, out_quantization, target)
     if stored:
-        values = looked_up(values, function, stored, stored, backend)
+        values = activate_quantized(values, function, stored, stored, backend)
     else:
-        values = activated(values if late is None else values + late, function)
+        values = apply_activation(
+            values if float_residual is None else values + float_residual, function
+        )
         values = quantize_values(values, out_quantization) if out_quantization else values
-    return delivered(written(values, target), out_quantization, target)
+    return wrap_result(write_out(values, target), out_quantization, target)
 
 
 def sum_products(
@@ -150,7 +156,7 @@ def sum_products(
     return result
 
 
-def per_tensor(name: str, quantization: QuantizationInfo | None) -> QuantizationInfo:
+def require_per_tensor(name: str, quantization: QuantizationInfo | None) -> QuantizationInfo:
     if quantization is None:
         raise ValidationError(f"{name} must be a QTensor, since w is one; acl.quantize makes it")
     if quantization.dtype.name not in BYTES or quantization.axis is not None:
@@ -170,7 +176,7 @@ def _parse_bias(bias: Any, x: QuantizationInfo, w: QuantizationInfo) -> Weights:
             raise ValidationError(
                 f"bias must have zero point 0 and the scale of x times that of w, got {own}"
             )
-    values = int32s("bias", bias)
+    values = parse_int32("bias", bias)
     return Constant.of(values) if isinstance(values, np.ndarray) else values
 
 
@@ -219,7 +225,7 @@ def _definition(
             values.astype(jnp.int32) - jnp.broadcast_to(np.asarray(zero, np.int32), values.shape)
             for values, zero in zip((x, w), zero_points, strict=True)
         )
-        x, geometry = compaction.for_convolution(x, w.shape[:2], geometry)
+        x, geometry = compaction.compact_convolution(x, w.shape[:2], geometry)
         sums = _add_taps(sums, x, w, geometry)
     return apply_stage(stage, sums, residual)
 
@@ -235,14 +241,14 @@ def _add_taps(sums: jax.Array, x: jax.Array, w: jax.Array, geometry: Geometry) -
     grouped = w.reshape(height * width, channels, geometry.groups, filters // geometry.groups)
 
     def add_tap(tap: Any, total: jax.Array) -> jax.Array:
-        met = padded
+        pixels = padded
         for i, position in enumerate(divmod(tap, width)):
             axis, stride = x.ndim - 3 + i, geometry.stride[i]
             reach = (sums.shape[axis] - 1) * stride + 1
-            met = lax.dynamic_slice_in_dim(met, position * geometry.dilation[i], reach, axis)
-            met = lax.slice_in_dim(met, 0, reach, stride, axis)
-        met = met.reshape(*met.shape[:-1], geometry.groups, channels)
-        return total + jnp.einsum("...gc,cgf->...gf", met, grouped[tap]).reshape(sums.shape)
+            pixels = lax.dynamic_slice_in_dim(pixels, position * geometry.dilation[i], reach, axis)
+            pixels = lax.slice_in_dim(pixels, 0, reach, stride, axis)
+        pixels = pixels.reshape(*pixels.shape[:-1], geometry.groups, channels)
+        return total + jnp.einsum("...gc,cgf->...gf", pixels, grouped[tap]).reshape(sums.shape)
 
     return (
         add_tap(0, sums) if height * width == 1 else lax.fori_loop(0, len(grouped), add_tap, sums)

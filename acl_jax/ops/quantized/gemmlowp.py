@@ -12,8 +12,8 @@ from acl_jax.core.backend import choose
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import materialized
 from acl_jax.errors import ValidationError
-from acl_jax.ops.conv.weights import constant_if_known, rearranged
-from acl_jax.ops.operands import int32s
+from acl_jax.ops.conv.weights import constant_if_known, rearrange
+from acl_jax.ops.operands import parse_int32
 from acl_jax.ops.quantized.convolution import BYTES, sum_products
 from acl_jax.tensor.arguments import entry_point, is_traced
 from acl_jax.tensor.output_stage import OutputStage
@@ -30,7 +30,7 @@ def gemmlowp(
     Zero points are subtracted, whereas ACL adds its offsets. They may be traced, and `b` may have
     one for each column. A `QTensor` brings its own. A `K` at which int32 could overflow is refused.
     """
-    choice, left, right = choose(backend), _matrix("a", a), _matrix("b", b)
+    choice, left, right = choose(backend), _parse_matrix("a", a), _parse_matrix("b", b)
     if left.shape[-1] != right.shape[-2]:
         raise ValidationError(
             f"a has {left.shape[-1]} columns, but b has {right.shape[-2]} rows; "
@@ -42,13 +42,13 @@ def gemmlowp(
         raise ValidationError(
             f"the batch axes of shapes {left.shape} and {right.shape} do not broadcast together"
         ) from None
-    a_zero, a_rest = _zero_point("a", left, a_zero_point, [()])
-    b_zero, b_rest = _zero_point("b", right, b_zero_point, [(), right.shape[-1:]])
+    a_zero, a_rest = _split_zero_point("a", left, a_zero_point, [()])
+    b_zero, b_rest = _split_zero_point("b", right, b_zero_point, [(), right.shape[-1:]])
 
-    def product(rows: jax.Array, weights: Any) -> jax.Array:
+    def multiply(rows: jax.Array, weights: Any) -> jax.Array:
         return sum_products(
             Parts(jnp.expand_dims(rows, (-3, -2))),
-            rearranged(weights, lambda w: w[None, None]),
+            rearrange(weights, lambda w: w[None, None]),
             zero_points=(a_zero, b_zero),
             geometry=Geometry(),
             stage=OutputStage(),
@@ -57,28 +57,28 @@ def gemmlowp(
 
     rows, weights = left.dense(), constant_if_known("b", b)
     if weights.ndim == 2:
-        sums = product(rows, weights)
+        sums = multiply(rows, weights)
     else:
         for _ in batch:
-            product = jax.vmap(product)
-        sums = product(
+            multiply = jax.vmap(multiply)
+        sums = multiply(
             *(jnp.broadcast_to(m, batch + m.shape[-2:]) for m in (rows, materialized(weights)))
         )
 
-    def spread(values: Any) -> jax.Array:
+    def broadcast(values: Any) -> jax.Array:
         return jnp.broadcast_to(jnp.asarray(values, jnp.int32), sums.shape)
 
     depth = rows.shape[-1]
     if a_rest is not None:
         column_sums = right.dense().sum(-2, jnp.int32, keepdims=True)
-        whole = spread(b_zero) + spread(0 if b_rest is None else b_rest)
-        sums -= a_rest * (spread(column_sums) - depth * whole)
+        whole = broadcast(b_zero) + broadcast(0 if b_rest is None else b_rest)
+        sums -= a_rest * (broadcast(column_sums) - depth * whole)
     if b_rest is not None:
-        sums -= spread(b_rest) * (rows.sum(-1, jnp.int32, keepdims=True) - depth * a_zero)
+        sums -= broadcast(b_rest) * (rows.sum(-1, jnp.int32, keepdims=True) - depth * a_zero)
     return sums
 
 
-def _matrix(name: str, value: Any) -> Parts:
+def _parse_matrix(name: str, value: Any) -> Parts:
     parts = unpack(name, value)
     if parts.dtype.name not in BYTES or len(parts.shape) < 2:
         raise ValidationError(
@@ -87,11 +87,11 @@ def _matrix(name: str, value: Any) -> Parts:
     return parts
 
 
-def _zero_point(
+def _split_zero_point(
     name: str, matrix: Parts, given: Any, shapes: list[tuple[int, ...]]
 ) -> tuple[Any, Any]:
     """The part that kernels take, which is static and fits the dtype, and the rest if any."""
-    zero, own = int32s(f"{name}_zero_point", given), matrix.quantization
+    zero, own = parse_int32(f"{name}_zero_point", given), matrix.quantization
     if own is not None:
         if is_traced(zero) or (np.any(zero) and not np.array_equal(zero, own.zero_point)):
             raise ValidationError(f"{name} is a QTensor with {own}; leave {name}_zero_point out")

@@ -15,7 +15,7 @@ from acl_jax.tensor.arguments import data_type, entry_point
 from acl_jax.tensor.quantization import (
     QTensor,
     QuantizationInfo,
-    fitted,
+    fit_to_shape,
     parameters,
     require_quantization,
 )
@@ -32,8 +32,8 @@ def quantize(x: Any, quantization: QuantizationInfo, *, backend: str | None = No
     parts = unpack("x", x)
     if jnp.issubdtype(parts.dtype, jnp.complexfloating):
         raise ValidationError(f"x must be real, got {parts.dtype}")
-    target = fitted(require_quantization("quantization", quantization), parts.shape)
-    return QTensor(requantized(parts.dense(), parts.quantization, target), target)
+    target = fit_to_shape(require_quantization("quantization", quantization), parts.shape)
+    return QTensor(convert_quantization(parts.dense(), parts.quantization, target), target)
 
 
 @entry_point
@@ -65,7 +65,7 @@ def dequantize_values(
     return ((values.astype(exact) - zero_point.astype(exact)) * scale.astype(exact)).astype(dtype)
 
 
-def requantized(
+def convert_quantization(
     values: jax.Array, source: QuantizationInfo | None, target: QuantizationInfo
 ) -> jax.Array:
     if source == target:
@@ -73,7 +73,9 @@ def requantized(
     return quantize_values(dequantize_values(values, source) if source else values, target)
 
 
-def rescaled(steps: jax.Array, source: QuantizationInfo, target: QuantizationInfo) -> jax.Array:
+def quantize_steps(
+    steps: jax.Array, source: QuantizationInfo, target: QuantizationInfo
+) -> jax.Array:
     """Quantizes real values that are given as float32 multiples of `source`'s scale."""
     return quantize_values(steps * parameters(source)[0], target)
 
@@ -90,6 +92,6 @@ def output_quantization(x: Parts, requested: Any) -> QuantizationInfo | None:
 def image_quantization(x: Parts, requested: Any, layout: str) -> QuantizationInfo | None:
     """`output_quantization` for a result that has the channels of `x`, but other pixels."""
     target = output_quantization(x, requested)
-    target = target and fitted(target, x.shape)
+    target = target and fit_to_shape(target, x.shape)
     require_scales_on_channels(Parts(x.array, None, target), layout)
     return target

@@ -10,8 +10,8 @@ import numpy as np
 
 from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
-from acl_jax.ops.operands import int32s
-from acl_jax.ops.rounding import rounded_product
+from acl_jax.ops.operands import parse_int32
+from acl_jax.ops.rounding import multiply_unfused
 from acl_jax.tensor.arguments import data_type, entry_point, integer, integers, is_traced, one_of
 from acl_jax.tensor.output_stage import OutputStage
 
@@ -46,26 +46,26 @@ def requantize(
     `multiplier` and `shift` are single integers, or like `bias` have one entry for each channel
     of the last axis. Known shifts lie in [-31, 62], or [0, 31] for the integer stage.
     """
-    sums, result = jnp.asarray(int32s("acc", acc)), data_type("dtype", dtype)
+    sums, result = jnp.asarray(parse_int32("acc", acc)), data_type("dtype", dtype)
     is_fixed_point = one_of("stage", stage, _STAGES, _ALIASES) == "fixed_point"
     if result.name not in _RESULTS:
         raise ValidationError(f"dtype must be one of {', '.join(_RESULTS)}; got {result}")
-    low, high = _limits(bounds, result)
+    low, high = _parse_bounds(bounds, result)
     offset = integer("zero_point", zero_point)
     if abs(offset) > (1 << 30 if is_fixed_point else _INT32.max):
         raise ValidationError(f"zero_point is too large for 32-bit arithmetic, got {offset}")
 
-    factors = _per_channel("multiplier", multiplier, sums.shape)
-    shifts = _per_channel("shift", shift, sums.shape)
+    factors = _parse_per_channel("multiplier", multiplier, sums.shape)
+    shifts = _parse_per_channel("shift", shift, sums.shape)
     least, most = (-31, 62) if is_fixed_point else (0, 31)
     if not is_traced(shifts) and np.any((np.asarray(shifts) < least) | (np.asarray(shifts) > most)):
         raise ValidationError(f"shift must lie in [{least}, {most}] for this stage, got {shift}")
     factors, shifts = (jnp.broadcast_to(values, sums.shape) for values in (factors, shifts))
     if bias is not None:
-        sums += jnp.broadcast_to(_per_channel("bias", bias, sums.shape), sums.shape)
+        sums += jnp.broadcast_to(_parse_per_channel("bias", bias, sums.shape), sums.shape)
     if not is_fixed_point:
         return jnp.clip((sums + offset) * factors >> shifts, low, high).astype(result)
-    steps = _fixed_point(sums, factors, shifts)
+    steps = _scale_fixed_point(sums, factors, shifts)
     return (jnp.clip(steps, low - offset, high - offset) + offset).astype(result)
 
 
@@ -74,19 +74,19 @@ def apply_stage(stage: OutputStage, sums: jax.Array, residual: jax.Array | None)
         return sums
     if stage.kind == "fixed_point":
         numbers = (jnp.broadcast_to(n, sums.shape) for n in stage.multipliers_and_shifts())
-        steps = jnp.clip(_fixed_point(sums, *numbers), stage.low, stage.high)
+        steps = jnp.clip(_scale_fixed_point(sums, *numbers), stage.low, stage.high)
         return (steps + stage.zero_point).astype(stage.dtype)
-    real = rounded_product(sums, stage.scales)
+    real = multiply_unfused(sums, stage.scales)
     if residual is not None:
         centred = residual.astype(jnp.int32) - stage.residual_zero_point
-        real += rounded_product(centred, stage.residual_scale)
+        real += multiply_unfused(centred, stage.residual_scale)
     real = jnp.clip(real, stage.low, stage.high)
     return (
         real if stage.kind == "real" else (jnp.round(real) + stage.zero_point).astype(stage.dtype)
     )
 
 
-def _fixed_point(sums: jax.Array, multipliers: jax.Array, shifts: jax.Array) -> jax.Array:
+def _scale_fixed_point(sums: jax.Array, multipliers: jax.Array, shifts: jax.Array) -> jax.Array:
     scaled = _doubled_high_half(sums << jnp.maximum(-shifts, 0), multipliers)
     right = jnp.maximum(shifts, 0).astype(jnp.uint32)
     half = jnp.uint32(1) << right >> 1
@@ -104,8 +104,8 @@ def _doubled_high_half(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where((a == _INT32.min) & (b == _INT32.min), _INT32.max, rounded)
 
 
-def _per_channel(name: str, value: Any, shape: tuple[int, ...]) -> Any:
-    values = int32s(name, value)
+def _parse_per_channel(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    values = parse_int32(name, value)
     if values.shape not in ((), shape[-1:]):
         raise ValidationError(
             f"{name} must be one integer or have shape {shape[-1:]}, the last axis of acc; "
@@ -114,7 +114,7 @@ def _per_channel(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     return values
 
 
-def _limits(bounds: Any, dtype: np.dtype) -> tuple[int, int]:
+def _parse_bounds(bounds: Any, dtype: np.dtype) -> tuple[int, int]:
     limits = np.iinfo(dtype)
     given = (limits.min, limits.max) if bounds is None else integers("bounds", bounds)
     if len(given) != 2 or given[0] > given[1]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.errors import ValidationError
-from acl_jax.ops.rounding import divided
+from acl_jax.ops.rounding import divide
 from acl_jax.tensor.view import Parts
 
 _ROOM_BITS = 30  # a step of the long division is below `2 * count << digit bits`, in int32
@@ -27,13 +27,13 @@ class Mean(NamedTuple):
     remainder: jax.Array
     divisor: jax.Array
 
-    def rounded(self) -> jax.Array:
+    def round(self) -> jax.Array:
         """The nearest integer, with halves away from zero."""
         return self.whole + (2 * self.remainder + (self.whole >= 0) > self.divisor)
 
-    def above(self, origin: Any) -> jax.Array:
+    def subtract(self, origin: Any) -> jax.Array:
         """The mean less `origin`, in float32. A fused multiply-add cannot change it."""
-        step = divided(jnp.float32(_FRACTIONS), self.divisor)
+        step = divide(jnp.float32(_FRACTIONS), self.divisor)
         fraction = jnp.round(self.remainder * step)
         return self.whole.astype(jnp.float32) - np.float32(origin) + fraction / _FRACTIONS
 
@@ -66,12 +66,12 @@ def exact_mean(
     for shift in shifts:
         sums = window_sums(x if len(shifts) == 1 else digit(x.dense(), shift))
         sums += padded * digit(np.asarray(padding_value), shift).astype(np.int32)
-        quotient, remainder = _divided((remainder << bits) + sums, count)
+        quotient, remainder = _divmod((remainder << bits) + sums, count)
         whole = (whole << bits) + quotient.astype(whole.dtype)
     return Mean(whole, remainder, count)
 
 
-def _divided(total: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _divmod(total: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`divmod` for small quotients. Integer division has no vector instruction."""
     estimate = jnp.round(total * (np.float32(1) / count)).astype(jnp.int32)
     quotient = estimate - (estimate * count > total)

@@ -19,18 +19,18 @@ from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops import compaction
 from acl_jax.ops.operands import (
-    accumulator,
-    delivered,
-    destination,
+    accumulator_dtype,
+    parse_out,
     require_real,
     require_scales_on_channels,
-    written,
+    wrap_result,
+    write_out,
 )
-from acl_jax.ops.quantized.quantize import image_quantization, requantized, rescaled
+from acl_jax.ops.quantized.quantize import convert_quantization, image_quantization, quantize_steps
 from acl_jax.ops.rounding import square_root
 from acl_jax.ops.sampling.integer_mean import Mean, exact_mean
-from acl_jax.ops.sampling.resample import saturated
-from acl_jax.ops.sliding import output_size, parse_padding, require_short_steps
+from acl_jax.ops.sampling.resample import round_and_saturate
+from acl_jax.ops.sliding import output_size, parse_padding, require_geometry_in_range
 from acl_jax.tensor.arguments import flag, one_of, pair
 from acl_jax.tensor.layout import (
     hwc,
@@ -82,8 +82,10 @@ def pool2d(
     require_scales_on_channels(source, layout)
     kind = one_of("kind", kind, ("max", "avg", "l2"), {"average": "avg", "mean": "avg"})
     size = hwc(source.shape, layout)[:2]
-    rows, columns = _sweeps(size, window, stride, padding, flag("ceil_mode", ceil_mode))
-    divisors = [] if kind == "max" else [_counted(sweep).outputs for sweep in (rows, columns)]
+    rows, columns = _parse_sweeps(size, window, stride, padding, flag("ceil_mode", ceil_mode))
+    divisors = (
+        [] if kind == "max" else [_sweep_for_counts(sweep).outputs for sweep in (rows, columns)]
+    )
     require_at_most("a padded side of the result", divisors, LONGEST_TABLE)
     exclude_padding = flag("exclude_padding", exclude_padding)
     options: dict[str, Any] = {
@@ -95,27 +97,27 @@ def pool2d(
     result = _shape(Struct(source.shape, source.dtype), rows=rows, columns=columns, layout=layout)
     require_room_before_tables("pool2d", divisors, result.shape, result.dtype)
     target = image_quantization(source, out_quantization, layout)
-    into = destination(out, target)
+    into = parse_out(out, target)
 
     if kind == "max" and (target is None or target == source.quantization):
         values = _max_pool.bind(source, out=into, **options)
     elif kind == "max" and target is not None:
         maxima = _max_pool.bind(source, **options)
-        values = written(requantized(maxima, source.quantization, target), into)
+        values = write_out(convert_quantization(maxima, source.quantization, target), into)
     elif jnp.issubdtype(source.dtype, jnp.integer):
         pool = _integer_average if kind == "avg" else _integer_l2
-        values = written(pool(source, target, exclude_padding, options), into)
+        values = write_out(pool(source, target, exclude_padding, options), into)
     elif kind == "avg":
         values = _avg_pool.bind(source, out=into, exclude_padding=exclude_padding, **options)
     else:
-        squares = jnp.square(source.dense().astype(accumulator(source.dtype)))
+        squares = jnp.square(source.dense().astype(accumulator_dtype(source.dtype)))
         mean = _avg_pool.bind(squares, exclude_padding=exclude_padding, **options)
         root = jnp.sqrt(jnp.where(mean == 0, 1, mean))  # the slope at zero is taken to be zero
-        values = written(jnp.where(mean == 0, 0, root).astype(source.dtype), into)
-    return delivered(values, target, into)
+        values = write_out(jnp.where(mean == 0, 0, root).astype(source.dtype), into)
+    return wrap_result(values, target, into)
 
 
-def _sweeps(
+def _parse_sweeps(
     size: Sequence[int], window: Any, stride: Any, padding: Any, ceil_mode: bool
 ) -> list[Sweep]:
     if window is None and 0 in size:
@@ -123,7 +125,7 @@ def _sweeps(
     window = (size[0], size[1]) if window is None else pair("window", window)
     stride = window if stride is None else pair("stride", stride)
     padding = parse_padding(padding, size, window, stride)
-    require_short_steps(padding, window=window, stride=stride)
+    require_geometry_in_range(padding, window=window, stride=stride)
     rows, columns = (
         (before, after + (_overhang(n, k, step, before, after) if ceil_mode else 0))
         for n, k, step, (before, after) in zip(size, window, stride, padding, strict=True)
@@ -139,7 +141,7 @@ def _overhang(length: int, window: int, stride: int, before: int, after: int) ->
     return start - room if 0 <= start < before + length else 0
 
 
-def _counted(sweep: Sweep) -> Sweep:
+def _sweep_for_counts(sweep: Sweep) -> Sweep:
     """The windows whose pixels must be counted. With no padding, one stands for all."""
     return sweep._replace(outputs=1) if sweep.padding == (0, 0) else sweep
 
@@ -147,7 +149,7 @@ def _counted(sweep: Sweep) -> Sweep:
 def _integer_mean(
     x: Any, padding_value: Any, exclude_padding: bool, options: dict[str, Any]
 ) -> Mean:
-    sweeps = _counted(options["rows"]), _counted(options["columns"])
+    sweeps = _sweep_for_counts(options["rows"]), _sweep_for_counts(options["columns"])
 
     def per_pixel(rows: np.ndarray, columns: np.ndarray) -> jax.Array:
         # A single divisor lets XLA divide once.
@@ -167,8 +169,8 @@ def _integer_average(
     zero_point = parameters(x.quantization)[1] if x.quantization else 0
     mean = _integer_mean(x, zero_point, exclude_padding, options)
     if x.quantization is None or target is None or target == x.quantization:
-        return mean.rounded().astype(x.dtype)
-    return rescaled(mean.above(zero_point), x.quantization, target)
+        return mean.round().astype(x.dtype)
+    return quantize_steps(mean.subtract(zero_point), x.quantization, target)
 
 
 def _integer_l2(
@@ -178,10 +180,10 @@ def _integer_l2(
         raise ValidationError(f'kind "l2" takes integers of 8 or 16 bits, or floats; got {x.dtype}')
     steps = x.dense().astype(jnp.int32) - (parameters(x.quantization)[1] if x.quantization else 0)
     squares = jnp.square(jnp.abs(steps).astype(jnp.uint16 if x.dtype.itemsize == 1 else jnp.uint32))
-    root = square_root(_integer_mean(squares, 0, exclude_padding, options).above(0))
+    root = square_root(_integer_mean(squares, 0, exclude_padding, options).subtract(0))
     if x.quantization is None or target is None:
-        return saturated(root, x.dtype)
-    return rescaled(root, x.quantization, target)
+        return round_and_saturate(root, x.dtype)
+    return quantize_steps(root, x.quantization, target)
 
 
 def _shape(x: Struct, *_: Struct, rows: Sweep, columns: Sweep, layout: str, **__: Any) -> Struct:
@@ -189,12 +191,12 @@ def _shape(x: Struct, *_: Struct, rows: Sweep, columns: Sweep, layout: str, **__
     return Struct((*x.shape[:-3], *image), x.dtype)
 
 
-def _reduced(
+def _reduce_windows(
     x: jax.Array, start: Any, reduce: Any, *, rows: Sweep, columns: Sweep, layout: str
 ) -> jax.Array:
     fill, (vertical, horizontal) = np.asarray(start, x.dtype).item(), spatial_axes(layout)
-    x, rows = compaction.for_pooling(x, vertical, rows, fill)
-    x, columns = compaction.for_pooling(x, horizontal, columns, fill)
+    x, rows = compaction.compact_pooling(x, vertical, rows, fill)
+    x, columns = compaction.compact_pooling(x, horizontal, columns, fill)
 
     def per_axis(field: str, elsewhere: Any) -> tuple[Any, ...]:
         image = in_layout(getattr(rows, field), getattr(columns, field), elsewhere, layout)
@@ -206,12 +208,12 @@ def _reduced(
 
 def _maxima(x: jax.Array, **options: Any) -> jax.Array:
     lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
-    return _reduced(x, lowest, lax.max, **options)
+    return _reduce_windows(x, lowest, lax.max, **options)
 
 
-def _at_maxima(x: jax.Array, values: jax.Array, **options: Any) -> jax.Array:
+def _take_at_maxima(x: jax.Array, values: jax.Array, **options: Any) -> jax.Array:
     """`values`, which is shaped like `x`, at the first maximum of `x` in each window."""
-    wide = accumulator(x.dtype)
+    wide = accumulator_dtype(x.dtype)
     # JAX's own rule lets a later pixel beat a NaN, and padding beat minus infinity.
     keys = jnp.where(x != x, jnp.inf, jnp.maximum(x.astype(wide), jnp.finfo(wide).min))
     rows, columns = options["rows"], options["columns"]
@@ -242,20 +244,22 @@ def _max_jvp(
 
 
 def _means(x: jax.Array, *, exclude_padding: bool, **options: Any) -> jax.Array:
-    sums = _reduced(x.astype(accumulator(x.dtype)), 0, lax.add, **options)
-    divisors = (_counted(options[axis]).divisors(exclude_padding) for axis in ("rows", "columns"))
+    sums = _reduce_windows(x.astype(accumulator_dtype(x.dtype)), 0, lax.add, **options)
+    divisors = (
+        _sweep_for_counts(options[axis]).divisors(exclude_padding) for axis in ("rows", "columns")
+    )
     counts = over_pixels((jnp.asarray(n, sums.dtype) for n in divisors), options["layout"])
     return (sums / counts).astype(x.dtype)
 
 
 _max_pool = Operator("max_pool", _shape, _maxima, Batch("*->*"), jvp=_max_jvp)
 _max_tangent = Operator(
-    "max_pool_tangent", _shape, _at_maxima, Batch("*,*->*"), linear={1: "max_pool_adjoint"}
+    "max_pool_tangent", _shape, _take_at_maxima, Batch("*,*->*"), linear={1: "max_pool_adjoint"}
 )
 _avg_pool = Operator("avg_pool", _shape, _means, Batch("*->*"), linear={0: "avg_pool_adjoint"})
 _sum_pool = Operator(
     "sum_pool",
     lambda x, **options: Struct(_shape(x, **options).shape, jnp.int32),
-    lambda x, **options: _reduced(x.astype(jnp.int32), 0, lax.add, **options),
+    lambda x, **options: _reduce_windows(x.astype(jnp.int32), 0, lax.add, **options),
     Batch("*->*"),
 )

@@ -13,7 +13,7 @@ from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
-from acl_jax.ops.operands import accumulator, delivered, destination, require_real
+from acl_jax.ops.operands import accumulator_dtype, parse_out, require_real, wrap_result
 from acl_jax.tensor.layout import hwc, in_layout, require_image, spatial_axes
 from acl_jax.tensor.taps import FRACTION_BITS, Taps
 from acl_jax.tensor.view import Tensor, unpack
@@ -38,12 +38,12 @@ def resample(
     """
     source = unpack("x", x)
     require_image(source.shape, layout)
-    into = destination(out, source.quantization)
+    into = parse_out(out, source.quantization)
     operator = _pick_pixels if rows.only_picks and columns.only_picks else _resample
     values = operator.bind(
         source, backend=backend, out=into, rows=rows, columns=columns, layout=layout
     )
-    return delivered(values, source.quantization, into)
+    return wrap_result(values, source.quantization, into)
 
 
 def fixed_point_sums(
@@ -53,14 +53,14 @@ def fixed_point_sums(
     return _sums.bind(x, backend=backend, rows=rows, columns=columns, layout=layout)
 
 
-def rounded_sums(sums: jax.Array, dtype: Any) -> jax.Array:
+def round_sums(sums: jax.Array, dtype: Any) -> jax.Array:
     """Halves round up, so that a zero point makes no difference."""
     limits = jnp.iinfo(dtype)
     whole = (sums + (1 << SUM_BITS - 1)) >> SUM_BITS
     return jnp.clip(whole, limits.min, limits.max).astype(dtype)
 
 
-def saturated(values: jax.Array, dtype: Any) -> jax.Array:
+def round_and_saturate(values: jax.Array, dtype: Any) -> jax.Array:
     """Floats as `dtype`. XLA's conversion to an integer saturates."""
     return (jnp.round(values) if jnp.issubdtype(dtype, jnp.integer) else values).astype(dtype)
 
@@ -77,56 +77,58 @@ def _shape(x: Any, *, rows: Taps, columns: Taps, layout: str) -> Struct:
     return Struct((*x.shape[:-3], *image), x.dtype)
 
 
-def _taken(x: jax.Array, indices: np.ndarray, axis: int) -> jax.Array:
+def _gather(x: jax.Array, indices: np.ndarray, axis: int) -> jax.Array:
     return jnp.take(x, indices.astype(np.int32), axis, mode="clip")
 
 
-def _along(x: jax.Array, taps: Taps, axis: int) -> jax.Array:
+def _reduce_axis(x: jax.Array, taps: Taps, axis: int) -> jax.Array:
     weights = taps.fixed_point() if x.dtype == jnp.int32 else taps.weights.astype(x.dtype)
-    steps = np.arange(taps.width)
+    offsets = np.arange(taps.width)
 
     def terms(tap: Any) -> jax.Array:
         def spread(table: np.ndarray) -> np.ndarray:
             return table.reshape(table.shape + (1,) * (-axis - 1))
 
-        pixels = _taken(x, np.add.outer(taps.first, tap), axis)
+        pixels = _gather(x, np.add.outer(taps.first, tap), axis)
         used = np.greater.outer(taps.count, tap)
         return jnp.where(spread(used), pixels, 0) * spread(weights[:, tap])
 
     if taps.width > _UNROLLED_TAPS:
-        return terms(steps).sum(axis, dtype=x.dtype)
-    return sum(map(terms, steps[1:]), terms(0))
+        return terms(offsets).sum(axis, dtype=x.dtype)
+    return sum(map(terms, offsets[1:]), terms(0))
 
 
-def _filtered(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
+def _weighted_sums(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
     """In int32 and fixed point for 8-bit integers, and otherwise in floats."""
     is_fixed_point = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 1
-    x = x.astype(jnp.int32 if is_fixed_point else accumulator(x.dtype))
+    x = x.astype(jnp.int32 if is_fixed_point else accumulator_dtype(x.dtype))
     if 0 in (rows.inputs, columns.inputs):
         return jnp.zeros(_shape(x, rows=rows, columns=columns, layout=layout).shape, x.dtype)
     vertical, horizontal = spatial_axes(layout)
-    return _along(_along(x, rows, vertical), columns, horizontal)
+    return _reduce_axis(_reduce_axis(x, rows, vertical), columns, horizontal)
 
 
-def _picked(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
+def _pick(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
     vertical, horizontal = spatial_axes(layout)
     # A gradient adds up the copies of a pixel, which sixteen bits cannot do.
     wide = x.astype(jnp.float32) if x.dtype in (jnp.float16, jnp.bfloat16) else x
-    return _taken(_taken(wide, rows.first, vertical), columns.first, horizontal).astype(x.dtype)
+    return _gather(_gather(wide, rows.first, vertical), columns.first, horizontal).astype(x.dtype)
 
 
 def _definition(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
-    sums = _filtered(x, rows=rows, columns=columns, layout=layout)
-    return rounded_sums(sums, x.dtype) if sums.dtype == jnp.int32 else saturated(sums, x.dtype)
+    sums = _weighted_sums(x, rows=rows, columns=columns, layout=layout)
+    return (
+        round_sums(sums, x.dtype) if sums.dtype == jnp.int32 else round_and_saturate(sums, x.dtype)
+    )
 
 
 _resample = Operator("resample", _shape, _definition, Batch("*->*"), linear={0: "resample_adjoint"})
 _pick_pixels = Operator(
-    "pick_pixels", _shape, _picked, Batch("*->*"), linear={0: "pick_pixels_adjoint"}
+    "pick_pixels", _shape, _pick, Batch("*->*"), linear={0: "pick_pixels_adjoint"}
 )
 _sums = Operator(
     "resample_sums",
     lambda x, **options: Struct(_shape(x, **options).shape, jnp.int32),
-    _filtered,
+    _weighted_sums,
     Batch("*->*"),
 )

@@ -11,28 +11,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.errors import ValidationError
-from acl_jax.ops.fill import constants, stored_constant
+from acl_jax.ops.fill import encode_constant, parse_constants
 from acl_jax.ops.operands import (
-    accumulator,
-    delivered,
-    destination,
+    accumulator_dtype,
+    parse_out,
     require_real,
     require_scales_on_channels,
-    written,
+    wrap_result,
+    write_out,
 )
-from acl_jax.ops.quantized.quantize import image_quantization, requantized, rescaled
+from acl_jax.ops.quantized.quantize import convert_quantization, image_quantization, quantize_steps
 from acl_jax.ops.sampling.resample import (
     SUM_BITS,
     fixed_point_sums,
     resample,
-    rounded_sums,
-    saturated,
+    round_and_saturate,
+    round_sums,
 )
 from acl_jax.tensor.arguments import flag, one_of, pair
 from acl_jax.tensor.layout import hwc, in_layout, over_pixels, parse_layout, require_image
 from acl_jax.tensor.limits import (
     LARGEST_TABLE,
-    LONGEST_STEP,
+    LONGEST_EXTENT,
     LONGEST_TABLE,
     require_at_most,
     require_room_before_tables,
@@ -85,27 +85,27 @@ def resize(
     _require_consistent(method, coordinates, antialias)
     if method != "nearest":
         require_real("x", source.dtype)
-    constant = None if constant_values is None else _constant(constant_values, source)
+    constant = None if constant_values is None else _parse_constant(constant_values, source)
     if method in ("nearest", "area"):
         constant = None  # they never look outside the image
     require_at_most("size", size, LONGEST_TABLE)
     image = in_layout(size[0], size[1], hwc(source.shape, layout)[2], layout)
     require_room_before_tables("resize", size, (*source.shape[:-3], *image), source.dtype)
     rows, columns = (
-        _filter(_side(inputs), outputs, method, coordinates, antialias, constant is None)
+        _build_taps(_parse_side(inputs), outputs, method, coordinates, antialias, constant is None)
         for inputs, outputs in zip(hwc(source.shape, layout), size, strict=False)
     )
     target = image_quantization(source, out_quantization, layout)
     if constant is None and target == source.quantization:
         return resample(source, rows, columns, layout=layout, backend=backend, out=out)
 
-    into = destination(out, target)
+    into = parse_out(out, target)
     if target is not None and rows.only_picks and columns.only_picks:
         picked = unpack("x", resample(source, rows, columns, layout=layout, backend=backend))
-        values = requantized(picked.array, source.quantization, target)
+        values = convert_quantization(picked.array, source.quantization, target)
     else:
-        values = _rounded_once(source, rows, columns, constant, target, layout, backend)
-    return delivered(written(values, into), target, into)
+        values = _resample_then_round(source, rows, columns, constant, target, layout, backend)
+    return wrap_result(write_out(values, into), target, into)
 
 
 def _require_consistent(method: str, coordinates: str, antialias: bool) -> None:
@@ -118,21 +118,21 @@ def _require_consistent(method: str, coordinates: str, antialias: bool) -> None:
         )
 
 
-def _side(inputs: Any) -> int:
+def _parse_side(inputs: Any) -> int:
     if jax.export.is_symbolic_dim(inputs) or inputs == 0:
         raise ValidationError(f"x must have a known, positive height and width, got {inputs}")
-    require_at_most("a side of x", [inputs], LONGEST_STEP)
+    require_at_most("a side of x", [inputs], LONGEST_EXTENT)
     return int(inputs)
 
 
-def _constant(value: Any, x: Parts) -> Any:
-    array = constants(value)
+def _parse_constant(value: Any, x: Parts) -> Any:
+    array = parse_constants(value)
     if array.shape != ():
         raise ValidationError(f"constant_values must be one number, got shape {array.shape}")
-    return stored_constant(array, x)
+    return encode_constant(array, x)
 
 
-def _rounded_once(
+def _resample_then_round(
     x: Parts,
     rows: Taps,
     columns: Taps,
@@ -146,7 +146,11 @@ def _rounded_once(
     if is_fixed_point:
         sums, one = fixed_point_sums(x, rows, columns, layout=layout, backend=backend), 2**SUM_BITS
     else:
-        wide = x if x.dtype == accumulator(x.dtype) else x.dense().astype(accumulator(x.dtype))
+        wide = (
+            x
+            if x.dtype == accumulator_dtype(x.dtype)
+            else x.dense().astype(accumulator_dtype(x.dtype))
+        )
         sums = unpack("x", resample(wide, rows, columns, layout=layout, backend=backend)).array
         one = 1
     if constant is not None:
@@ -157,13 +161,13 @@ def _rounded_once(
         share = one - over_pixels((jnp.asarray(total, sums.dtype) for total in totals), layout)
         sums += share * jnp.where(share != 0, jnp.asarray(constant, sums.dtype), 0)
     if x.quantization is None or target is None or target == x.quantization:
-        return rounded_sums(sums, x.dtype) if is_fixed_point else saturated(sums, x.dtype)
+        return round_sums(sums, x.dtype) if is_fixed_point else round_and_saturate(sums, x.dtype)
     steps = sums - parameters(x.quantization)[1] * one
-    return rescaled(steps.astype(jnp.float32) / one, x.quantization, target)
+    return quantize_steps(steps.astype(jnp.float32) / one, x.quantization, target)
 
 
 @functools.lru_cache(maxsize=128)
-def _filter(
+def _build_taps(
     inputs: int, outputs: int, method: str, coordinates: str, antialias: bool, keeps_total: bool
 ) -> Taps:
     """Without `keeps_total`, the weight of the taps outside the image is left for a constant."""
@@ -175,7 +179,7 @@ def _filter(
     index = np.arange(outputs)
     if method == "area":
         begin, end = index * inputs // outputs, -(-(index + 1) * inputs // outputs)
-        return Taps.boxes(inputs, begin, end, 1 / (end - begin))
+        return Taps.from_ranges(inputs, begin, end, 1 / (end - begin))
 
     # Output i lies at (i * step + shift) / unit, in integers so that whole pixels are hit exactly.
     corners = coordinates == "align_corners"
@@ -185,12 +189,12 @@ def _filter(
     position = index * step + ((step - unit) // 2 if centred else 0)
     if method == "nearest":
         half = 0 if coordinates == "asymmetric" else unit // 2
-        return Taps.picking(inputs, (position + half) // unit)
+        return Taps.from_indices(inputs, (position + half) // unit)
 
-    stretch = max(step, unit) if antialias else unit
-    reach = math.ceil((1 if method == "bilinear" else 2) * stretch / unit)
+    support = max(step, unit) if antialias else unit
+    reach = math.ceil((1 if method == "bilinear" else 2) * support / unit)
     sources = (position // unit)[:, None] + np.arange(1 - reach, reach + 1)
-    distance = np.abs(sources * unit - position[:, None]) / stretch
+    distance = np.abs(sources * unit - position[:, None]) / support
     if method == "bilinear":
         weights = np.maximum(1 - distance, 0)
     else:
