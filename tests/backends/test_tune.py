@@ -15,8 +15,8 @@ from acl_jax.backends.gpu import tuner, tuning_cache
 from acl_jax.backends.gpu.conv.tiles import Cut, Tile
 from acl_jax.core.backend import backends
 from acl_jax.core.call import Call, Operand
-from tests.ops.conv.test_convolution import lax_conv
 from tests.support import assert_close, random, run_python
+from tests.support.convolution import lax_conv
 
 X, W = random((1, 12, 12, 8)), random((3, 3, 8, 8), seed=1)
 DIRECT = Cut(Tile(4, 8, 4, 8), 1)

@@ -11,7 +11,7 @@ from acl_jax.backends.gpu import binaries, tuning_cache
 from tests.conftest import GPU, ISAS, ON_CUDA, require
 from tests.fuzz.cases import FAMILIES
 from tests.fuzz.trial import Trial
-from tests.graph.test_calibration_file import VERSION_1
+from tests.support.calibration import VERSION_1
 
 _STRANGERS = None, True, 0, -1, 1e308, 10**400, float("nan"), float("inf"), "", "x", [], [[]], {}
 

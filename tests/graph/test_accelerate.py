@@ -12,24 +12,23 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import acl_jax as acl
-from tests.graph.test_accelerate_passes import (
+from tests.support import assert_close, compiled, custom_calls, random
+from tests.support.graphs import (
     A,
-    B,
     W,
     X,
     batch_norm,
+    block,
     cases,
     check,
     conv,
+    reversed_slope,
+    tripled_slope,
+    while_loop,
     with_gradient,
 )
-from tests.support import assert_close, compiled, custom_calls, random
 
 STACK = np.stack([W, W[::-1], -W])
-
-
-def block(x, w=W):
-    return jax.nn.relu(conv(x, w) * A + B)
 
 
 def network(x, w=W):
@@ -38,26 +37,6 @@ def network(x, w=W):
     y = jnp.concatenate([block(y, w), y], -1)[..., 2:6]
     y = lax.conv(y.transpose(0, 3, 1, 2), w.T, (1, 1), "SAME")
     return jnp.maximum(y, 0).mean((2, 3)) @ W[0, 0]
-
-
-@jax.custom_jvp
-def tripled_slope(x):
-    return block(x)
-
-
-tripled_slope.defjvp(lambda primals, tangents: (block(*primals), 3 * tangents[0]))
-
-
-@jax.custom_vjp
-def reversed_slope(x):
-    return block(x)
-
-
-reversed_slope.defvjp(lambda x: (block(x), None), lambda _, g: (-g,))
-
-
-def while_loop(x):
-    return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, block(s[1])), (0, x))[1]
 
 
 class TestContainers:

@@ -10,41 +10,11 @@ from jax import lax
 
 import acl_jax as acl
 from tests.support import assert_close, custom_calls, random
-
-X = random((2, 6, 4, 4))  # the channels equal the width
-W = random((3, 3, 4, 4), seed=1) / 3
-A, B = random((4,), seed=2), random((4,), seed=3)
-NHWC = "NHWC", "HWIO", "NHWC"
-
-
-def conv(x, w=W, stride=(1, 1), padding="SAME", **options):
-    return lax.conv_general_dilated(x, w, stride, padding, dimension_numbers=NHWC, **options)
+from tests.support.graphs import A, B, W, X, batch_norm, cases, check, conv, with_gradient
 
 
 def conv_nchw(x):
     return lax.conv(x, W.T, (1, 1), "SAME")
-
-
-def with_gradient(function):
-    def run(*args):
-        outputs, pull_back = jax.vjp(function, *args)
-        return outputs, pull_back(jax.tree.map(jnp.cos, outputs))
-
-    return run
-
-
-def check(function, *args, gradient=True):
-    """Compares with the plain function. Returns what each layer computes, and what is left."""
-    args, wrap = args or (X,), with_gradient if gradient else lambda f: f
-    fast = acl.accelerate(function)
-    got, want = jax.jit(lambda *a: [(f(*a), wrap(f)(*a)) for f in (fast, function)])(*args)
-    assert_close(got, want, 2e-5)
-    report = acl.explain(fast, *args)
-    return [row.computes for row in report.layers], {row.primitive for row in report.left}
-
-
-def cases(names, table):
-    return pytest.mark.parametrize(names, table.values(), ids=table)
 
 
 class TestConvolutions:
@@ -208,10 +178,6 @@ class TestActivations:
     )
     def test_near_misses(self, function):
         assert check(lambda x: function(conv(x)))[0] == ["conv 3x3"]
-
-
-def batch_norm(y, scale, axes=(0, 1, 2)):
-    return (y - y.mean(axes)) * (lax.rsqrt(y.var(axes) + 1e-3) * scale) + B
 
 
 class TestNormalization:

@@ -13,8 +13,7 @@ from jax import lax
 
 import acl_jax as acl
 from tests.support import models
-
-calibrate = functools.partial(acl.calibrate, progress=False)
+from tests.support.calibration import calibrate, error
 
 
 def normal(*shape, seed=0):
@@ -34,12 +33,6 @@ def conv(x, w, stride=1, padding="SAME", **options):
 
 def images(count, seed=0):
     return normal(count, 10, 12, 4, seed=seed)
-
-
-def error(got, want):
-    got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
-    assert got.shape == want.shape
-    return np.sqrt(np.mean((got - want) ** 2)) / want.std()
 
 
 def in_int8(fn, batch=None, **options):

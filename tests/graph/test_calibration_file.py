@@ -2,17 +2,16 @@
 
 import json
 import os
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import acl_jax as acl
+from tests.support.calibration import VERSION_1
 
 X = np.sin(np.arange(24, dtype=np.float32)).reshape(6, 4)
 W = np.cos(np.arange(16, dtype=np.float32)).reshape(4, 4)
-VERSION_1 = Path(__file__).parents[1] / "data" / "calibration_v1.json"
 
 
 def model(x):

@@ -15,11 +15,10 @@ from jax.sharding import PartitionSpec as P
 import acl_jax as acl
 from acl_jax.backends.gpu import tuning_cache
 from acl_jax.backends.opencl import backend
-from tests.graph.test_accelerate import block, reversed_slope, tripled_slope, while_loop
-from tests.graph.test_accelerate_passes import W, X, cases, conv
-from tests.graph.test_accelerate_random import Program
-from tests.graph.test_calibrate import calibrate, error
 from tests.support import assert_close, assert_same, compiled, custom_calls, models, random
+from tests.support.calibration import calibrate, error
+from tests.support.graphs import W, X, block, cases, conv, reversed_slope, tripled_slope, while_loop
+from tests.support.random_graphs import RandomGraph
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
@@ -99,7 +98,7 @@ class TestModels:
     @pytest.mark.parametrize("seed", range(EXAMPLES))
     def test_random_graph(self, seed):
         x = random(np.random.default_rng(seed).choice([1, 4, 4, 3], 4), seed=seed)
-        check(lambda x: Program(seed)(x), x)
+        check(lambda x: RandomGraph(seed)(x), x)
 
 
 class TestStorage:

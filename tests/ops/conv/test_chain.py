@@ -10,8 +10,8 @@ import acl_jax as acl
 from acl_jax.backends.cpu.conv import chain
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.chain import convolve_chain
-from tests.ops.conv.test_convolution import lax_conv
 from tests.support import assert_close, custom_calls, random
+from tests.support.convolution import lax_conv
 
 
 @given(

@@ -25,6 +25,7 @@ from tests.support import (
     vectors,
 )
 from tests.support.contract import Contract, Example
+from tests.support.convolution import lax_conv
 from tests.support.vectors import acl_activation, is_float
 
 # Below, at and above the edges of vectors and blocks on every instruction set.
@@ -33,15 +34,6 @@ WIDTHS = st.sampled_from([1, 3, 4, 7, 8, 9, 15, 16, 17, 24, 33, 48, 64, 65, 80, 
 
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
-
-
-def lax_conv(
-    x, w, stride=(1, 1), padding="VALID", dilation=(1, 1), input_dilation=(1, 1), groups=1
-):
-    numbers = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(
-        x, w, stride, padding, input_dilation, dilation, numbers, groups, precision="highest"
-    )
 
 
 def check_with_gradients(x, w, geometry, backend, **options):

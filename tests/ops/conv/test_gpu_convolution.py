@@ -8,9 +8,9 @@ from acl_jax.backends.gpu import tuning_cache
 from acl_jax.backends.gpu.conv.tiles import TILES, Cut, Tile
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.convolution import convolve
-from tests.ops.conv.test_convolution import lax_conv
-from tests.ops.quantized.test_int8_kernels import check_layer
 from tests.support import assert_close, random
+from tests.support.convolution import lax_conv
+from tests.support.int8_layers import check_layer
 
 SAME = ((1, 1), (1, 1))
 
