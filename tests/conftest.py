@@ -8,8 +8,13 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-# The suite's time goes into compiling, most of it into LLVM's optimiser.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The suite's time goes into compiling. `make test-optimized` runs with the compilers' defaults.
+_QUICK_XLA = (
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",  # each part sets LLVM up again
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",  # those go through MLIR
+)
+os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK_XLA))
 # PoCL builds ten times as fast without optimising.
 os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
