@@ -8,6 +8,11 @@ from typing import NamedTuple
 from acl_jax.tensor.arguments import Pair, Sides
 
 
+def span(window: int, dilation: int) -> int:
+    """The pixels from a dilated window's first tap to its last."""
+    return (window - 1) * dilation + 1
+
+
 class Geometry(NamedTuple):
     """The fields mean what they do in `lax.conv_general_dilated`; padding may be negative."""
 
@@ -22,8 +27,9 @@ class Geometry(NamedTuple):
         return [max(0, (n - 1) * gap + 1) for n, gap in zip(size, self.input_dilation, strict=True)]
 
     def output_size(self, size: Sequence[int], window: Sequence[int]) -> list[int]:
+        """How many whole windows fit along each axis: zero or less if none does."""
         axes = zip(self.spread(size), window, self.stride, self.padding, self.dilation, strict=True)
-        return [(n + sum(sides) - (k - 1) * gap - 1) // step + 1 for n, k, step, sides, gap in axes]
+        return [(n + sum(sides) - span(k, gap)) // step + 1 for n, k, step, sides, gap in axes]
 
     def transposed(
         self, size: Sequence[int], output: Sequence[int], window: Sequence[int]

@@ -1,1 +1,4 @@
-"""The operators. A family's module holds its functions, shape rules, definitions, derivatives."""
+"""The operators, by family: each one's function, shape rule, definition and derivatives.
+
+A definition computes the result in `lax`. It is the `xla` back end, and what kernels must match.
+"""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from acl_jax.tensor.arguments import one_of, real
 
 
 def _clamp(x: jax.Array, low: float, high: float) -> jax.Array:
-    """Keeps NaN, and has jax.nn.relu's gradient: zero at the bounds."""
+    """Clips `x`. NaN stays NaN, and the gradient is zero at the bounds, as `jax.nn.relu`'s is."""
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
@@ -92,7 +91,8 @@ class Activation:
         return _FUNCTIONS[self.name][0](x, self.a, self.b)
 
 
-def parse_activation(activation: Any) -> Activation | None:
+def parse_activation(activation: str | Activation | None) -> Activation | None:
+    """An `Activation` from a name or an `Activation`. The identity becomes None."""
     if activation is None:
         return None
     parsed = activation if isinstance(activation, Activation) else Activation(activation)
@@ -103,8 +103,8 @@ def apply_activation(x: jax.Array, activation: Activation | None) -> jax.Array:
     return x if activation is None else activation(x)
 
 
-def zero_where_clamped(change: jax.Array, result: Any, clamp: Activation | None) -> jax.Array:
-    """`change`, but zero where `result` lies at a bound. A clamp's slope needs nothing else."""
+def zero_where_clamped(change: jax.Array, result: jax.Array, clamp: Activation | None) -> jax.Array:
+    """Multiplies a tangent or cotangent by the slope of `clamp`, read from the clamped `result`."""
     if clamp is None or clamp.bounds is None:
         return change
     return jnp.where((result > clamp.bounds[0]) & (result < clamp.bounds[1]), change, 0)

@@ -1,13 +1,12 @@
-"""Keeps the definitions in `lax` from building, or walking over, a vast padding.
+"""Spares the definitions in `lax` from building, or walking over, a very large padding.
 
-Along such an axis, the pixels that each window meets are laid side by side. The windows then
+Along such an axis, the pixels that each window reads are gathered side by side. The windows then
 need no padding and no dilation, and their stride is their length.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,8 @@ from acl_jax.tensor.sweep import Sweep
 _LARGE_PADDING = 1024  # pixels of padding; networks use far fewer
 
 
-def compact_pooling(x: jax.Array, axis: int, sweep: Sweep, fill: Any) -> tuple[jax.Array, Sweep]:
+def compact_pooling(x: jax.Array, axis: int, sweep: Sweep, fill: float) -> tuple[jax.Array, Sweep]:
+    """An image and a sweep that pool to the same result along `axis`. `fill` is the padding."""
     if not _should_compact(sum(sweep.padding), sweep.inputs, sweep.outputs, sweep.window):
         # In JAX 0.10 and 0.11, XLA repeats a lone pixel into padding that only follows it.
         if sweep.inputs == 1 and sweep.before == 0 and sweep.padding[1] > 0:
@@ -35,12 +35,13 @@ def compact_pooling(x: jax.Array, axis: int, sweep: Sweep, fill: Any) -> tuple[j
 def compact_convolution(
     x: jax.Array, window: Sequence[int], geometry: Geometry
 ) -> tuple[jax.Array, Geometry]:
-    """`x` is NHWC."""
+    """An NHWC image and a geometry that convolve to the same result."""
     sizes = x.shape[-3:-1]
     axes = list(zip(*geometry[:4], strict=True))
     for i, outputs in enumerate(geometry.output_size(sizes, window)):
         stride, padding, dilation, gap = axes[i]
-        # XLA mistakes this axis for one of groups, and aborts, if it lets x and w change places.
+        # XLA may swap x and w when the window is larger than the image. It then mistakes an axis
+        # with this geometry for one of groups, and aborts.
         aborts_xla = axes[i] == (window[i] - 1, (0, 0), 1, window[i])
         aborts_xla = (
             aborts_xla and all(isinstance(n, int) for n in sizes) and sizes[1 - i] < window[1 - i]
@@ -52,16 +53,20 @@ def compact_convolution(
     return x, Geometry._make([*zip(*axes, strict=True), geometry.groups])
 
 
-def _should_compact(*sizes: Any) -> bool:
+def _should_compact(padding: int, inputs: int, outputs: int, taps: int) -> bool:
+    """Whether the padding is large, and larger than what would be gathered in its place."""
+    sizes = padding, inputs, outputs, taps
     if not all(isinstance(size, int) for size in sizes):  # symbolic, under `jax.export`
         return False
-    padding, inputs, outputs, taps = sizes
     return bool(
         padding > _LARGE_PADDING and 0 < outputs * min(taps, inputs) <= min(padding, LARGEST_TABLE)
     )
 
 
-def _gather(x: jax.Array, axis: int, places: np.ndarray, is_read: Any, fill: Any) -> jax.Array:
+def _gather(
+    x: jax.Array, axis: int, places: np.ndarray, is_read: np.ndarray | np.bool_, fill: float
+) -> jax.Array:
+    """The pixels at `places` along `axis`, or `fill` outside `x` and where not `is_read`."""
     length = x.shape[axis]
     indices = np.where(is_read & (places >= 0) & (places < length), places, length)
     return jnp.take(x, indices.ravel().astype(np.int32), axis, mode="fill", fill_value=fill)

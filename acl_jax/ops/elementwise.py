@@ -1,4 +1,7 @@
-"""The thin layers. But for a table of 8-bit activations, they are plain `lax`, which XLA fuses."""
+"""`activation`, `add`, `softmax` and `batch_norm`: plain `lax`, which XLA fuses.
+
+Only the activation of an 8-bit tensor has a kernel, which looks it up in a table.
+"""
 
 from __future__ import annotations
 
@@ -125,7 +128,7 @@ def batch_norm(
         raise ValidationError(f"epsilon must not be negative, got {epsilon}")
     wide = accumulator_dtype(values.dtype)
 
-    def per_channel(name: str, given: Any) -> jax.Array:
+    def per_channel(name: str, given: object) -> jax.Array:
         vector = parse_floats(name, given).dense()
         if vector.shape != (values.shape[axis],):
             raise ValidationError(
@@ -142,6 +145,7 @@ def batch_norm(
 
 
 def _real_values(name: str, x: Parts) -> jax.Array:
+    """The floats in `x`, or those that a `QTensor` stands for."""
     if x.quantization is None:
         return parse_floats(name, x).dense()
     scale, zero_point = parameters(x.quantization)
@@ -150,7 +154,7 @@ def _real_values(name: str, x: Parts) -> jax.Array:
 
 
 def _result_quantization(
-    x: Parts, requested: Any, shape: tuple[int, ...]
+    x: Parts, requested: object, shape: tuple[int, ...]
 ) -> QuantizationInfo | None:
     target = None if requested is None else output_quantization(x, requested)
     return target and fit_to_shape(target, shape)

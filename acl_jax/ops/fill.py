@@ -7,21 +7,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.errors import ValidationError
 from acl_jax.ops.quantized.quantize import quantize_values
 from acl_jax.tensor.arguments import is_traced
+from acl_jax.tensor.arrays import AnyArray
 from acl_jax.tensor.quantization import QuantizationInfo, parameters
 from acl_jax.tensor.view import Parts
 
 
-def fill_scalar(fill: bytes, dtype: Any) -> np.ndarray:
+def fill_scalar(fill: bytes, dtype: DTypeLike) -> np.ndarray:
     """The value of a `fill` option, which is kept as bytes so that no float ever carries it."""
     return np.frombuffer(fill, dtype).reshape(()) if fill else np.zeros((), dtype)
 
 
-def as_fill(stored: Any) -> bytes | None:
-    """The `fill` option for stored values, or None unless they are known and all the same."""
+def as_fill(stored: AnyArray) -> bytes | None:
+    """Packs stored values as a `fill` option, or gives None if they are traced or differ.
+
+    A value whose bits are all zero is the empty string.
+    """
     if is_traced(stored):
         return None
     distinct = {value.tobytes() for value in np.asarray(stored).reshape(-1)} or {b""}
@@ -41,7 +46,7 @@ def zero_fill(quantization: QuantizationInfo | None) -> bytes:
     return fill
 
 
-def parse_constants(value: Any) -> Any:
+def parse_constants(value: object) -> AnyArray:
     """`constant_values` as a NumPy array, or as a JAX array if it is traced."""
     try:
         array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
@@ -52,8 +57,8 @@ def parse_constants(value: Any) -> Any:
     return array
 
 
-def encode_constant(value: Any, x: Parts) -> Any:
-    """One real constant as `x` stores it: a scalar, or a value per channel that broadcasts."""
+def encode_constant(value: Any, x: Parts) -> AnyArray:
+    """Converts a real constant to what `x` stores: a scalar, or a value for each channel."""
     if is_traced(value):
         return quantize_values(value, x.quantization) if x.quantization else value.astype(x.dtype)
     if np.iscomplexobj(value) and not jnp.issubdtype(x.dtype, jnp.complexfloating):

@@ -1,22 +1,22 @@
-"""Checks that several operators make of their tensors."""
+"""Checks of tensor arguments, and the handling of `out=`, that several operators share."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import is_traced
+from acl_jax.tensor.arrays import AnyArray
 from acl_jax.tensor.layout import channel_axis
 from acl_jax.tensor.quantization import QuantizationInfo
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack, with_quantization
 
 
-def parse_out(out: Any, quantization: QuantizationInfo | None) -> Parts | None:
-    """The checked `out=` of an operator whose result has `quantization`."""
+def parse_out(out: object, quantization: QuantizationInfo | None) -> Parts | None:
+    """Checks that `out` is None or a view with the result's `quantization`, and unpacks it."""
     if out is None:
         return None
     if not isinstance(out, SubTensor):
@@ -32,12 +32,15 @@ def parse_out(out: Any, quantization: QuantizationInfo | None) -> Parts | None:
 def wrap_result(
     values: jax.Array, quantization: QuantizationInfo | None, out: Parts | None
 ) -> Tensor:
-    """What an operator returns, given what `Operator.bind` returned for this `out`."""
+    """Attaches the quantization to `values`, which with `out` are the whole of its parent."""
     return out.as_parent(values) if out else with_quantization(values, quantization)
 
 
 def write_out(values: jax.Array, out: Parts | None) -> jax.Array:
-    """What `Operator.bind` would return, for a result that was computed without `out`."""
+    """Copies `values` into the view `out` and returns its parent, as `Operator.bind` does.
+
+    Without `out`, it returns `values`.
+    """
     if out is None:
         return values
     out.require_room_for(values)
@@ -57,7 +60,8 @@ def require_scales_on_channels(x: Parts, layout: str) -> None:
         )
 
 
-def parse_floats(name: str, value: Any) -> Parts:
+def parse_floats(name: str, value: object) -> Parts:
+    """Unpacks a tensor argument that must hold floats."""
     parts = unpack(name, value)
     if not jnp.issubdtype(parts.dtype, jnp.floating):
         kind = "a QTensor of " * (parts.quantization is not None)
@@ -65,12 +69,12 @@ def parse_floats(name: str, value: Any) -> Parts:
     return parts
 
 
-def accumulator_dtype(dtype: Any) -> np.dtype:
+def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype that arithmetic on `dtype` is done in."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
-def parse_int32(name: str, value: Any) -> Any:
+def parse_int32(name: str, value: object) -> AnyArray:
     """Integers as int32: a NumPy array unless they came as a JAX array or a view."""
     if isinstance(value, (int, list, tuple, np.ndarray, np.generic)) and not is_traced(value):
         given = np.asarray(value)

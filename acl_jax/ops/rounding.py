@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +11,24 @@ import numpy as np
 from jax import lax
 
 
-def multiply_unfused(steps: jax.Array, scale: Any) -> jax.Array:
+def multiply_unfused(steps: jax.Array, scale: float | Sequence[float] | np.ndarray) -> jax.Array:
     """`steps * scale` in float32, which the compiler cannot fuse with an addition that follows.
 
     Only some processors have a fused multiply-add, and results must not depend on that.
     """
-    product = steps.astype(jnp.float32) * jnp.broadcast_to(np.float32(scale), steps.shape)
+    product = steps.astype(jnp.float32) * jnp.broadcast_to(
+        np.asarray(scale, np.float32), steps.shape
+    )
     return jnp.minimum(product, np.finfo(np.float32).max)
 
 
 def prevent_fusion(product: jax.Array) -> jax.Array:
-    """The same values, rounded here: XLA would otherwise merge the product into the next step."""
+    """Forces `product` to be rounded here. XLA would otherwise fuse it into the next operation."""
     return jnp.maximum(product, np.finfo(product.dtype).min)
 
 
 def divide(value: jax.Array, by: jax.Array | int) -> jax.Array:
-    """The correctly rounded quotient, which bin edges and thresholds depend on.
+    """Divides with correct rounding, which bin edges and thresholds depend on.
 
     In float32 XLA multiplies by reciprocals, or on a GPU approximates. The remainder repairs that.
     """
@@ -49,6 +51,6 @@ def square_root(value: jax.Array) -> jax.Array:
 
 
 def _split_mantissa(value: jax.Array) -> list[jax.Array]:
-    """Of twelve bits each, so that the product of two is exact."""
+    """Splits a float32 into two terms of twelve bits each, so that their products are exact."""
     high = lax.reduce_precision(value, 8, 11)
     return [high, value - high]

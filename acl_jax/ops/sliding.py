@@ -1,24 +1,19 @@
-"""The geometry of a window that slides over an image, for convolution and pooling."""
+"""Parses and checks the arguments that place a window on an image, for convolution and pooling."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
-from acl_jax.core.geometry import Geometry
+from acl_jax.core.geometry import Geometry, span
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import Pair, Sides, one_of, sides
 from acl_jax.tensor.limits import LONGEST_EXTENT, require_at_most
 
 
-def span(window: int, dilation: int) -> int:
-    return (window - 1) * dilation + 1
-
-
 def parse_padding(
-    padding: Any, size: Sequence[int], window: Pair, stride: Pair, dilation: Pair = (1, 1)
+    padding: object, size: Sequence[int], window: Pair, stride: Pair, dilation: Pair = (1, 1)
 ) -> Sides:
     """Explicit padding. `"SAME"` gives `ceil(size / stride)` outputs; an odd pixel goes last."""
     if not isinstance(padding, str):
@@ -33,18 +28,18 @@ def parse_padding(
 
 
 def require_geometry_in_range(padding: Sequence[Pair], **pairs: Pair) -> None:
+    """Refuses a padding, or any of the named pairs, that is too large for 64-bit offsets."""
     for name, values in (*pairs.items(), ("padding", sum(padding, ()))):
         require_at_most(name, values, LONGEST_EXTENT)
 
 
-def output_size(size: Sequence[int], window: Sequence[int], geometry: Geometry) -> list[int]:
-    """How many whole windows fit along each axis. At least one must."""
-    for axis, length in enumerate(geometry.spread(size)):
-        padding, needed = geometry.padding[axis], span(window[axis], geometry.dilation[axis])
-        room = length + sum(padding)
-        if not jax.export.is_symbolic_dim(room - needed) and room < needed:
+def require_window_fits(size: Sequence[int], window: Sequence[int], geometry: Geometry) -> None:
+    """Refuses a window that is larger than the padded image."""
+    for axis, outputs in enumerate(geometry.output_size(size, window)):
+        if not jax.export.is_symbolic_dim(outputs) and outputs < 1:
+            length, padding = geometry.spread(size)[axis], geometry.padding[axis]
             raise ValidationError(
-                f"the window spans {needed} pixels, but the {('height', 'width')[axis]} of x is "
-                f"{length}, or {room} with padding {padding}"
+                f"the window spans {span(window[axis], geometry.dilation[axis])} pixels, but the "
+                f"{('height', 'width')[axis]} of x is {length}, or {length + sum(padding)} with "
+                f"padding {padding}"
             )
-    return geometry.output_size(size, window)

@@ -1,6 +1,7 @@
-"""Turns the many spellings of an argument into one, or says what is wrong with it.
+"""Parsers that turn each accepted spelling of an argument into one form, or raise.
 
-Messages name the argument; `entry_point` puts the operator's name in front.
+Each is named after what it returns. Messages name the argument, and `entry_point` puts the
+operator's name in front.
 """
 
 from __future__ import annotations
@@ -40,11 +41,12 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return name_errors
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
+    """Whether any leaf of `value` is unknown while tracing."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
-def require_static(name: str, value: Any) -> None:
+def require_static(name: str, value: object) -> None:
     if is_traced(value):
         raise ValidationError(
             f"{name} is a traced value, but must be known while tracing; "
@@ -52,12 +54,12 @@ def require_static(name: str, value: Any) -> None:
         )
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: object) -> bool:
     return isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
 
 
 def _to_host(name: str, value: Any) -> Any:
-    """Under `jit`, even a concrete JAX array gives tracers when it is indexed."""
+    """Converts a JAX array to NumPy: under `jit`, indexing even a concrete one gives tracers."""
     require_static(name, value)
     return np.asarray(value) if isinstance(value, jax.Array) else value
 
@@ -75,7 +77,7 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     return number
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     require_static(name, value)
     if is_sequence(value) or value not in (False, True):
         raise ValidationError(f"{name} must be True or False, got {value!r}")
@@ -112,7 +114,7 @@ def integers(name: str, values: Any, minimum: int | None = None) -> tuple[int, .
 
 
 def dimensions(name: str, shape: Any) -> tuple[Any, ...]:
-    """A shape. The symbolic sizes of `jax.export` pass through."""
+    """A shape, as a tuple of sizes. The symbolic sizes of `jax.export` pass through."""
     if not is_sequence(shape):
         raise ValidationError(f"{name} must be a sequence of sizes, got {shape!r}")
     return tuple(n if jax.export.is_symbolic_dim(n) else integer(name, n, 0) for n in shape)
@@ -138,7 +140,7 @@ def sides(name: str, value: Any) -> Sides:
 
 
 def one_of(
-    name: str, value: Any, choices: Sequence[str], aliases: Mapping[str, str] | None = None
+    name: str, value: object, choices: Sequence[str], aliases: Mapping[str, str] | None = None
 ) -> str:
     """The entry of `choices` that `value` names, in any letter case."""
     known = {choice.lower(): choice for choice in choices} | dict(aliases or {})

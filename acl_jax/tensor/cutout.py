@@ -1,4 +1,4 @@
-"""A box inside an array, given over its last axes so that batch axes can come and go."""
+"""The box that a view selects. It names only the last axes, so `vmap` can add leading ones."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ class Cutout:
 
     @classmethod
     def inside(cls, parent: Sequence[int], coords: Sequence[int], shape: Sequence[int]) -> Cutout:
-        """The checked cutout of `shape` at `coords`, without the leading axes that it spans."""
+        """The cutout of `shape` at `coords`, which must lie inside a `parent` of that shape.
+
+        Leading axes that it covers whole are left out.
+        """
         if not len(parent) == len(coords) == len(shape):
             raise ValidationError(
                 f"coords {tuple(coords)} and shape {tuple(shape)} need one entry for each axis "
@@ -56,6 +59,7 @@ class Cutout:
         return lax.slice(parent, coords, [a + n for a, n in zip(coords, shape, strict=True)])
 
     def write(self, parent: jax.Array, values: jax.Array) -> jax.Array:
+        """`parent` with `values` in the cutout."""
         sharding = jax.typeof(parent).sharding
         if jax.typeof(values).sharding.spec != sharding.spec:
             values = jax.sharding.reshard(values, sharding)

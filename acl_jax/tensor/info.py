@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import (
@@ -32,7 +33,7 @@ from acl_jax.tensor.quantization import (
 )
 
 # ACL's formats: the dtype, and the number of channels interleaved in one element.
-_FORMATS: dict[str, tuple[Any, int]] = {
+_FORMATS: dict[str, tuple[DTypeLike, int]] = {
     "U8": (np.uint8, 1),
     "U16": (np.uint16, 1),
     "S16": (np.int16, 1),
@@ -58,7 +59,7 @@ class ValidRegion(NamedTuple):
 
 
 class _Descriptor:
-    """What a tensor and a view of it answer in the same way."""
+    """The methods that `TensorInfo` and `SubTensorInfo` share."""
 
     shape: tuple[int, ...]
     valid_region: ValidRegion
@@ -88,7 +89,7 @@ class _Descriptor:
         Cutout.inside(self.shape, *valid)
         return self._with(valid_region=valid)
 
-    def _with(self, **changes: Any) -> Self:
+    def _with(self, **changes: object) -> Self:
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
@@ -193,7 +194,7 @@ class TensorInfo(_Descriptor):
         return self._with(padding=sides("padding", larger))
 
     def auto_padding(self) -> TensorInfo:
-        """ACL's room for any kernel: 4 on each side and 32 more on the right."""
+        """Pads as ACL does to suit any kernel: 4 on each side, and 32 more on the right."""
         rows = 4 if self.ndim > 1 else 0
         return self.extend_padding(((rows, rows), (4, 36)))
 
@@ -318,6 +319,7 @@ class SubTensorInfo(_Descriptor):
 def quantization_of_box(
     parent: QuantizationInfo | None, coords: Sequence[int], shape: Sequence[int]
 ) -> QuantizationInfo | None:
+    """The quantization of a view: its parent's, with only the scales of the channels it covers."""
     if parent is None or parent.axis is None:
         return parent
     first = coords[parent.axis]

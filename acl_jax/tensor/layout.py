@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
+
+import jax
 
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import one_of
@@ -11,7 +13,7 @@ from acl_jax.tensor.arguments import one_of
 _T = TypeVar("_T")
 
 
-def parse_layout(layout: Any) -> str:
+def parse_layout(layout: object) -> str:
     return one_of("layout", layout, ("NHWC", "NCHW"))
 
 
@@ -30,10 +32,11 @@ def hwc(per_axis: Sequence[_T], layout: str) -> tuple[_T, _T, _T]:
 
 
 def in_layout(height: _T, width: _T, channels: _T, layout: str) -> tuple[_T, _T, _T]:
+    """Orders a height, width and channel entry as `layout` does. The inverse of `hwc`."""
     return (height, width, channels) if layout == "NHWC" else (channels, height, width)
 
 
-def over_pixels(per_axis: Iterable[Any], layout: str) -> Any:
+def over_pixels(per_axis: Iterable[jax.Array], layout: str) -> jax.Array:
     """The product of a value per row and a value per column, shaped to broadcast over images."""
     rows, columns = per_axis
     product = rows[:, None] * columns

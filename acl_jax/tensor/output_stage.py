@@ -1,4 +1,7 @@
-"""How the int32 sums of a quantized layer become its result. The numbers, not the arithmetic."""
+"""The parameters that turn a quantized layer's int32 sums into its result.
+
+`apply_stage` in `ops/quantized/requantize.py` defines the arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,9 @@ from acl_jax.tensor.quantization import QuantizationInfo, parameters
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class OutputStage:
-    """With `real = sum * scales[c] + (residual - residual_zero_point) * residual_scale`, each
+    """ACL's output stage: how a quantized layer scales, clips and rounds its sums.
+
+    With `real = sum * scales[c] + (residual - residual_zero_point) * residual_scale`, each
     operation rounded to float32, the result is, by `kind`:
 
         sums          the sum itself
@@ -41,7 +46,7 @@ class OutputStage:
         bounds: tuple[float, float],
         single_rounding: bool,
     ) -> OutputStage:
-        """The stage of a layer whose real result is clipped to `bounds`."""
+        """The output stage of a layer whose real result is clipped to `bounds`."""
         unit = parameters(result)[0] if result else np.float32(1)
         with np.errstate(over="ignore", under="ignore"):
             scales = parameters(x)[0] * parameters(w)[0].ravel() / unit
@@ -78,12 +83,13 @@ class OutputStage:
 
 
 def only_zero_point(quantization: QuantizationInfo) -> int:
+    """The zero point of a quantization that is known to have a single one."""
     assert isinstance(quantization.zero_point, int)
     return quantization.zero_point
 
 
 def _quantize_bound(bound: float, result: QuantizationInfo) -> int:
-    """An activation's bound in steps from the zero point. ACL rounds its ties away from zero."""
+    """An activation's bound, quantized less the zero point. ACL rounds its ties away from zero."""
     limits, zero_point = np.iinfo(result.dtype), only_zero_point(result)
     with np.errstate(over="ignore"):
         steps = float(np.float32(bound) / parameters(result)[0])

@@ -17,7 +17,7 @@ _STORAGE = ("int8", "uint8", "int16", "uint16", "int32")
 _FLOAT32 = np.finfo(np.float32)
 
 
-def _parse_scale(value: Any) -> float:
+def _parse_scale(value: object) -> float:
     scale = real("scale", value, positive=True)
     if not float(_FLOAT32.tiny) <= scale <= float(_FLOAT32.max):
         raise ValidationError(f"scale must be a normal float32 number, got {scale}")
@@ -101,14 +101,14 @@ def _entries(value: Any) -> Sequence[Any]:
     return value if isinstance(value, (tuple, list)) else np.asarray(value).tolist()
 
 
-def require_quantization(name: str, value: Any) -> QuantizationInfo:
+def require_quantization(name: str, value: object) -> QuantizationInfo:
     if not isinstance(value, QuantizationInfo):
         raise ValidationError(f"{name} must be an acl.QuantizationInfo, got {value!r}")
     return value
 
 
 def fit_to_shape(quantization: QuantizationInfo, shape: Sequence[int]) -> QuantizationInfo:
-    """`quantization`, checked against a shape and with its axis counted from the end."""
+    """Checks per-channel scales against `shape`, and counts their axis from the end."""
     axis, scale = quantization.axis, quantization.scale
     if axis is None or not isinstance(scale, tuple):
         return quantization
@@ -126,7 +126,9 @@ def with_axis(quantization: QuantizationInfo, axis: int) -> QuantizationInfo:
     return QuantizationInfo(quantization.scale, quantization.zero_point, quantization.dtype, axis)
 
 
-def select_channels(quantization: QuantizationInfo, channels: Any) -> QuantizationInfo:
+def select_channels(
+    quantization: QuantizationInfo, channels: slice | np.ndarray
+) -> QuantizationInfo:
     """The per-channel quantization of the channels that a slice or an index array picks."""
     scale = np.asarray(quantization.scale)
     zero_point = np.broadcast_to(quantization.zero_point, scale.shape)
@@ -176,7 +178,7 @@ class QTensor:
     def dtype(self) -> np.dtype:
         return self.quantization.dtype
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a QTensor is not an array; take its .values, or acl.dequantize it")
 
     def tree_flatten(self) -> tuple[tuple[Any], QuantizationInfo]:
@@ -189,7 +191,7 @@ class QTensor:
         return tensor
 
 
-def _parse_integers(values: Any, dtype: np.dtype) -> jax.Array:
+def _parse_integers(values: object, dtype: np.dtype) -> jax.Array:
     given = np.asarray(values)
     if given.dtype.kind not in "iu" or np.any(given != given.astype(dtype)):
         raise ValidationError(f"QTensor: values must be integers that fit in {dtype}")

@@ -29,17 +29,20 @@ class Sweep(NamedTuple):
         return self.before, max(0, reach - self.before - self.inputs)
 
     def begins(self) -> np.ndarray:
+        """The first pixel of each window. It is negative inside the padding."""
         return np.arange(self.outputs) * self.stride - self.before
 
     def counts(self, exclude_padding: bool) -> np.ndarray:
-        """The pixels in each window. The overhang never counts."""
+        """The number of pixels in each window, less any that hang over the end of the padding."""
         low, high = (0, 0) if exclude_padding else (self.before, self.after)
         begins = self.begins()
         ends = np.minimum(begins + self.window, self.inputs + high)
         return np.maximum(ends - np.maximum(begins, -low), 0)
 
     def divisors(self, exclude_padding: bool) -> np.ndarray:
+        """What a mean divides each window's sum by."""
         return np.maximum(self.counts(exclude_padding), 1)
 
     def taps(self, weight: np.ndarray | float = 1.0) -> Taps:
+        """The sum over each window, times `weight`."""
         return Taps.from_ranges(self.inputs, self.begins(), self.begins() + self.window, weight)

@@ -1,24 +1,25 @@
-"""A linear filter along one axis: a banded matrix that is known while tracing."""
+"""One axis of a separable reduction, such as a resize: a banded matrix known while tracing."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from acl_jax.errors import ValidationError
 
-# 8-bit images are filtered in int32: two weights of this many bits and a pixel leave room for a
+# 8-bit images are resized in int32: two weights of this many bits and a pixel leave room for a
 # cubic's overshoot.
 FRACTION_BITS = 11
 
 
 class Taps:
-    """`out[i] = sum(weights[i, k] * x[first[i] + k] for k in range(count[i]))`. Hashable.
+    """The inputs that each output reads along one axis, and their weights. Hashable.
 
-    Zeros at either end of a row are not taps, so a NaN spreads no further than the filter reaches.
+    `out[i] = sum(weights[i, k] * x[first[i] + k] for k in range(count[i]))`. Zeros at either end of
+    a row are not taps, so a NaN does not spread through them.
     """
 
     def __init__(self, inputs: int, first: np.ndarray, count: np.ndarray, weights: np.ndarray):
@@ -27,7 +28,9 @@ class Taps:
         self._identity = (inputs, weights.shape, hashlib.sha256(content).digest())
 
     @classmethod
-    def from_entries(cls, shape: tuple[int, int], output: Any, source: Any, weight: Any) -> Taps:
+    def from_entries(
+        cls, shape: tuple[int, int], output: ArrayLike, source: ArrayLike, weight: ArrayLike
+    ) -> Taps:
         """The `[outputs, inputs]` matrix with these entries, which broadcast. Repeats add up."""
         output, source, weight = np.broadcast_arrays(output, source, weight)
         used = weight != 0
@@ -41,17 +44,19 @@ class Taps:
         return cls(shape[1], first, end - first, weights)
 
     @classmethod
-    def from_matrix(cls, matrix: Any) -> Taps:
-        """The filter `matrix @ x`, for a dense `[outputs, inputs]` matrix."""
+    def from_matrix(cls, matrix: ArrayLike) -> Taps:
+        """The taps of `matrix @ x`, for a dense `[outputs, inputs]` matrix."""
         dense = np.asarray(matrix, np.float64)
         if dense.ndim != 2:
-            raise ValidationError(f"a filter must be [outputs, inputs], got shape {dense.shape}")
+            raise ValidationError(
+                f"a matrix of taps must be [outputs, inputs], got shape {dense.shape}"
+            )
         used = np.nonzero(dense)
         return cls.from_entries(dense.shape, used[0], used[1], dense[used])
 
     @classmethod
     def from_ranges(
-        cls, inputs: int, begin: np.ndarray, end: np.ndarray, weight: Any = 1.0
+        cls, inputs: int, begin: np.ndarray, end: np.ndarray, weight: ArrayLike = 1.0
     ) -> Taps:
         """Output `i` is `weight[i]` times the sum of the inputs in `[begin[i], end[i])`."""
         first = np.clip(begin, 0, inputs).astype(np.int64)
@@ -62,6 +67,7 @@ class Taps:
 
     @classmethod
     def from_indices(cls, inputs: int, indices: np.ndarray) -> Taps:
+        """Output `i` is a copy of input `indices[i]`."""
         return cls.from_ranges(inputs, indices, indices + 1)
 
     @classmethod
@@ -84,6 +90,7 @@ class Taps:
 
     @functools.cached_property
     def transposed(self) -> Taps:
+        """The taps of the transposed matrix, which give the gradient."""
         sources = self.first[:, None] + np.arange(self.width)
         outputs = np.arange(self.outputs)[:, None]
         return Taps.from_entries((self.inputs, self.outputs), sources, outputs, self.weights)

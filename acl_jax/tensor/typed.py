@@ -15,6 +15,8 @@ _P = ParamSpec("_P")
 
 
 class TensorOperator(Protocol[_P]):
+    """An operator whose result is a `jax.Array` unless its input is a `QTensor` or a view."""
+
     __name__: str
 
     @overload
@@ -27,5 +29,5 @@ class TensorOperator(Protocol[_P]):
 
 
 def tensor_operator(function: Callable[Concatenate[Any, _P], Any]) -> TensorOperator[_P]:
-    """`entry_point`, for such an operator."""
+    """`entry_point`, with the overloads of `TensorOperator` for type checkers."""
     return cast(TensorOperator[_P], entry_point(function))

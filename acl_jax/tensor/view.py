@@ -1,4 +1,4 @@
-"""Views of arrays, and the one way to take apart anything that an operator accepts."""
+"""Views of arrays, and `unpack`, which gives every kind of tensor argument one form."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import dimensions, entry_point, integers
+from acl_jax.tensor.arrays import Shaped
 from acl_jax.tensor.cutout import Cutout
 from acl_jax.tensor.info import SubTensorInfo, TensorInfo, quantization_of_box
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fit_to_shape
@@ -83,7 +84,7 @@ class SubTensor:
         update = jnp.broadcast_to(given.dense().astype(view.dtype), view.shape)
         return view.as_parent(self._cutout.write(view.array, update))
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a SubTensor is not an array; its read() gives the values")
 
     def tree_flatten(self) -> tuple[tuple[Any], Cutout]:
@@ -115,7 +116,7 @@ def sub_tensor(parent: Any, coords: Sequence[int], shape: Sequence[int]) -> SubT
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Parts:
-    """An operator's argument, taken apart."""
+    """A tensor argument as operators see it: an array, with its cutout and quantization if any."""
 
     array: jax.Array  # for a view, the whole parent
     cutout: Cutout | None = None
@@ -138,12 +139,15 @@ class Parts:
         return quantization_of_box(self.parent_quantization, self.coords, self.shape)
 
     def dense(self) -> jax.Array:
+        """The stored values as an array of their own. A view is copied out of its parent."""
         return self.cutout.read(self.array) if self.cutout else self.array
 
     def as_parent(self, array: jax.Array) -> Tensor:
+        """Gives `array`, a new value of the whole parent, the parent's quantization."""
         return with_quantization(array, self.parent_quantization)
 
-    def require_room_for(self, result: Any) -> None:
+    def require_room_for(self, result: Shaped) -> None:
+        """Refuses to be the `out=` of a result with another shape or dtype."""
         if (self.shape, self.dtype) != (result.shape, result.dtype):
             raise ValidationError(
                 f"out is {self.dtype}{list(self.shape)}, but the result is "
@@ -151,7 +155,7 @@ class Parts:
             )
 
 
-def unpack(name: str, value: Any) -> Parts:
+def unpack(name: str, value: object) -> Parts:
     """Takes apart a `SubTensor`, a `QTensor`, or anything that `jnp.asarray` accepts."""
     if isinstance(value, Parts):
         return value
@@ -186,6 +190,6 @@ def with_quantization(values: jax.Array, quantization: QuantizationInfo | None) 
     return values if quantization is None else QTensor(values, quantization)
 
 
-def info_of(tensor: Any, layout: str | None = None) -> TensorInfo:
+def info_of(tensor: Shaped, layout: str | None = None) -> TensorInfo:
     quantization = getattr(tensor, "quantization", None)
     return TensorInfo(tensor.shape, tensor.dtype, layout=layout, quantization=quantization)

@@ -23,9 +23,10 @@ Links = tuple[tuple[Geometry, Activation | None], ...]
 def convolve_chain(
     x: Any, residual: Any, weights: Sequence[Any], links: Links, backend: str | Choice | None
 ) -> jax.Array:
-    """`convolve` for each link, with a `w` and a `bias` from `weights`. The last adds `residual`.
+    """Runs one convolution for each link, each on the result of the one before.
 
-    Everything is float32, activations are fused ones, and there is no input dilation.
+    `weights` holds a `w` and a `bias` for each, and the last adds `residual`. Everything is
+    float32, every activation is one of `FUSED_ACTIVATIONS`, and there is no input dilation.
     """
     x, residual = (array if array is None else as_array("x", array) for array in (x, residual))
     result: jax.Array = _chain.bind(x, residual, *weights, backend=backend, links=links)

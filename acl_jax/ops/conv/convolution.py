@@ -26,11 +26,12 @@ from acl_jax.ops.activation import (
 )
 from acl_jax.ops.conv.weights import Prepared, parse_weights, with_dtype
 from acl_jax.ops.operands import accumulator_dtype, parse_floats, parse_out, write_out
-from acl_jax.ops.sliding import output_size
+from acl_jax.ops.sliding import require_window_fits
 from acl_jax.tensor.arguments import Pair, environment_flag, flag
-from acl_jax.tensor.view import Parts
+from acl_jax.tensor.arrays import Shaped
+from acl_jax.tensor.view import Parts, SubTensor
 
-# What kernels apply before they store. The other activations follow as an operation of XLA's.
+# The activations that a kernel's epilogue applies. XLA applies any other to the kernel's result.
 FUSED_ACTIVATIONS = (
     *("relu", "bounded_relu", "lu_bounded_relu", "leaky_relu"),
     *("hard_swish", "swish", "logistic", "gelu", "gelu_tanh"),
@@ -38,20 +39,21 @@ FUSED_ACTIVATIONS = (
 
 
 def allows_winograd(keyword: bool | None) -> bool:
+    """Whether Winograd's algorithm may run: the `winograd=` keyword, or else the environment."""
     if keyword is None:
         return environment_flag("ACL_JAX_WINOGRAD", True)
     return flag("winograd", keyword)
 
 
 def convolve(
-    x: Any,
-    w: Any,
-    bias: Any = None,
-    residual: Any = None,
+    x: object,
+    w: object,
+    bias: object = None,
+    residual: object = None,
     *,
     geometry: Geometry,
     activation: str | Activation | None = None,
-    out: Any = None,
+    out: SubTensor | None = None,
     winograd: bool | None = None,
     backend: str | Choice | None,
 ) -> jax.Array:
@@ -114,11 +116,15 @@ def weight_gradient(
 
 
 def _linear_options(geometry: Geometry, winograd: bool) -> dict[str, Any]:
+    """The options of a bare convolution, which is linear in `x` and in `w`."""
     return {"geometry": geometry, "activation": None, "winograd": winograd, "packing": None}
 
 
-def as_depthwise(x: Parts, w: Any, geometry: Geometry) -> tuple[Parts, Geometry] | None:
-    """With each channel repeated for its filters, if those are too few to fill a vector."""
+def as_depthwise(x: Parts, w: Shaped, geometry: Geometry) -> tuple[Parts, Geometry] | None:
+    """Rewrites a depthwise layer with a small channel multiplier as one with none, or gives None.
+
+    Each channel is repeated once for each of its filters, which are too few to fill a vector.
+    """
     multiplier = w.shape[3] // geometry.groups
     if w.shape[2] != 1 or geometry.groups == 1 or not 1 < multiplier < 16:
         return None
@@ -133,8 +139,15 @@ def broadcast_residual(residual: jax.Array, shape: tuple[int, ...]) -> jax.Array
 
 
 def convolution_shape(
-    x: Any, w: Any, bias: Any, residual: Any, *_: Any, geometry: Geometry, **__: Any
+    x: Shaped,
+    w: Shaped,
+    bias: Shaped | None,
+    residual: Shaped | None,
+    *_: object,
+    geometry: Geometry,
+    **__: object,
 ) -> Struct:
+    """The shape rule of both the float and the 8-bit convolution."""
     *batch, height, width, channels = x.shape
     *window, group_channels, filters = w.shape
     groups = geometry.groups
@@ -154,7 +167,8 @@ def convolution_shape(
         raise ValidationError(
             f"bias must have shape ({filters},), one per filter; got {bias.shape}"
         )
-    shape = (*batch, *output_size((height, width), window, geometry), filters)
+    require_window_fits((height, width), window, geometry)
+    shape = (*batch, *geometry.output_size((height, width), window), filters)
     if residual is not None and residual.shape != shape:
         raise ValidationError(
             f"residual must have the result's shape: channels last, {shape}; got {residual.shape}"
@@ -198,7 +212,10 @@ def _definition(
 
 
 def _jvp(
-    operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, **options: Any
+    operands: Sequence[jax.Array | None],
+    tangents: Sequence[jax.Array | None],
+    backend: Choice,
+    **options: Any,
 ) -> tuple[jax.Array, jax.Array]:
     (x, w, *_), (dx, dw, dbias, dresidual, dpacked) = operands, tangents
     if dpacked is not None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from acl_jax.errors import ValidationError
 from acl_jax.ops.conv.weights import (
     Prepared,
@@ -13,11 +11,18 @@ from acl_jax.ops.conv.weights import (
     rearrange,
 )
 from acl_jax.tensor.arguments import integer
+from acl_jax.tensor.arrays import AnyArray
 from acl_jax.tensor.quantization import QTensor
 
 
-def as_hwio(operator: str, w: Any, groups: int) -> tuple[Any, Weights | QTensor]:
-    """The weights as `convolve` takes them, and as an HWIO array."""
+def as_hwio(
+    operator: str, w: object, groups: int
+) -> tuple[Prepared | Weights | QTensor, Weights | QTensor]:
+    """Checks the weights of the layer named `operator`, and rearranges them as HWIO.
+
+    Returns what to pass to `convolve`, and the plain HWIO weights. They differ only for `Prepared`
+    ones.
+    """
     groups = integer("groups", groups, 1)
     if isinstance(w, Prepared):
         if (w.operator, w.groups) != (operator, groups):
@@ -50,7 +55,8 @@ def as_hwio(operator: str, w: Any, groups: int) -> tuple[Any, Weights | QTensor]
     return weights, weights
 
 
-def _flip_and_regroup(w: Any, groups: int) -> Any:
+def _flip_and_regroup(w: AnyArray, groups: int) -> AnyArray:
+    """Turns a transposed convolution's weights into those of the equivalent convolution."""
     height, width, channels, filters = w.shape
     split = w[::-1, ::-1].reshape(height, width, groups, channels // groups, filters)
     return split.transpose(0, 1, 3, 2, 4).reshape(
@@ -58,7 +64,7 @@ def _flip_and_regroup(w: Any, groups: int) -> Any:
     )
 
 
-def is_quantized(w: Any) -> bool:
+def is_quantized(w: object) -> bool:
     return getattr(w.weights if isinstance(w, Prepared) else w, "quantization", None) is not None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from acl_jax.core.geometry import Geometry
+from acl_jax.core.geometry import Geometry, span
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.convolution import allows_winograd, convolve
@@ -16,8 +16,9 @@ from acl_jax.ops.movement.relayout import relayout
 from acl_jax.ops.operands import parse_floats, parse_out, wrap_result, write_out
 from acl_jax.ops.quantized.convolution import convolve_quantized, require_per_tensor
 from acl_jax.ops.quantized.quantize import output_quantization
-from acl_jax.ops.sliding import parse_padding, require_geometry_in_range, span
+from acl_jax.ops.sliding import parse_padding, require_geometry_in_range
 from acl_jax.tensor.arguments import integer, one_of, pair, sides
+from acl_jax.tensor.arrays import Shaped
 from acl_jax.tensor.layout import hwc, parse_layout, require_image
 from acl_jax.tensor.limits import MOST_PARTS
 from acl_jax.tensor.quantization import QuantizationInfo
@@ -86,7 +87,7 @@ def depthwise_conv2d(
     out: SubTensor | None = None,
     backend: str | None = None,
 ) -> Any:
-    """Convolves each channel alone. FilterBank `c * multiplier + m` of `w` reads channel `c`.
+    """Convolves each channel alone. Filter `c * multiplier + m` of `w` reads channel `c`.
 
     `w` is `[kh, kw, C * multiplier]` or `[kh, kw, 1, C * multiplier]`. `QTensor`s are as in
     `conv2d`.
@@ -195,7 +196,7 @@ def fully_connected(
     return jax.tree.map(lambda array: array.squeeze((-3, -2)), result)
 
 
-def _parse_input(x: Any) -> Parts:
+def _parse_input(x: object) -> Parts:
     source = unpack("x", x)
     if source.quantization is None:
         return parse_floats("x", source)
@@ -203,14 +204,14 @@ def _parse_input(x: Any) -> Parts:
     return source
 
 
-def _parse_image(x: Any, layout: str) -> tuple[Parts, str]:
+def _parse_image(x: object, layout: str) -> tuple[Parts, str]:
     source, layout = _parse_input(x), parse_layout(layout)
     require_image(source.shape, layout)
     return source, layout
 
 
 def _parse_geometry(
-    x: Parts, layout: str, w: Any, stride: Any, padding: Any, dilation: Any, groups: int
+    x: Parts, layout: str, w: Shaped, stride: object, padding: object, dilation: object, groups: int
 ) -> Geometry:
     strides, dilations = pair("stride", stride), pair("dilation", dilation)
     margins = parse_padding(
@@ -221,12 +222,19 @@ def _parse_geometry(
 
 
 def _convolve(
-    x: Parts, w: Any, bias: Any, residual: Any, quantization: Any, out: Any, **options: Any
+    x: Parts,
+    w: object,
+    bias: object,
+    residual: object,
+    quantization: QuantizationInfo | None,
+    out: SubTensor | None,
+    **options: Any,
 ) -> Tensor:
+    """Runs the float or the 8-bit convolution, whichever the operands call for."""
     if x.quantization is None and not is_quantized(w):
         output_quantization(x, quantization)
         return convolve(x, w, bias, residual, out=out, **options)
-    allows_winograd(options.pop("winograd", None))  # only checked: on integers it is exact
+    allows_winograd(options.pop("winograd", None))  # checked, but has no effect on integers
     return convolve_quantized(
         x, w, bias, residual, out_quantization=quantization, out=out, **options
     )
@@ -234,15 +242,15 @@ def _convolve(
 
 def _convolve_in_layout(
     x: Parts,
-    w: Any,
-    bias: Any,
-    residual: Any,
+    w: object,
+    bias: object,
+    residual: object,
     layout: str,
-    quantization: Any,
-    out: Any,
+    quantization: QuantizationInfo | None,
+    out: SubTensor | None,
     **options: Any,
 ) -> Tensor:
-    """NCHW is transposed on its way to the NHWC primitive and back."""
+    """Convolves in either layout. The primitive is NHWC, so NCHW is transposed there and back."""
     if layout == "NHWC":
         return _convolve(x, w, bias, residual, quantization, out, **options)
     backend = options["backend"]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.core.invocation import Constant
 from acl_jax.errors import ValidationError
@@ -31,8 +32,8 @@ class Prepared:
     packing: Hashable = dataclasses.field(metadata={"static": True})
 
 
-def parse_weights(name: str, value: Any) -> Weights:
-    """A `Constant` if the values are at hand, so that they can be packed once."""
+def parse_weights(name: str, value: object) -> Weights:
+    """Float weights: a `Constant` if they are known while tracing, so that they are packed once."""
     if isinstance(value, Constant):
         return value
     if isinstance(value, np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating):
@@ -40,8 +41,8 @@ def parse_weights(name: str, value: Any) -> Weights:
     return constant_if_known(name, parse_floats(name, value))
 
 
-def parse_quantized_weights(name: str, value: Any) -> QTensor:
-    """A `QTensor` whose values are a `Constant` if they are at hand."""
+def parse_quantized_weights(name: str, value: object) -> QTensor:
+    """8-bit weights: a `QTensor` whose values are a `Constant` if they are known while tracing."""
     quantization = getattr(value, "quantization", None)
     if quantization is None:
         raise ValidationError(f"{name} must be a QTensor, since x is one; acl.quantize makes it")
@@ -53,8 +54,8 @@ def parse_quantized_weights(name: str, value: Any) -> QTensor:
     return QTensor(constant_if_known(name, value), quantization)
 
 
-def constant_if_known(name: str, value: Any) -> Weights:
-    """The stored values of any tensor."""
+def constant_if_known(name: str, value: object) -> Weights:
+    """The stored values of any tensor, as a `Constant` if they are known while tracing."""
     stored = value.values if isinstance(value, QTensor) else value
     if isinstance(stored, Constant):
         return stored
@@ -66,9 +67,10 @@ def constant_if_known(name: str, value: Any) -> Weights:
 
 
 def rearrange(weights: Any, function: Callable[[Any], Any]) -> Any:
-    """`function(weights)`, for a function that uses only methods common to NumPy and JAX.
+    """Applies `function` to the values of `weights`; for a `Constant`, only when it is loaded.
 
-    The last axis of a `QTensor` must stay last. If it grows, its scales repeat.
+    `function` may use only methods common to NumPy and JAX. The last axis of a `QTensor` must stay
+    last. If it grows, its scales repeat.
     """
     if isinstance(weights, QTensor):
         values, quantization = rearrange(weights.values, function), weights.quantization
@@ -82,5 +84,5 @@ def rearrange(weights: Any, function: Callable[[Any], Any]) -> Any:
     return Constant(result.shape, result.dtype, lambda: function(np.asarray(weights.load())))
 
 
-def with_dtype(weights: Weights, dtype: Any) -> Weights:
+def with_dtype(weights: Weights, dtype: DTypeLike) -> Weights:
     return weights if weights.dtype == dtype else rearrange(weights, lambda w: w.astype(dtype))

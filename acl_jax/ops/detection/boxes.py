@@ -14,6 +14,7 @@ from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import require_real
 from acl_jax.ops.quantized.quantize import dequantize_values, quantize
 from acl_jax.tensor.arguments import entry_point, flag, is_sequence, is_traced, pair, real
+from acl_jax.tensor.arrays import AnyArray
 from acl_jax.tensor.limits import require_addressable
 from acl_jax.tensor.quantization import QuantizationInfo, require_quantization
 from acl_jax.tensor.view import Parts, Tensor, unpack
@@ -108,7 +109,7 @@ def parse_boxes(name: str, parts: Parts) -> jax.Array:
     return as_floats(name, parts)
 
 
-def _last_pixel(image_size: Any, scale: float) -> Any:
+def _last_pixel(image_size: Any, scale: float) -> AnyArray:
     """The largest `(x, y)` in the image once it is divided by `scale`."""
     sides = image_size if is_sequence(image_size) else (image_size, image_size)
     if len(sides) != 2 or any(map(is_sequence, sides)):
@@ -119,7 +120,9 @@ def _last_pixel(image_size: Any, scale: float) -> Any:
     return np.floor(size[::-1] / np.float32(scale) + 0.5) - 1
 
 
-def _convert_result(values: jax.Array, requested: Any, boxes: Parts, *others: Parts) -> Tensor:
+def _convert_result(
+    values: jax.Array, requested: QuantizationInfo | None, boxes: Parts, *others: Parts
+) -> Tensor:
     """The result in `out_quantization` or that of `boxes`, or else in the operands' float type."""
     target = boxes.quantization if requested is None else requested
     if target is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from acl_jax.ops.detection.boxes import as_floats, parse_boxes
 from acl_jax.ops.rounding import divide, prevent_fusion
 from acl_jax.tensor.arguments import entry_point, integer, real
 from acl_jax.tensor.view import unpack
+
+_State = tuple[jax.Array, jax.Array, jax.Array]  # the boxes left, the indices kept, their count
 
 
 @entry_point
@@ -55,7 +58,7 @@ def nms(
     lowest = -np.inf
     if score_threshold is not None:
         lowest = real("score_threshold", score_threshold, finite=False)
-    run: Any = functools.partial(
+    run: Callable[..., tuple[jax.Array, jax.Array]] = functools.partial(
         _nms.bind,
         backend=backend,
         limit=corners.shape[-2] if max_output is None else integer("max_output", max_output, 0),
@@ -68,20 +71,23 @@ def nms(
 
 
 def _round_down(threshold: float, dtype: np.dtype) -> float:
-    """torchvision compares an IoU with the threshold unrounded, and this gives the same answers."""
+    """Rounds the IoU threshold down to `dtype`.
+
+    torchvision compares an IoU with the unrounded threshold, and this gives the same answers.
+    """
     threshold = max(threshold, float(np.finfo(dtype).tiny))  # not every device has denormal IoUs
     nearest = dtype.type(threshold)
     return float(nearest if float(nearest) <= threshold else np.nextafter(nearest, dtype.type(0)))
 
 
 def _round_like_scores(threshold: float, dtype: np.dtype) -> float:
-    """The threshold as `scores >= threshold` would round it, so that a score equal to it stays."""
+    """Rounds the threshold as `scores >= threshold` would, so that a score equal to it stays."""
     with np.errstate(over="ignore"):
         kind = dtype if jnp.issubdtype(dtype, jnp.floating) else np.float32
         return float(np.asarray(threshold).astype(kind))
 
 
-def _shape(boxes: Struct, *_: Any, limit: int, **__: Any) -> tuple[Struct, Struct]:
+def _shape(boxes: Struct, *_: object, limit: int, **__: object) -> tuple[Struct, Struct]:
     return Struct((limit,), jnp.int32), Struct((), jnp.int32)
 
 
@@ -94,7 +100,7 @@ def _suppress(
     overlap: float,
     lowest: float,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each step keeps the best box left, and drops those that it overlaps."""
+    """The definition: repeatedly keeps the best box left, and drops those that it overlaps."""
     padding, none = jnp.full(limit, -1, jnp.int32), jnp.int32(0)
     if 0 in (scores.shape[0], limit):
         return padding, none
@@ -104,7 +110,7 @@ def _suppress(
     area = prevent_fusion((x2 - x1) * (y2 - y1))
     labels = None if classes is None else classes[order]
 
-    def keep_best(state: Any) -> Any:
+    def keep_best(state: _State) -> _State:
         left, indices, count = state
         best = jnp.argmax(left)
         width, height = (

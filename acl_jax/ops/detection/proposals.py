@@ -1,8 +1,9 @@
-"""`generate_proposals`: the last stage of a region proposal network."""
+"""`generate_proposals`: the last part of a region proposal network."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,7 +54,9 @@ def generate_proposals(
     after, smallest = integer("post_nms_top_n", post_nms_top_n, 0), real("min_size", min_size)
     grid = jnp.asarray(all_anchors(corners, (height, width), spatial_scale))
 
-    def propose(ranks: jax.Array, moves: jax.Array, image: jax.Array) -> tuple[jax.Array, ...]:
+    def propose(
+        ranks: jax.Array, moves: jax.Array, image: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         ranks, moves = (jnp.moveaxis(x, channel_axis(layout), -1) for x in (ranks, moves))
         best, chosen = lax.top_k(jnp.where(ranks > 0, ranks, 0).ravel(), before)
         boxes = jnp.asarray(
@@ -72,7 +75,7 @@ def generate_proposals(
         padding = jnp.array([[-1, 0, 0, 0, 0]], rois.dtype)  # the last row, which index -1 picks
         return jnp.concatenate([rois, padding])[kept], jnp.pad(best, (0, 1))[kept], count
 
-    run: Any = propose
+    run: Callable[..., tuple[jax.Array, jax.Array, jax.Array]] = propose
     for _ in batch:
         run = jax.vmap(run)
     return run(ranks, moves, jnp.arange(math.prod(batch)).reshape(batch))

@@ -24,6 +24,7 @@ from acl_jax.ops.fill import fill_scalar, zero_fill
 from acl_jax.ops.operands import require_scales_on_channels
 from acl_jax.ops.quantized.quantize import output_quantization
 from acl_jax.tensor.arguments import Pair, entry_point, flag, integer, is_sequence, real
+from acl_jax.tensor.arrays import Shaped
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.limits import MOST_LEVELS
 from acl_jax.tensor.quantization import QuantizationInfo, fit_to_shape
@@ -32,7 +33,7 @@ from acl_jax.tensor.view import Parts, Tensor, unpack, with_quantization
 
 MAX_SAMPLES = 2**30
 
-# A quantized level's zero point, and what turns its fixed-point means into steps of the result.
+# A quantized level's zero point, and the factors from its fixed-point means to the result's scale.
 Rescaling = tuple[int, tuple[float, ...]]
 
 
@@ -126,11 +127,11 @@ def multiscale_roi_align(
 
 def _parse_options(
     levels: Sequence[Parts],
-    output_size: Any,
-    sampling_ratio: Any,
-    aligned: Any,
-    layout: Any,
-    out_quantization: Any,
+    output_size: object,
+    sampling_ratio: object,
+    aligned: object,
+    layout: str,
+    out_quantization: QuantizationInfo | None,
 ) -> tuple[dict[str, Any], QuantizationInfo | None]:
     """The options that both operators take, and the quantization of the result."""
     layout, size = parse_layout(layout), parse_output_size(output_size)
@@ -188,7 +189,15 @@ def _choose_levels(rois: jax.Array, scales: Sequence[float], side: float, level:
     return jnp.sum(area[:, None] >= smallest, axis=1, dtype=jnp.int32)
 
 
-def _shape(x: Any, rois: Any, *_: Struct, size: Pair, layout: str, dtype: Any, **__: Any) -> Struct:
+def _shape(
+    x: Shaped,
+    rois: Shaped,
+    *_: Struct,
+    size: Pair,
+    layout: str,
+    dtype: np.dtype | None,
+    **__: object,
+) -> Struct:
     shape = (rois.shape[0], *in_layout(*size, hwc(x.shape, layout)[2], layout))
     return Struct(shape, x.dtype if dtype is None else dtype)
 
@@ -225,6 +234,7 @@ def _align_on_levels(
     rescaling: Sequence[Rescaling] | None,
     **options: Any,
 ) -> jax.Array:
+    """The multiscale definition: aligns every roi on every level, and keeps the `chosen` one."""
     results = [
         _align(x, rois, scales=scales[i:], rescaling=rescaling and rescaling[i:], **options)
         for i, x in enumerate((first, *others))
@@ -233,14 +243,14 @@ def _align_on_levels(
 
 
 def _multiscale_jvp(
-    operands: Sequence[Any],
-    tangents: Sequence[Any],
+    operands: Sequence[jax.Array],
+    tangents: Sequence[jax.Array | None],
     backend: Choice,
     *,
     scales: Sequence[float],
     **options: Any,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """A `roi_align` for each level, in which the other levels' boxes have no image."""
+    """Sums a `roi_align` for each level, in which the other levels' rois get image -1."""
     rois, chosen = operands[1:3]
     terms = [
         _roi_align.bind(

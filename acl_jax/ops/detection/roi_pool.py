@@ -1,4 +1,4 @@
-"""`roi_pool`: the maximum over each bin of each region."""
+"""`roi_pool`: the maximum over each bin of each region of interest."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from acl_jax.ops.operands import require_real, require_scales_on_channels
 from acl_jax.ops.quantized.quantize import convert_quantization, output_quantization
 from acl_jax.ops.rounding import divide
 from acl_jax.tensor.arguments import Pair, one_of, real
+from acl_jax.tensor.arrays import Shaped
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fit_to_shape
 from acl_jax.tensor.typed import tensor_operator
@@ -65,7 +66,7 @@ def roi_pool(
     return QTensor(convert_quantization(values, source.quantization, target), target)
 
 
-def _shape(x: Any, rois: Any, *_: Struct, size: Pair, layout: str, **__: Any) -> Struct:
+def _shape(x: Shaped, rois: Shaped, *_: Struct, size: Pair, layout: str, **__: object) -> Struct:
     require_real("x", x.dtype)
     return Struct((rois.shape[0], *in_layout(*size, hwc(x.shape, layout)[2], layout)), x.dtype)
 
@@ -73,7 +74,7 @@ def _shape(x: Any, rois: Any, *_: Struct, size: Pair, layout: str, **__: Any) ->
 def _bin_members(
     first: jax.Array, last: jax.Array, bins: int, length: int, scale: float, convention: str
 ) -> jax.Array:
-    """`[bins, length]`: which pixels of one axis each bin holds. Every step is in float32."""
+    """`[bins, length]`: which pixels of one axis each bin holds. Edges are computed in float32."""
 
     def to_pixels(value: jax.Array) -> jax.Array:
         return lax.round(value * np.float32(scale), lax.RoundingMethod.AWAY_FROM_ZERO)
@@ -138,7 +139,10 @@ def _first_maximum(x: jax.Array, member: jax.Array, axis: int) -> tuple[jax.Arra
 
 
 def _jvp(
-    operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, **options: Any
+    operands: Sequence[jax.Array],
+    tangents: Sequence[jax.Array | None],
+    backend: Choice,
+    **options: Any,
 ) -> tuple[jax.Array, jax.Array | None]:
     result = _roi_pool.bind(*operands, backend=backend, **options)
     if tangents[0] is None:

@@ -2,17 +2,18 @@
 
 Bilinear sampling and averaging are both separable, so along each axis a bin is a short list of
 *taps*: pixels with weights. Samples that fall between the same two pixels are merged, which bounds
-the work by the image's size. The kernels take the same steps, with the same roundings.
+the work by the image's size. The kernels do the same arithmetic, with the same roundings.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from acl_jax.ops.detection.rois import MAX_COORDINATE, is_usable
 from acl_jax.ops.rounding import divide, prevent_fusion
@@ -24,6 +25,8 @@ _BATCH_ELEMENTS = 1 << 22  # of the pixels that are gathered at once
 
 
 class _Taps(NamedTuple):
+    """The taps of one roi along one axis, sorted by bin."""
+
     bin: jax.Array  # past the last bin in the entries that pad the list
     pixel: jax.Array
     weight: jax.Array
@@ -34,7 +37,7 @@ class _Taps(NamedTuple):
         return jax.ops.segment_sum(weighted, self.bin, bins, indices_are_sorted=True)
 
 
-def fraction_bits(dtype: Any) -> int:
+def fraction_bits(dtype: DTypeLike) -> int:
     """The binary places in the sums that `bin_means` gives for a quantized image."""
     return WEIGHT_BITS + 16 - jnp.iinfo(dtype).bits
 
@@ -48,7 +51,10 @@ def bin_means(
     aligned: bool,
     zero_point: int | None,
 ) -> jax.Array:
-    """`[K, *size, C]` from an NHWC image. With a zero point they are fixed-point int32."""
+    """The mean of each bin of each roi in an NHWC image, as `[K, *size, C]`.
+
+    With a zero point the means are int32, with `fraction_bits` binary places.
+    """
     images, height, width, channels = x.shape
     exact = zero_point is not None
     wide = jnp.int32 if exact else jnp.promote_types(x.dtype, jnp.float32)
@@ -89,7 +95,10 @@ def bin_means(
 
 
 def _list_taps(weights: jax.Array, count: int) -> _Taps:
-    """Only pixels of non-zero weight are listed, so a NaN elsewhere reaches no result."""
+    """Lists the non-zero entries of `[bins, length]` weights, padded to `count`.
+
+    Pixels of weight zero are left out, so a NaN in one reaches no result.
+    """
     bins, length = weights.shape
     listed = jnp.cumsum(weights.ravel() != 0, dtype=jnp.int32)
     place = jnp.searchsorted(listed, jnp.arange(1, count + 1, dtype=jnp.int32))
@@ -123,6 +132,7 @@ def _bin_weights(
     edges = np.append(cells, np.nextafter(np.float32(length), np.float32(np.inf)))
     digits = int(samples or 2 * MAX_COORDINATE).bit_length()
 
+    # Counts the samples below each edge by binary search, since a bin can have up to 2**30.
     def bisect(digit: jax.Array, below: jax.Array) -> jax.Array:
         more = below + (np.int32(1 << digits - 1) >> digit.astype(jnp.int32))
         return jnp.where((more <= count) & (position(more - 1) < edges), more, below)

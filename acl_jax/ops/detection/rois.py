@@ -1,8 +1,6 @@
-"""What the operators on regions of interest share: the `[K, 5]` array, and which rows count."""
+"""Regions of interest (rois): parsing their `[K, 5]` array, and telling which rows are valid."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +17,7 @@ from acl_jax.tensor.view import unpack
 MAX_COORDINATE = 2.0**24
 
 
-def parse_rois(rois: Any) -> jax.Array:
+def parse_rois(rois: object) -> jax.Array:
     """Float32 rows `(image, x1, y1, x2, y2)`. As in ACL, a QTensor's first column is not scaled."""
     parts = unpack("rois", rois)
     if len(parts.shape) != 2 or parts.shape[1] != 5:
@@ -34,7 +32,7 @@ def parse_rois(rois: Any) -> jax.Array:
     return jnp.where(jnp.arange(5) == 0, stored.astype(jnp.float32), real)
 
 
-def parse_output_size(output_size: Any) -> Pair:
+def parse_output_size(output_size: object) -> Pair:
     size = pair("output_size", output_size)
     require_at_most("output_size", size, MOST_PARTS)
     return size

@@ -19,6 +19,7 @@ from acl_jax.errors import ValidationError
 from acl_jax.ops.fill import as_fill, encode_constant, fill_scalar, parse_constants
 from acl_jax.ops.operands import parse_out, wrap_result, write_out
 from acl_jax.tensor.arguments import Pair, integer, one_of, require_static, sides
+from acl_jax.tensor.arrays import AnyArray
 from acl_jax.tensor.cutout import Cutout
 from acl_jax.tensor.layout import parse_layout, require_image
 from acl_jax.tensor.typed import tensor_operator
@@ -111,8 +112,11 @@ def fill_border(
     return source.as_parent(values)
 
 
-def copy_into(x: Any, out: SubTensor, *, backend: str | Choice | None) -> jax.Array:
-    """The parent of `out`, with `x` in the view. XLA's own update is slow along the last axis."""
+def copy_into(x: object, out: SubTensor, *, backend: str | Choice | None) -> jax.Array:
+    """Copies `x` into the view `out` and returns its parent.
+
+    It is a `pad` by nothing, because XLA's own update is slow along the last axis.
+    """
     options: dict[str, Any] = {"widths": ((0, 0),), "mode": "constant", "fill": b""}
     parent: jax.Array = _pad.bind(
         unpack("x", x), backend=backend, out=unpack("out", out), **options
@@ -144,8 +148,12 @@ def _parse_widths(pad_width: Any, rank: int) -> Widths:
     )
 
 
-def _parse_fill(value: Any, x: Parts, mode: str) -> tuple[bytes, list[list[Any]]]:
-    """A `fill` for the kernel, or if the constants are traced or differ, one per axis and side."""
+def _parse_fill(value: object, x: Parts, mode: str) -> tuple[bytes, list[list[AnyArray]]]:
+    """Parses `constant_values` into the kernel's `fill`, and constants to write after it.
+
+    The second is empty unless the constants are traced or differ. It then has one for each axis and
+    side.
+    """
     if mode != "constant":
         return b"", []
     given, rank = parse_constants(value), len(x.shape)
@@ -167,7 +175,7 @@ def _parse_fill(value: Any, x: Parts, mode: str) -> tuple[bytes, list[list[Any]]
 
 
 def _overwrite_margins(
-    array: jax.Array, cutout: Cutout | None, widths: Widths, stored: Sequence[Sequence[Any]]
+    array: jax.Array, cutout: Cutout | None, widths: Widths, stored: Sequence[Sequence[AnyArray]]
 ) -> jax.Array:
     """Writes each side's constant; as in NumPy, the later axis wins at the corners."""
     cutout = cutout or Cutout((), ())
@@ -183,6 +191,7 @@ def _overwrite_margins(
 
 
 def _grow_by_border(view: Parts, widths: Widths) -> Parts:
+    """The view with the border around it, which must fit in the parent."""
     ring = _per_axis(widths, len(view.shape))
     coords = [start - before for start, (before, _) in zip(view.coords, ring, strict=True)]
     try:
@@ -196,6 +205,7 @@ def _grow_by_border(view: Parts, widths: Widths) -> Parts:
 
 
 def _per_axis(widths: Widths, rank: int) -> Widths:
+    """Extends `widths` with zeros for the leading axes."""
     return ((0, 0),) * (rank - len(widths)) + widths
 
 
@@ -236,7 +246,7 @@ def _source_index(position: jax.Array, length: int, mode: str) -> jax.Array:
     return jnp.where(phase < length, phase, period - phase - (mode == "symmetric"))
 
 
-def _fill_border_shape(x: Struct, *, widths: Widths, mode: str, **_: Any) -> Struct:
+def _fill_border_shape(x: Struct, *, widths: Widths, mode: str, **_: object) -> Struct:
     for name, length, width in zip(
         ("height", "width"), x.shape[-len(widths) :], widths, strict=False
     ):
@@ -250,6 +260,7 @@ def _fill_border_shape(x: Struct, *, widths: Widths, mode: str, **_: Any) -> Str
 
 
 def _interior_cutout(shape: Sequence[int], widths: Widths) -> Cutout:
+    """What lies inside the border."""
     sizes = zip(shape[-len(widths) :], widths, strict=True)
     return Cutout(tuple(before for before, _ in widths), tuple(n - sum(w) for n, w in sizes))
 
@@ -259,7 +270,7 @@ def _fill_border_definition(x: jax.Array, *, in_place: bool, **options: Any) -> 
 
 
 def _fill_border_jvp(
-    operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, **options: Any
+    operands: Sequence[jax.Array], tangents: Sequence[jax.Array], backend: Choice, **options: Any
 ) -> tuple[jax.Array, jax.Array]:
     widths, mode = options["widths"], options["mode"]
     inside = Parts(tangents[0], _interior_cutout(tangents[0].shape, widths))

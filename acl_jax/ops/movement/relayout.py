@@ -5,8 +5,6 @@ XLA's own transposes are fused into scalar loops on the CPU, and can take longer
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -18,11 +16,12 @@ from acl_jax.core.operator import Operator
 
 
 def relayout(x: jax.Array, to: str, backend: str | Choice | None) -> jax.Array:
+    """Converts `x` to the layout `to` from the other one."""
     converted: jax.Array = _relayout.bind(x, backend=choose(backend).lenient(), to=to)
     return converted
 
 
-def _shape(x: Any, *, to: str) -> Struct:
+def _shape(x: Struct, *, to: str) -> Struct:
     *batch, a, b, c = x.shape
     return Struct((*batch, *((b, c, a) if to == "NHWC" else (c, a, b))), x.dtype)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import require_scales_on_channels
 from acl_jax.tensor.arguments import Pair, integer, pair
+from acl_jax.tensor.arrays import Shaped
 from acl_jax.tensor.layout import channel_axis, hwc, in_layout, parse_layout, require_image
 from acl_jax.tensor.quantization import select_channels
 from acl_jax.tensor.typed import tensor_operator
@@ -70,14 +72,14 @@ def channel_shuffle(
     return with_quantization(values, quantization)
 
 
-def _parse_image(x: Any, layout: Any) -> tuple[Parts, str]:
+def _parse_image(x: object, layout: str) -> tuple[Parts, str]:
     source, layout = unpack("x", x), parse_layout(layout)
     require_image(source.shape, layout)
     require_scales_on_channels(source, layout)
     return source, layout
 
 
-def _depth_shape(x: Any, *, block: Pair, layout: str) -> Struct:
+def _depth_shape(x: Shaped, *, block: Pair, layout: str) -> Struct:
     height, width, channels = hwc(x.shape, layout)
     if height % block[0] or width % block[1]:
         raise ValidationError(
@@ -87,7 +89,7 @@ def _depth_shape(x: Any, *, block: Pair, layout: str) -> Struct:
     return Struct((*x.shape[:-3], *in_layout(*image, layout)), x.dtype)
 
 
-def _space_shape(x: Any, *, block: Pair, layout: str) -> Struct:
+def _space_shape(x: Shaped, *, block: Pair, layout: str) -> Struct:
     height, width, channels = hwc(x.shape, layout)
     area = block[0] * block[1]
     if channels % area:
@@ -133,7 +135,9 @@ def _shuffle(x: jax.Array, *, groups: int, layout: str) -> jax.Array:
     return split.swapaxes(axis, axis + 1).reshape(x.shape)
 
 
-def _define_permutation(name: str, shape_rule: Any, definition: Any) -> Operator:
+def _define_permutation(
+    name: str, shape_rule: Callable[..., Struct], definition: Callable[..., jax.Array]
+) -> Operator:
     return Operator(name, shape_rule, definition, Batch("*->*"), linear={0: f"{name}_adjoint"})
 
 

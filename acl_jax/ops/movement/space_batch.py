@@ -6,7 +6,7 @@ position in a block, the pixels at that position. `margins` are the paddings or 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -77,14 +77,15 @@ def batch_to_space(
 
 def _rearrange(
     operators: tuple[Operator, Operator],
-    x: Any,
-    block: Any,
+    x: object,
+    block: object,
     margins_name: str,
-    margins: Any,
-    output_shape: Any,
+    margins: object,
+    output_shape: Sequence[int] | None,
     layout: str,
     backend: str | None,
 ) -> Tensor:
+    """Runs either direction. `operators` has its primitives for a static and a traced geometry."""
     static, traced = operators
     source, layout = unpack("x", x), parse_layout(layout)
     require_image(source.shape, layout, one_batch_axis=True)
@@ -109,10 +110,10 @@ def _rearrange(
     return with_quantization(values, source.quantization)
 
 
-def _pack_geometry(block: Any, margins_name: str, margins: Any) -> jax.Array:
-    """int32 `[block height, block width, top, bottom, left, right]`."""
+def _pack_geometry(block: object, margins_name: str, margins: object) -> jax.Array:
+    """Packs the geometry as int32 `[block height, block width, top, bottom, left, right]`."""
 
-    def to_int32(name: str, value: Any, shapes: Sequence[tuple[int, ...]]) -> jax.Array:
+    def to_int32(name: str, value: object, shapes: Sequence[tuple[int, ...]]) -> jax.Array:
         array = as_array(name, value)
         if not jnp.issubdtype(array.dtype, jnp.integer) or array.shape not in shapes:
             raise ValidationError(
@@ -139,7 +140,7 @@ def _pack_geometry(block: Any, margins_name: str, margins: Any) -> jax.Array:
     return jnp.concatenate([jnp.broadcast_to(sizes, 2), jnp.broadcast_to(amounts, (2, 2)).ravel()])
 
 
-def _parse_unless_array(parse: Any, name: str, value: Any) -> Any:
+def _parse_unless_array(parse: Callable[[str, object], object], name: str, value: object) -> object:
     return value if isinstance(value, jax.Array) else parse(name, value)
 
 
@@ -170,7 +171,9 @@ def _space_shape(x: Struct, *, block: Pair, margins: Sides, layout: str, fill: b
     return Struct((x.shape[0] // area, *in_layout(height, width, channels, layout)), x.dtype)
 
 
-def _traced_shape_rule(to_batch: bool) -> Any:
+def _traced_shape_rule(to_batch: bool) -> Callable[..., Struct]:
+    """The shape rule for a traced geometry, which can check only channels and batch sizes."""
+
     def rule(
         x: Struct, _: Struct, *, result_shape: tuple[int, ...], layout: str, fill: bytes
     ) -> Struct:
@@ -190,8 +193,10 @@ def _traced_shape_rule(to_batch: bool) -> Any:
     return rule
 
 
-def _support_nchw(definition: Any) -> Any:
-    def in_any_layout(x: jax.Array, *others: Any, layout: str, **options: Any) -> jax.Array:
+def _support_nchw(definition: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Extends an NHWC definition to both layouts, by transposing."""
+
+    def in_any_layout(x: jax.Array, *others: jax.Array, layout: str, **options: Any) -> jax.Array:
         if layout == "NHWC":
             return definition(x, *others, **options)
         if "result_shape" in options:
@@ -240,7 +245,7 @@ def _fits(geometry: jax.Array, space: Sequence[int], blocks: Sequence[int]) -> j
 
 
 def _gather_or_fill(
-    x: jax.Array, index: Any, inside: Any, shape: Sequence[int], fill: bytes
+    x: jax.Array, index: tuple[jax.Array, ...], inside: jax.Array, shape: Sequence[int], fill: bytes
 ) -> jax.Array:
     pixels = x.at[index].get(mode="clip", wrap_negative_indices=False)
     return jnp.broadcast_to(jnp.where(inside[..., None], pixels, fill_scalar(fill, x.dtype)), shape)

@@ -1,4 +1,4 @@
-"""The image-sized part of batch norm in training, for `accelerate`.
+"""Batch norm in training, once its statistics are known. `accelerate` emits it.
 
 XLA keeps the centred image for the gradient, and makes one more for each sum that it takes. This
 operator keeps only its input and its result, and takes both sums in one pass.
@@ -7,7 +7,7 @@ operator keeps only its input and its result, and takes both sums in one pass.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -38,23 +38,35 @@ def normalize(
     return result
 
 
-def _shape(x: Struct, *_: Any, clamp: Activation | None) -> Struct:
+def _shape(x: Struct, *_: object, clamp: Activation | None) -> Struct:
     return Struct(x.shape, x.dtype)
 
 
 def _expand_like(x: jax.Array, vector: jax.Array) -> jax.Array:
+    """Gives a vector over the channels the rank of `x`."""
     return jnp.expand_dims(vector, range(x.ndim - 1))
 
 
 def _definition(
-    x: jax.Array, centre: Any, scale: Any, shift: Any, residual: Any, *, clamp: Activation | None
+    x: jax.Array,
+    centre: jax.Array,
+    scale: jax.Array,
+    shift: jax.Array,
+    residual: jax.Array | None,
+    *,
+    clamp: Activation | None,
 ) -> jax.Array:
     total = (x - _expand_like(x, centre)) * _expand_like(x, scale) + _expand_like(x, shift)
     return apply_activation(total if residual is None else total + residual, clamp)
 
 
 def _tangent_definition(
-    x: jax.Array, centre: Any, result: Any, changes: jax.Array, *, clamp: Activation | None
+    x: jax.Array,
+    centre: jax.Array,
+    result: jax.Array,
+    changes: jax.Array,
+    *,
+    clamp: Activation | None,
 ) -> jax.Array:
     """How the result changes with `changes`, whose two rows are the scale's and the shift's."""
     change = (x - _expand_like(x, centre)) * _expand_like(x, changes[0]) + _expand_like(
@@ -64,7 +76,11 @@ def _tangent_definition(
 
 
 def _jvp(
-    operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, *, clamp: Activation | None
+    operands: Sequence[jax.Array],
+    tangents: Sequence[jax.Array | None],
+    backend: Choice,
+    *,
+    clamp: Activation | None,
 ) -> tuple[jax.Array, jax.Array]:
     (x, centre, scale, *_), (dx, *vectors, dresidual) = operands, tangents
     result = _normalize.bind(*operands, backend=backend, clamp=clamp)
@@ -80,16 +96,31 @@ def _jvp(
 
 
 def _adjoint_definition(
-    x: jax.Array, centre: Any, result: Any, cotangent: jax.Array, *, clamp: Activation | None
+    x: jax.Array,
+    centre: jax.Array,
+    result: jax.Array,
+    cotangent: jax.Array,
+    *,
+    clamp: Activation | None,
 ) -> jax.Array:
+    """The cotangents of the scale and of the shift, as two rows."""
     change, pixels = zero_where_clamped(cotangent, result, clamp), tuple(range(x.ndim - 1))
     return jnp.stack([(change * (x - _expand_like(x, centre))).sum(pixels), change.sum(pixels)])
 
 
 class _Linearized(Operator):
-    """The tangent or its adjoint. Both also vary with `x`, which higher derivatives need."""
+    """The tangent of `normalize`, or its adjoint. Each is the other's transpose in operand 3.
 
-    def __init__(self, name: str, shape_rule: Any, definition: Any, axes: str) -> None:
+    Both also vary with `x`, so higher derivatives differentiate their definitions.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        shape_rule: Callable[..., Struct],
+        definition: Callable[..., jax.Array],
+        axes: str,
+    ) -> None:
         super().__init__(name, shape_rule, definition, Batch(axes, 1), jvp=self._jvp_of_definition)
         self.linear = {3: name}
 

@@ -72,7 +72,7 @@ def local_response_norm(
     return QTensor(quantize_values(values, target), target)
 
 
-def _shape(x: Struct, **_: Any) -> Struct:
+def _shape(x: Struct, **_: object) -> Struct:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise ValidationError(f"x must be floats or a QTensor, got {x.dtype}")
     return Struct(x.shape, x.dtype)
@@ -102,7 +102,7 @@ def _definition(
 
 
 def _jvp(
-    operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, **options: Any
+    operands: Sequence[jax.Array], tangents: Sequence[jax.Array], backend: Choice, **options: Any
 ) -> tuple[jax.Array, jax.Array]:
     def sums(values: jax.Array) -> jax.Array:
         return _sums.bind(values, backend=backend.lenient(), radii=options["radii"])

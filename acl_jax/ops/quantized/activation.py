@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +24,10 @@ def activate_quantized(
     target: QuantizationInfo,
     backend: str | Choice | None,
 ) -> jax.Array:
-    """`quantize(function(dequantize(values)))`, from a table if that has only 256 bytes."""
+    """Computes `quantize(function(dequantize(values)))`.
+
+    It is a lookup in a table of 256 bytes if both sides are 8-bit with a single scale.
+    """
     if any(q.axis is not None or q.dtype.itemsize > 1 for q in (source, target)):
         return _compute(values, function, source, target)
     table = _build_table(function, source, target)
@@ -34,7 +36,10 @@ def activate_quantized(
 
 
 def _compute(
-    values: Any, function: Activation | None, source: QuantizationInfo, target: QuantizationInfo
+    values: jax.Array,
+    function: Activation | None,
+    source: QuantizationInfo,
+    target: QuantizationInfo,
 ) -> jax.Array:
     return quantize_values(apply_activation(dequantize_values(values, source), function), target)
 
@@ -43,7 +48,7 @@ def _compute(
 def _build_table(
     function: Activation | None, source: QuantizationInfo, target: QuantizationInfo
 ) -> bytes:
-    """The result for each bit pattern."""
+    """The result for each of the 256 bit patterns of an input."""
     patterns = np.arange(256, dtype=np.uint8).view(source.dtype)
     compute = jax.jit(lambda values: _compute(values, function, source, target))
     with jax.core.eval_context():

@@ -24,24 +24,25 @@ from acl_jax.ops.operands import parse_floats, parse_int32, parse_out, wrap_resu
 from acl_jax.ops.quantized.activation import activate_quantized
 from acl_jax.ops.quantized.quantize import quantize_values
 from acl_jax.ops.quantized.requantize import apply_stage
+from acl_jax.tensor.arrays import Shaped
 from acl_jax.tensor.output_stage import OutputStage, only_zero_point
 from acl_jax.tensor.quantization import QuantizationInfo, require_quantization
-from acl_jax.tensor.view import Parts, Tensor, unpack
+from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 
 BYTES = ("int8", "uint8")
 
 
 def convolve_quantized(
-    x: Any,
-    w: Any,
-    bias: Any = None,
-    residual: Any = None,
+    x: object,
+    w: object,
+    bias: object = None,
+    residual: object = None,
     *,
     geometry: Geometry,
     activation: str | Activation | None = None,
     out_quantization: QuantizationInfo | None = None,
     single_rounding: bool = False,
-    out: Any = None,
+    out: SubTensor | None = None,
     backend: str | Choice | None,
 ) -> Tensor:
     """`activation(conv(x, w) + bias + residual)` on 8-bit NHWC tensors, summed exactly in int32.
@@ -136,7 +137,7 @@ def sum_products(
     out: Parts | None = None,
     backend: str | Choice | None,
 ) -> jax.Array:
-    """The primitive, on stored integers. The zero points are those of `x` and of `w`."""
+    """Binds the primitive to stored integers. The zero points are those of `x` and of `w`."""
     _require_room_in_int32(x.dtype, w, *zero_points)
     if depthwise := as_depthwise(x, w, geometry):
         (x, geometry), packed, packing = depthwise, None, None
@@ -166,7 +167,7 @@ def require_per_tensor(name: str, quantization: QuantizationInfo | None) -> Quan
     return quantization
 
 
-def _parse_bias(bias: Any, x: QuantizationInfo, w: QuantizationInfo) -> Weights:
+def _parse_bias(bias: object, x: QuantizationInfo, w: QuantizationInfo) -> Weights:
     if isinstance(bias, Constant) and bias.dtype == np.int32:
         return bias
     if (own := getattr(bias, "quantization", None)) is not None:
@@ -180,8 +181,12 @@ def _parse_bias(bias: Any, x: QuantizationInfo, w: QuantizationInfo) -> Weights:
     return Constant.of(values) if isinstance(values, np.ndarray) else values
 
 
-def _require_room_in_int32(x: np.dtype, w: Weights, x_zero: int, w_zero: Any) -> None:
-    def reach(dtype: np.dtype, zero: Any) -> int:
+def _require_room_in_int32(
+    x: np.dtype, w: Weights, x_zero: int, w_zero: int | tuple[int, ...]
+) -> None:
+    """Refuses a layer whose sums could overflow. Known weights give a tighter bound."""
+
+    def reach(dtype: np.dtype, zero: int | tuple[int, ...]) -> int:
         limits = np.iinfo(dtype)
         return int(np.abs(np.subtract.outer((limits.min, limits.max), zero)).max(initial=0))
 
@@ -201,7 +206,13 @@ def _require_room_in_int32(x: np.dtype, w: Weights, x_zero: int, w_zero: Any) ->
 
 
 def _shape(
-    x: Any, w: Any, bias: Any, residual: Any, *_: Any, stage: OutputStage, **options: Any
+    x: Shaped,
+    w: Shaped,
+    bias: Shaped | None,
+    residual: Shaped | None,
+    *_: object,
+    stage: OutputStage,
+    **options: Any,
 ) -> Struct:
     return Struct(convolution_shape(x, w, bias, residual, **options).shape, stage.dtype)
 
@@ -240,7 +251,7 @@ def _add_taps(sums: jax.Array, x: jax.Array, w: jax.Array, geometry: Geometry) -
     height, width, channels, filters = w.shape
     grouped = w.reshape(height * width, channels, geometry.groups, filters // geometry.groups)
 
-    def add_tap(tap: Any, total: jax.Array) -> jax.Array:
+    def add_tap(tap: int, total: jax.Array) -> jax.Array:
         pixels = padded
         for i, position in enumerate(divmod(tap, width)):
             axis, stride = x.ndim - 3 + i, geometry.stride[i]

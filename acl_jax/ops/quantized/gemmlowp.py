@@ -12,7 +12,7 @@ from acl_jax.core.backend import choose
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import materialized
 from acl_jax.errors import ValidationError
-from acl_jax.ops.conv.weights import constant_if_known, rearrange
+from acl_jax.ops.conv.weights import Weights, constant_if_known, rearrange
 from acl_jax.ops.operands import parse_int32
 from acl_jax.ops.quantized.convolution import BYTES, sum_products
 from acl_jax.tensor.arguments import entry_point, is_traced
@@ -45,7 +45,7 @@ def gemmlowp(
     a_zero, a_rest = _split_zero_point("a", left, a_zero_point, [()])
     b_zero, b_rest = _split_zero_point("b", right, b_zero_point, [(), right.shape[-1:]])
 
-    def multiply(rows: jax.Array, weights: Any) -> jax.Array:
+    def multiply(rows: jax.Array, weights: Weights) -> jax.Array:
         return sum_products(
             Parts(jnp.expand_dims(rows, (-3, -2))),
             rearrange(weights, lambda w: w[None, None]),
@@ -78,7 +78,7 @@ def gemmlowp(
     return sums
 
 
-def _parse_matrix(name: str, value: Any) -> Parts:
+def _parse_matrix(name: str, value: object) -> Parts:
     parts = unpack(name, value)
     if parts.dtype.name not in BYTES or len(parts.shape) < 2:
         raise ValidationError(
@@ -88,9 +88,12 @@ def _parse_matrix(name: str, value: Any) -> Parts:
 
 
 def _split_zero_point(
-    name: str, matrix: Parts, given: Any, shapes: list[tuple[int, ...]]
+    name: str, matrix: Parts, given: object, shapes: list[tuple[int, ...]]
 ) -> tuple[Any, Any]:
-    """The part that kernels take, which is static and fits the dtype, and the rest if any."""
+    """Splits a zero point into the part that kernels take and the rest, or None for no rest.
+
+    Kernels need one that is static and fits the dtype. The caller corrects the sums for the rest.
+    """
     zero, own = parse_int32(f"{name}_zero_point", given), matrix.quantization
     if own is not None:
         if is_traced(zero) or (np.any(zero) and not np.array_equal(zero, own.zero_point)):

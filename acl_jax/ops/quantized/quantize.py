@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
@@ -58,7 +59,7 @@ def quantize_values(x: jax.Array, quantization: QuantizationInfo) -> jax.Array:
 
 
 def dequantize_values(
-    values: jax.Array, quantization: QuantizationInfo, dtype: Any = jnp.float32
+    values: jax.Array, quantization: QuantizationInfo, dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
     scale, zero_point = parameters(quantization)
     exact = np.promote_types(dtype, np.float32) if dtype == np.float64 else np.float32
@@ -68,6 +69,7 @@ def dequantize_values(
 def convert_quantization(
     values: jax.Array, source: QuantizationInfo | None, target: QuantizationInfo
 ) -> jax.Array:
+    """Converts stored values from `source` to `target`. With no `source` they are real values."""
     if source == target:
         return values
     return quantize_values(dequantize_values(values, source) if source else values, target)
@@ -80,7 +82,7 @@ def quantize_steps(
     return quantize_values(steps * parameters(source)[0], target)
 
 
-def output_quantization(x: Parts, requested: Any) -> QuantizationInfo | None:
+def output_quantization(x: Parts, requested: object) -> QuantizationInfo | None:
     """The checked `out_quantization` of an operator that keeps its input's by default."""
     if requested is None:
         return x.quantization
@@ -89,8 +91,8 @@ def output_quantization(x: Parts, requested: Any) -> QuantizationInfo | None:
     return require_quantization("out_quantization", requested)
 
 
-def image_quantization(x: Parts, requested: Any, layout: str) -> QuantizationInfo | None:
-    """`output_quantization` for a result that has the channels of `x`, but other pixels."""
+def image_quantization(x: Parts, requested: object, layout: str) -> QuantizationInfo | None:
+    """`output_quantization` for an image operator, whose scales must lie along the channels."""
     target = output_quantization(x, requested)
     target = target and fit_to_shape(target, x.shape)
     require_scales_on_channels(Parts(x.array, None, target), layout)

@@ -13,6 +13,7 @@ from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import parse_int32
 from acl_jax.ops.rounding import multiply_unfused
 from acl_jax.tensor.arguments import data_type, entry_point, integer, integers, is_traced, one_of
+from acl_jax.tensor.arrays import AnyArray
 from acl_jax.tensor.output_stage import OutputStage
 
 _INT32 = np.iinfo(np.int32)
@@ -70,6 +71,7 @@ def requantize(
 
 
 def apply_stage(stage: OutputStage, sums: jax.Array, residual: jax.Array | None) -> jax.Array:
+    """Turns int32 sums into a layer's result, by the formulas in `OutputStage`."""
     if stage.kind == "sums":
         return sums
     if stage.kind == "fixed_point":
@@ -87,6 +89,7 @@ def apply_stage(stage: OutputStage, sums: jax.Array, residual: jax.Array | None)
 
 
 def _scale_fixed_point(sums: jax.Array, multipliers: jax.Array, shifts: jax.Array) -> jax.Array:
+    """Scales by `multipliers * 2**(-31 - shifts)`, with ACL's two roundings."""
     scaled = _doubled_high_half(sums << jnp.maximum(-shifts, 0), multipliers)
     right = jnp.maximum(shifts, 0).astype(jnp.uint32)
     half = jnp.uint32(1) << right >> 1
@@ -104,7 +107,7 @@ def _doubled_high_half(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where((a == _INT32.min) & (b == _INT32.min), _INT32.max, rounded)
 
 
-def _parse_per_channel(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+def _parse_per_channel(name: str, value: object, shape: tuple[int, ...]) -> AnyArray:
     values = parse_int32(name, value)
     if values.shape not in ((), shape[-1:]):
         raise ValidationError(
@@ -114,7 +117,7 @@ def _parse_per_channel(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     return values
 
 
-def _parse_bounds(bounds: Any, dtype: np.dtype) -> tuple[int, int]:
+def _parse_bounds(bounds: object, dtype: np.dtype) -> tuple[int, int]:
     limits = np.iinfo(dtype)
     given = (limits.min, limits.max) if bounds is None else integers("bounds", bounds)
     if len(given) != 2 or given[0] > given[1]:

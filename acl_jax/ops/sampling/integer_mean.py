@@ -16,12 +16,12 @@ from acl_jax.errors import ValidationError
 from acl_jax.ops.rounding import divide
 from acl_jax.tensor.view import Parts
 
-_ROOM_BITS = 30  # a step of the long division is below `2 * count << digit bits`, in int32
-_FRACTIONS = 2**16
+_ROOM_BITS = 30  # each dividend of the long division is below `2 * count << digit bits`, in int32
+_FRACTIONS = 2**16  # `Mean.subtract` rounds to multiples of its reciprocal
 
 
 class Mean(NamedTuple):
-    """`whole + remainder / divisor`, where `0 <= remainder < divisor`."""
+    """An exact mean: `whole + remainder / divisor`, where `0 <= remainder < divisor`."""
 
     whole: jax.Array
     remainder: jax.Array
@@ -31,7 +31,7 @@ class Mean(NamedTuple):
         """The nearest integer, with halves away from zero."""
         return self.whole + (2 * self.remainder + (self.whole >= 0) > self.divisor)
 
-    def subtract(self, origin: Any) -> jax.Array:
+    def subtract(self, origin: int | np.ndarray) -> jax.Array:
         """The mean less `origin`, in float32. A fused multiply-add cannot change it."""
         step = divide(jnp.float32(_FRACTIONS), self.divisor)
         fraction = jnp.round(self.remainder * step)
@@ -44,9 +44,12 @@ def exact_mean(
     count: jax.Array,
     largest_count: int,
     padded: jax.Array,
-    padding_value: Any,
+    padding_value: int | np.ndarray,
 ) -> Mean:
-    """Means over windows of `count` values: those of `x`, and `padded` times `padding_value`."""
+    """Averages each window by long division, a digit of `x` at a time.
+
+    A window has `count` values, of which `padded` are `padding_value` and the rest come from `x`.
+    """
     bits = min(8, _ROOM_BITS - largest_count.bit_length())
     if bits < 1:
         raise ValidationError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,7 +30,7 @@ from acl_jax.ops.quantized.quantize import convert_quantization, image_quantizat
 from acl_jax.ops.rounding import square_root
 from acl_jax.ops.sampling.integer_mean import Mean, exact_mean
 from acl_jax.ops.sampling.resample import round_and_saturate
-from acl_jax.ops.sliding import output_size, parse_padding, require_geometry_in_range
+from acl_jax.ops.sliding import parse_padding, require_geometry_in_range, require_window_fits
 from acl_jax.tensor.arguments import flag, one_of, pair
 from acl_jax.tensor.layout import (
     hwc,
@@ -130,7 +130,9 @@ def _parse_sweeps(
         (before, after + (_overhang(n, k, step, before, after) if ceil_mode else 0))
         for n, k, step, (before, after) in zip(size, window, stride, padding, strict=True)
     )
-    counts = output_size(size, window, Geometry(stride, (rows, columns)))
+    geometry = Geometry(stride, (rows, columns))
+    require_window_fits(size, window, geometry)
+    counts = geometry.output_size(size, window)
     return [Sweep(size[i], counts[i], window[i], stride[i], *padding[i]) for i in range(2)]
 
 
@@ -142,12 +144,15 @@ def _overhang(length: int, window: int, stride: int, before: int, after: int) ->
 
 
 def _sweep_for_counts(sweep: Sweep) -> Sweep:
-    """The windows whose pixels must be counted. With no padding, one stands for all."""
+    """The sweep whose windows need a divisor each. Without padding, one window stands for all."""
     return sweep._replace(outputs=1) if sweep.padding == (0, 0) else sweep
 
 
 def _integer_mean(
-    x: Any, padding_value: Any, exclude_padding: bool, options: dict[str, Any]
+    x: Parts | jax.Array,
+    padding_value: int | np.ndarray,
+    exclude_padding: bool,
+    options: dict[str, Any],
 ) -> Mean:
     sweeps = _sweep_for_counts(options["rows"]), _sweep_for_counts(options["columns"])
 
@@ -186,13 +191,19 @@ def _integer_l2(
     return quantize_steps(root, x.quantization, target)
 
 
-def _shape(x: Struct, *_: Struct, rows: Sweep, columns: Sweep, layout: str, **__: Any) -> Struct:
+def _shape(x: Struct, *_: Struct, rows: Sweep, columns: Sweep, layout: str, **__: object) -> Struct:
     image = in_layout(rows.outputs, columns.outputs, hwc(x.shape, layout)[2], layout)
     return Struct((*x.shape[:-3], *image), x.dtype)
 
 
 def _reduce_windows(
-    x: jax.Array, start: Any, reduce: Any, *, rows: Sweep, columns: Sweep, layout: str
+    x: jax.Array,
+    start: float,
+    reduce: Callable[..., jax.Array],
+    *,
+    rows: Sweep,
+    columns: Sweep,
+    layout: str,
 ) -> jax.Array:
     fill, (vertical, horizontal) = np.asarray(start, x.dtype).item(), spatial_axes(layout)
     x, rows = compaction.compact_pooling(x, vertical, rows, fill)
@@ -237,7 +248,7 @@ def _take_at_maxima(x: jax.Array, values: jax.Array, **options: Any) -> jax.Arra
 
 
 def _max_jvp(
-    operands: Sequence[Any], tangents: Sequence[Any], backend: Choice, **options: Any
+    operands: Sequence[jax.Array], tangents: Sequence[jax.Array], backend: Choice, **options: Any
 ) -> tuple[jax.Array, jax.Array]:
     change = _max_tangent.bind(*operands, *tangents, backend=backend.lenient(), **options)
     return _max_pool.bind(*operands, backend=backend, **options), change

@@ -1,12 +1,11 @@
-"""`resample`: any separable filter whose weights are known while tracing."""
+"""`resample`: any separable weighted sum of pixels whose weights are known while tracing."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.core.axes import Batch
 from acl_jax.core.choice import Choice
@@ -14,27 +13,28 @@ from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import accumulator_dtype, parse_out, require_real, wrap_result
+from acl_jax.tensor.arrays import Shaped
 from acl_jax.tensor.layout import hwc, in_layout, require_image, spatial_axes
 from acl_jax.tensor.taps import FRACTION_BITS, Taps
-from acl_jax.tensor.view import Tensor, unpack
+from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
 
 SUM_BITS = 2 * FRACTION_BITS
 _UNROLLED_TAPS = 8
 
 
 def resample(
-    x: Any,
+    x: object,
     rows: Taps,
     columns: Taps,
     *,
     layout: str,
     backend: str | Choice | None,
-    out: Any = None,
+    out: SubTensor | None = None,
 ) -> Tensor:
-    """Filters each image's height with `rows` and its width with `columns`.
+    """Applies the taps `rows` along each image's height, and `columns` along its width.
 
-    Filters that only pick pixels take any dtype. Otherwise integers are rounded and saturated;
-    8-bit ones are filtered in fixed point, which gives the same bits everywhere.
+    Taps that only pick pixels take any dtype. Otherwise integers are rounded and saturated; 8-bit
+    ones are summed in fixed point, which gives the same bits everywhere.
     """
     source = unpack("x", x)
     require_image(source.shape, layout)
@@ -47,29 +47,29 @@ def resample(
 
 
 def fixed_point_sums(
-    x: Any, rows: Taps, columns: Taps, *, layout: str, backend: str | None
+    x: Parts, rows: Taps, columns: Taps, *, layout: str, backend: str | None
 ) -> jax.Array:
     """`resample` of an 8-bit image before it is rounded: int32, with `SUM_BITS` after the point."""
     return _sums.bind(x, backend=backend, rows=rows, columns=columns, layout=layout)
 
 
-def round_sums(sums: jax.Array, dtype: Any) -> jax.Array:
-    """Halves round up, so that a zero point makes no difference."""
+def round_sums(sums: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounds `fixed_point_sums` to `dtype`. Halves go up, so a zero point makes no difference."""
     limits = jnp.iinfo(dtype)
     whole = (sums + (1 << SUM_BITS - 1)) >> SUM_BITS
     return jnp.clip(whole, limits.min, limits.max).astype(dtype)
 
 
-def round_and_saturate(values: jax.Array, dtype: Any) -> jax.Array:
-    """Floats as `dtype`. XLA's conversion to an integer saturates."""
+def round_and_saturate(values: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Converts floats to `dtype`. XLA's conversion to an integer saturates by itself."""
     return (jnp.round(values) if jnp.issubdtype(dtype, jnp.integer) else values).astype(dtype)
 
 
-def _shape(x: Any, *, rows: Taps, columns: Taps, layout: str) -> Struct:
+def _shape(x: Shaped, *, rows: Taps, columns: Taps, layout: str) -> Struct:
     height, width, channels = hwc(x.shape, layout)
     if (height, width) != (rows.inputs, columns.inputs):
         raise ValidationError(
-            f"the filters are for {rows.inputs}x{columns.inputs} images, but x is {height}x{width}"
+            f"the taps are for {rows.inputs}x{columns.inputs} images, but x is {height}x{width}"
         )
     if not (rows.only_picks and columns.only_picks):
         require_real("x", x.dtype)
@@ -85,7 +85,7 @@ def _reduce_axis(x: jax.Array, taps: Taps, axis: int) -> jax.Array:
     weights = taps.fixed_point() if x.dtype == jnp.int32 else taps.weights.astype(x.dtype)
     offsets = np.arange(taps.width)
 
-    def terms(tap: Any) -> jax.Array:
+    def terms(tap: int | np.ndarray) -> jax.Array:
         def spread(table: np.ndarray) -> np.ndarray:
             return table.reshape(table.shape + (1,) * (-axis - 1))
 
@@ -99,7 +99,7 @@ def _reduce_axis(x: jax.Array, taps: Taps, axis: int) -> jax.Array:
 
 
 def _weighted_sums(x: jax.Array, *, rows: Taps, columns: Taps, layout: str) -> jax.Array:
-    """In int32 and fixed point for 8-bit integers, and otherwise in floats."""
+    """The sums before rounding: fixed-point int32 for 8-bit integers, and otherwise floats."""
     is_fixed_point = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 1
     x = x.astype(jnp.int32 if is_fixed_point else accumulator_dtype(x.dtype))
     if 0 in (rows.inputs, columns.inputs):

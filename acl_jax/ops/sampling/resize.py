@@ -1,4 +1,4 @@
-"""`resize`: turns a method and a size into a filter for each axis."""
+"""`resize`: turns a method and a size into taps for each axis, which `resample` applies."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ from acl_jax.ops.sampling.resample import (
     round_sums,
 )
 from acl_jax.tensor.arguments import flag, one_of, pair
+from acl_jax.tensor.arrays import AnyArray
 from acl_jax.tensor.layout import hwc, in_layout, over_pixels, parse_layout, require_image
 from acl_jax.tensor.limits import (
     LARGEST_TABLE,
@@ -118,14 +119,14 @@ def _require_consistent(method: str, coordinates: str, antialias: bool) -> None:
         )
 
 
-def _parse_side(inputs: Any) -> int:
+def _parse_side(inputs: int) -> int:
     if jax.export.is_symbolic_dim(inputs) or inputs == 0:
         raise ValidationError(f"x must have a known, positive height and width, got {inputs}")
     require_at_most("a side of x", [inputs], LONGEST_EXTENT)
     return int(inputs)
 
 
-def _parse_constant(value: Any, x: Parts) -> Any:
+def _parse_constant(value: object, x: Parts) -> AnyArray:
     array = parse_constants(value)
     if array.shape != ():
         raise ValidationError(f"constant_values must be one number, got shape {array.shape}")
@@ -136,12 +137,12 @@ def _resample_then_round(
     x: Parts,
     rows: Taps,
     columns: Taps,
-    constant: Any,
+    constant: AnyArray | None,
     target: QuantizationInfo | None,
     layout: str,
     backend: str | None,
 ) -> jax.Array:
-    """Filters, adds the constant's share of the rim, and only then rounds to the result's type."""
+    """Resamples, adds `constant` for the taps outside the image, and only then rounds."""
     is_fixed_point = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 1
     if is_fixed_point:
         sums, one = fixed_point_sums(x, rows, columns, layout=layout, backend=backend), 2**SUM_BITS
@@ -170,7 +171,11 @@ def _resample_then_round(
 def _build_taps(
     inputs: int, outputs: int, method: str, coordinates: str, antialias: bool, keeps_total: bool
 ) -> Taps:
-    """Without `keeps_total`, the weight of the taps outside the image is left for a constant."""
+    """The taps that resize one axis from `inputs` pixels to `outputs`.
+
+    With `keeps_total` each output's weights sum to one. Without it, taps outside the image are
+    dropped, and the caller gives their weight to a constant.
+    """
     span = max(inputs, outputs) if antialias or method == "area" else outputs
     weights_needed = span * {"bilinear": 2, "bicubic": 4}.get(method, 1)
     require_at_most(
@@ -211,7 +216,7 @@ def _build_taps(
 
 
 def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
-    """Keys' cubic convolution kernel."""
+    """Keys' cubic interpolation weights."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance < 1, near, np.where(distance < 2, far, 0))
