@@ -1,10 +1,14 @@
-"""`python -m benchmarks [name ...]` runs the named benchmarks, or all of them."""
+"""`python -m benchmarks [name ...]` runs the named benchmarks, or all of them.
+
+Each prints its tables and saves them in `benchmarks/results/`. With `BENCH_FILTER`, a regular
+expression that picks rows, nothing is saved. `BENCH_ROUNDS` sets the rounds.
+"""
 
 import argparse
 import importlib
 from pathlib import Path
 
-from benchmarks.harness import machine
+from benchmarks.report import record
 
 
 def main() -> None:
@@ -15,9 +19,8 @@ def main() -> None:
     names = parser.parse_args().names or known
     if unknown := set(names) - set(known):
         parser.error(f"no benchmark {', '.join(unknown)}; there are {', '.join(known)}")
-    print(machine())
     for name in names:
-        importlib.import_module(f"benchmarks.bench_{name}").main()
+        record(name, importlib.import_module(f"benchmarks.bench_{name}").main)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,13 @@
-"""Convolution layers of real networks, beside PyTorch, XLA and the machine's limits."""
+"""Convolution layers of real networks, beside PyTorch, XLA and the machine's limits.
+
+A layer is named by its input's shape, its window and stride, and its filters. PyTorch runs in
+channels-last. Winograd can pass the FMA limit, since it does fewer multiplications. A depthwise
+layer's limit is a copy of the same bytes.
+
+Targets with constant weights: 3x3 at stride 1, 1.8x PyTorch; 1x1, strided and first layers, 1x
+PyTorch and 85% of the FMA limit; depthwise, 1x PyTorch. With weights as arguments: 1x XLA, and 15x
+for depthwise gradients. A `scan` may take 1.1 times as long as the unrolled loop.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +23,6 @@ from jax import lax
 import acl_jax as acl
 from benchmarks.fma_limit import operations_per_second
 from benchmarks.harness import (
-    Table,
     jitted,
     milliseconds,
     race,
@@ -24,6 +32,7 @@ from benchmarks.harness import (
     selected,
     torch_module,
 )
+from benchmarks.report import Table
 
 torch = torch_module()
 

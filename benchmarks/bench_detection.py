@@ -18,7 +18,6 @@ import acl_jax as acl
 from benchmarks.detection_inputs import IMAGE, LAYOUTS, detections, in_layout, pyramid
 from benchmarks.harness import (
     Contender,
-    Table,
     jitted,
     milliseconds,
     race,
@@ -29,6 +28,7 @@ from benchmarks.harness import (
     selected,
     torch_module,
 )
+from benchmarks.report import Table
 
 torch = torch_module()
 # Features, spatial scale, boxes, bins along a side, samples along a side of a bin.
@@ -94,7 +94,7 @@ def _race_layouts(table: Table, name: str, contenders: dict[str, Contender]) -> 
     table.row(name, *cells, *peers)
 
 
-def _pulled_back(function: Callable[..., Any]) -> Callable[..., Any]:
+def _gradient_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, rois, change: jax.vjp(lambda x: function(x, rois), x)[1](change)[0]
 
 
@@ -114,7 +114,7 @@ def _roi_align(table: Table, case: tuple[Any, ...], gradient: bool) -> None:
     def contender(function: Callable[..., Any], layout: str) -> Contender:
         if gradient:
             arrays = in_layout(x, layout), rois, in_layout(change, layout)
-            return jitted(_pulled_back(function), *arrays)
+            return jitted(_gradient_of(function), *arrays)
         return jitted(function, in_layout(x, layout), rois)
 
     ours = functools.partial(

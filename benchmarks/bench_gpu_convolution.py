@@ -12,7 +12,8 @@ import numpy as np
 import acl_jax as acl
 from acl_jax.backends.opencl import devices
 from benchmarks.gpu_harness import copy_bandwidth, gpu_backends, home, kernel_seconds
-from benchmarks.harness import Table, milliseconds, random, require_agreement, selected
+from benchmarks.harness import milliseconds, random, require_agreement, selected
+from benchmarks.report import Table
 
 # batch, side, channels, filters, window, stride
 DENSE = [

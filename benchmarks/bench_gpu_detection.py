@@ -21,13 +21,13 @@ from benchmarks.gpu_harness import gpu_backends, home
 from benchmarks.harness import (
     ROUNDS,
     Contender,
-    Table,
     random,
     random_rois,
     require_agreement,
     selected,
     torch_module,
 )
+from benchmarks.report import Table, note
 
 torch = torch_module()
 _CALLS, _STREAM_SECONDS = 30, 0.01  # a stream ends at whichever comes first
@@ -53,7 +53,7 @@ def _wait_for_torch(result: Any) -> None:
     torch.cuda.synchronize()
 
 
-def _streamed(contenders: Mapping[str, Contender]) -> dict[str, float]:
+def _time_streams(contenders: Mapping[str, Contender]) -> dict[str, float]:
     """Seconds per call: the median over interleaved streams."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
@@ -77,7 +77,7 @@ def _theirs(array: np.ndarray) -> Any:
 
 
 def _report(table: Table, name: str, contenders: Mapping[str, Contender]) -> None:
-    times = _streamed(contenders)
+    times = _time_streams(contenders)
     peer = times.pop("torchvision")
     cells = [
         cell for ours in times.values() for cell in (f"{ours * 1e6:.0f}", f"{peer / ours:.2f}x")
@@ -95,7 +95,7 @@ def _report_layouts(table: Table, name: str, contenders: Mapping[str, Contender]
     _report(table, name, contenders)
 
 
-def _regions(table: Table, case: tuple[Any, ...], gradient: bool) -> None:
+def _roi_operator(table: Table, case: tuple[Any, ...], gradient: bool) -> None:
     import torchvision
 
     shape, scale, boxes, bins, samples = case
@@ -177,15 +177,15 @@ def main() -> None:
     if "cuda" not in gpu_backends() or not torch.cuda.is_available():
         print("\nDetection on a GPU is left out: it needs CUDA in both JAX and PyTorch.")
         return
-    least = _streamed({"ours": _ours(lambda x: x + 1, np.zeros(1))})["ours"]
-    print(f"\nA jitted call that adds two numbers takes {least * 1e6:.0f} us in such a stream.")
+    least = _time_streams({"ours": _ours(lambda x: x + 1, np.zeros(1))})["ours"]
+    note(f"A jitted call that adds two numbers takes {least * 1e6:.0f} us in such a stream.")
     ours = [f"{layout} {cell}" for layout in LAYOUTS for cell in ("us", "vs torchvision")]
-    table = Table("Regions on CUDA", ["Case", *ours, "torchvision us"])
+    table = Table("Regions of interest on CUDA", ["Case", *ours, "torchvision us"])
     for case in POOL_CASES + ALIGN_CASES:
-        _regions(table, case, gradient=False)
+        _roi_operator(table, case, gradient=False)
     _multiscale(table, 1000, 7)
     for case in GRADIENT_CASES:
-        _regions(table, case, gradient=True)
+        _roi_operator(table, case, gradient=True)
     table = Table("nms on CUDA, with its sort", ["Case", "us", "vs torchvision", "torchvision us"])
     for count in 1000, 5000, 20000:
         for overlap in 0.5, 0.7:

@@ -13,7 +13,6 @@ import acl_jax as acl
 from benchmarks.gpu_harness import gpu_backends, home
 from benchmarks.harness import (
     Contender,
-    Table,
     jitted,
     milliseconds,
     race,
@@ -22,6 +21,7 @@ from benchmarks.harness import (
     require_agreement,
     selected,
 )
+from benchmarks.report import Table
 
 MODELS = ("ResNet-50", "ResNet-18", "MobileNetV2")
 BATCHES = (1, 32)

@@ -1,4 +1,10 @@
-"""Padding, space/batch, pooling and resizing on a GPU, against its copy bandwidth and XLA."""
+"""Padding, space/batch, pooling and resizing on a GPU, against its copy bandwidth and XLA.
+
+OpenCL's kernel times come from the driver's events. CUDA's are what one more launch adds to a
+queue, so a share can read a little over 100%.
+
+Targets: 80% of a copy's bandwidth; for whole calls, 3x `jnp.pad` and 8x `jax.image.resize`.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +23,8 @@ import acl_jax as acl
 from acl_jax.backends.gpu import tuning_cache
 from acl_jax.backends.gpu.tuner import Bench
 from benchmarks.gpu_harness import copy_bandwidth, gpu_backends, home
-from benchmarks.harness import Table, milliseconds, race, ratio, selected
+from benchmarks.harness import milliseconds, race, ratio, selected
+from benchmarks.report import Table
 
 _CHECKED_IMAGES = 4  # through OpenCL, which has to upload them
 _QUEUED_CALLS = 20

@@ -13,7 +13,6 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.ops.quantized.convolution import convolve_quantized
 from benchmarks.bench_convolution import DEPTHWISE, DIRECT, THREE_BY_THREE, Layer
 from benchmarks.harness import (
-    Table,
     jitted,
     milliseconds,
     race,
@@ -22,18 +21,19 @@ from benchmarks.harness import (
     require_agreement,
     selected,
 )
+from benchmarks.report import Table
 
 UNSIGNED = acl.QuantizationInfo(1 / 32, 128, np.uint8)
 
 
-def _quantized(w: np.ndarray) -> acl.QTensor:
+def _quantize_weights(w: np.ndarray) -> acl.QTensor:
     scales = np.abs(w).reshape(-1, w.shape[-1]).max(0) / 127
     return acl.quantize(w, acl.QuantizationInfo(scales, 0, np.int8, -1))
 
 
 def _layer(table: Table, name: str, layer: Layer, batch: int) -> None:
     x = acl.quantize(random((batch, layer.size, layer.size, layer.channels)), UNSIGNED)
-    w = _quantized(layer.weights())
+    w = _quantize_weights(layer.weights())
     geometry = Geometry((layer.stride,) * 2, ((layer.padding,) * 2,) * 2, groups=layer.groups)
     real_weights = acl.dequantize(w)
     contenders = {"float32": jitted(lambda x: layer.ours(x, real_weights), acl.dequantize(x))}

@@ -17,8 +17,9 @@ import jax
 import numpy as np
 
 import acl_jax as acl
-from benchmarks.bench_models import BATCHES, exported, onnx_runners
-from benchmarks.harness import Table, jitted, machine, milliseconds, race, selected
+from benchmarks.bench_models import BATCHES, export_onnx, onnx_runners
+from benchmarks.harness import jitted, milliseconds, race, selected
+from benchmarks.report import Table, note, record
 from examples import photos, resnet
 
 MODELS = {"ResNet-18": "resnet18", "ResNet-50": "resnet50"}
@@ -60,7 +61,7 @@ def _peers(module: Any, batches: list[np.ndarray]) -> dict[str, Callable[[np.nda
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         plain, prepared, quantized = (Path(folder, f"{step}.onnx") for step in range(3))
-        plain.write_bytes(exported(module, batches[0]))
+        plain.write_bytes(export_onnx(module, batches[0]))
         quantization.quant_pre_process(plain, prepared, skip_symbolic_shape=True)
         options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
         quantization.quantize_static(prepared, quantized, Reader(), **options)
@@ -111,9 +112,8 @@ def main() -> None:
             try:
                 _compare(table, name, sizes)
             except resnet.WeightsUnavailable as error:
-                print(f"Skipping {name}: {error}")
+                note(f"Skipping {name}: {error}\n")
 
 
 if __name__ == "__main__":
-    print(machine())
-    main()
+    record("int8_models", main)

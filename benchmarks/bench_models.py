@@ -24,7 +24,6 @@ import acl_jax as acl
 from benchmarks.harness import (
     THREADS,
     Contender,
-    Table,
     jitted,
     machine,
     milliseconds,
@@ -35,6 +34,7 @@ from benchmarks.harness import (
     selected,
     torch_module,
 )
+from benchmarks.report import Table, record
 from examples import resnet
 from tests.support import models
 
@@ -103,14 +103,14 @@ def _pytorch(module: Any, nhwc: np.ndarray) -> Contender:
     return run
 
 
-def exported(module: Any, nchw: np.ndarray) -> bytes:
+def export_onnx(module: Any, nchw: np.ndarray) -> bytes:
     file = io.BytesIO()
     torch.onnx.export(module, (torch.from_numpy(nchw),), file, input_names=["x"], dynamo=False)
     return file.getvalue()
 
 
 def _onnx_peers(module: Any, nchw: np.ndarray) -> dict[str, Contender]:
-    runners = onnx_runners(exported(module, nchw))
+    runners = onnx_runners(export_onnx(module, nchw))
     return {name: functools.partial(run, nchw) for name, run in runners.items()}
 
 
@@ -291,5 +291,4 @@ def main(chart: Path | None = None) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", type=Path, help="where to save a chart of the inference times")
-    print(machine())
-    main(parser.parse_args().chart)
+    record("models", functools.partial(main, parser.parse_args().chart))

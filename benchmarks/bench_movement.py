@@ -1,4 +1,9 @@
-"""pad, the space/batch pair and fill_border, beside XLA, PyTorch and a plain copy."""
+"""pad, the space/batch pair and fill_border, beside XLA, PyTorch and a plain copy.
+
+The fastest copy is the best of a jitted copy, NumPy's and PyTorch's.
+
+Targets: 0.9x a copy, 1x every peer, and 1.8x XLA for reflect.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,6 @@ import numpy as np
 import acl_jax as acl
 from benchmarks.harness import (
     Contender,
-    Table,
     jitted,
     milliseconds,
     race,
@@ -22,6 +26,7 @@ from benchmarks.harness import (
     selected,
     torch_module,
 )
+from benchmarks.report import Table
 
 SHAPES = [
     (1, 1080, 1920, 3),

@@ -1,4 +1,8 @@
-"""Pooling, resizing, normalization and reshuffles, beside PyTorch, OpenCV, XLA and a plain copy."""
+"""Pooling, resizing, normalization and reshuffles, beside PyTorch, OpenCV, XLA and a plain copy.
+
+Targets: 1.2x PyTorch for max pooling and bilinear resizing, 1x XLA throughout, and 1x OpenCV for
+photographs.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,6 @@ import acl_jax as acl
 from benchmarks.harness import (
     THREADS,
     Contender,
-    Table,
     jitted,
     milliseconds,
     race,
@@ -24,6 +27,7 @@ from benchmarks.harness import (
     selected,
     torch_module,
 )
+from benchmarks.report import Table
 
 torch = torch_module()
 F = torch.nn.functional

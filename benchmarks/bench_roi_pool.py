@@ -1,4 +1,7 @@
-"""roi_pool beside torchvision, with torchvision's bins."""
+"""roi_pool beside torchvision, with torchvision's bins.
+
+Target: 20x at 256 channels.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ import numpy as np
 import acl_jax as acl
 from benchmarks.detection_inputs import in_layout
 from benchmarks.harness import (
-    Table,
     jitted,
     milliseconds,
     race,
@@ -18,6 +20,7 @@ from benchmarks.harness import (
     selected,
     torch_module,
 )
+from benchmarks.report import Table
 
 torch = torch_module()
 

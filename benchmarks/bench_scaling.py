@@ -17,7 +17,8 @@ import numpy as np
 from jax import lax
 
 import acl_jax as acl
-from benchmarks.harness import Table, milliseconds, random, random_rois, selected
+from benchmarks.harness import milliseconds, random, random_rois, selected
+from benchmarks.report import Table
 
 Problem = tuple[Any, ...]  # a function and its arguments
 STEPS = acl.QuantizationInfo(0.1)
@@ -33,7 +34,7 @@ def _on_image(function: Callable[..., Any], *kind: Any) -> Callable[[int], Probl
     return lambda scale: (function, _image(scale, *kind))
 
 
-def _on_regions(operator: Callable[..., Any]) -> Callable[[int], Problem]:
+def _on_rois(operator: Callable[..., Any]) -> Callable[[int], Problem]:
     def problem(scale: int) -> Problem:
         rois = random_rois(1000 * scale, 1, 50, 50)
         return lambda x, rois: operator(x, rois, 7), random((1, 50, 50, 256)), rois
@@ -76,8 +77,8 @@ PROBLEMS: dict[str, Callable[[int], Problem]] = {
     ),
     "conv2d, int8": _on_image(_int8_convolution, 64, np.int8),
     "depthwise_conv2d": _on_image(lambda x: acl.depthwise_conv2d(x, random((3, 3, 64)))),
-    "roi_pool": _on_regions(acl.roi_pool),
-    "roi_align": _on_regions(acl.roi_align),
+    "roi_pool": _on_rois(acl.roi_pool),
+    "roi_align": _on_rois(acl.roi_align),
     "nms": _nms,
     "accelerate, 50 layers": _deep_model,
 }
@@ -100,8 +101,8 @@ def _measure(name: str, scale: int) -> tuple[float, float, int]:
     function, *arrays = jax.tree.map(
         lambda x: x if callable(x) else jax.device_put(x), PROBLEMS[name](scale)
     )
-    compiling, program = _cpu_seconds(lambda: jax.jit(function).lower(*arrays).compile())
-    runs = [_cpu_seconds(lambda: jax.block_until_ready(program(*arrays)))[0] for _ in range(7)]
+    compiling, executable = _cpu_seconds(lambda: jax.jit(function).lower(*arrays).compile())
+    runs = [_cpu_seconds(lambda: jax.block_until_ready(executable(*arrays)))[0] for _ in range(7)]
     return compiling, min(runs), _resident_bytes("VmHWM") - before
 
 

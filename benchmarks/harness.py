@@ -102,18 +102,6 @@ def machine() -> str:
     return f"{name}, {THREADS} threads, {acl.devices()[0].backend}, JAX {jax.__version__}"
 
 
-class Table:
-    """Prints Markdown, a row at a time."""
-
-    def __init__(self, title: str, columns: Sequence[str]) -> None:
-        print(f"\n### {title}\n")
-        self.row(*columns)
-        self.row(*["---"] * len(columns))
-
-    def row(self, *cells: Any) -> None:
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
 

@@ -98,10 +98,10 @@ def use_cache(directory: str) -> None:
     distributed.global_state.process_id = 0
 
 
-def report(name: str, program: Any, got: Any, want: Any) -> None:
+def report(name: str, executable: Any, got: Any, want: Any) -> None:
     pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
     error = max(np.abs(np.asarray(a) - b).max() / np.abs(b).max() for a, b in pairs)
-    text = program.as_text()
+    text = executable.as_text()
     kernels = text.count('custom_call_target="acl_')
     collectives = sorted(set(re.findall(r" (all-[a-z-]+|collective-[a-z]+)\(", text)))
     say(f"{name}: {kernels} kernels, collectives {collectives}, {error:.1e} from one process")
@@ -126,14 +126,14 @@ def work(process: int, port: int, cache: str | None, want: tuple[Any, Any]) -> N
     x, y = jax.make_array_from_process_local_data(split, (images[mine], labels[mine]))
 
     infer = jax.jit(acl.accelerate(lambda x: model(parameters, x)), out_shardings=split)
-    program = infer.lower(x).compile()
-    logits = np.concatenate([shard.data for shard in program(x).addressable_shards])
-    report("inference", program, logits, want[0][mine])
+    executable = infer.lower(x).compile()
+    logits = np.concatenate([shard.data for shard in executable(x).addressable_shards])
+    report("inference", executable, logits, want[0][mine])
 
     weights = jax.make_array_from_process_local_data(whole, parameters)
     step = jax.jit(functools.partial(train_step, acl.accelerate(model)), out_shardings=whole)
-    program = step.lower(weights, x, y).compile()
-    report("training step", program, program(weights, x, y), want[1])
+    executable = step.lower(weights, x, y).compile()
+    report("training step", executable, executable(weights, x, y), want[1])
     if cache:
         say(f"cache: {sum(name.endswith('cache_hits') for name in events)} of 2 programs found")
 
