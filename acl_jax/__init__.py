@@ -1,6 +1,6 @@
 """The Arm Compute Library's vision operators as JAX primitives, on CPU SIMD and OpenCL kernels."""
 
-from acl_jax.core import compat as _compat  # noqa: F401  (refuses a JAX that is too old)
+from acl_jax import compat as _compat  # noqa: F401  (refuses a JAX that is too old)
 
 # isort: split
 from acl_jax import _moved  # noqa: F401

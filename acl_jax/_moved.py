@@ -8,6 +8,7 @@ import types
 _MOVED = {
     "backends.cpu.conv_weights": "backends.cpu.conv.weights",
     "backends.cpu.int8_weights": "backends.cpu.quantized.weights",
+    "graph.report": "graph.explain.report",
     "ops.boxes": "ops.detection.boxes",
     "ops.gemmlowp": "ops.quantized.gemmlowp",
     "ops.layers": "ops.conv.layers",

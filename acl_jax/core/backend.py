@@ -14,8 +14,8 @@ from jax.extend.backend import backends as jax_backends
 
 from acl_jax.core.call import Call
 from acl_jax.core.choice import Choice
-from acl_jax.core.steps import Program, Step
 from acl_jax.errors import BackendError, ValidationError
+from acl_jax.regions.steps import Program, Step
 
 NO_KERNEL = "it has no kernel for this operator"
 Planner = Callable[..., Any]  # takes the call, and whatever else its back end gives it

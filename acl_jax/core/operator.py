@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from acl_jax.core import compat
+from acl_jax import compat
 from acl_jax.core.axes import Batch
 from acl_jax.core.backend import choose, select
 from acl_jax.core.batching import batching_rule

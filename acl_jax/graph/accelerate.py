@@ -15,15 +15,15 @@ from jax.extend.core import jaxpr_as_fun
 
 from acl_jax.core.backend import choose, has_regions, use_backend
 from acl_jax.core.choice import Choice
-from acl_jax.core.steps import Request
 from acl_jax.errors import ValidationError
 from acl_jax.graph.int8.calibration import Calibration
 from acl_jax.graph.int8.rewrite import in_int8, parse_keep_float
-from acl_jax.graph.ir import Graph
 from acl_jax.graph.layers import has_layers
 from acl_jax.graph.nnx import with_modules
+from acl_jax.graph.nodes import Graph
 from acl_jax.graph.pipeline import in_floats, placed
 from acl_jax.graph.tracing import Traced, trace
+from acl_jax.regions.steps import Request
 from acl_jax.tensor.arguments import entry_point, one_of
 
 _STORAGES = ("float32", "float16")

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 from jax import lax
 
-from acl_jax.graph import known
-from acl_jax.graph.ir import Equation, Graph, Node, Origin, Recipe, Shape, Value
-from acl_jax.graph.primitives import Axes
+from acl_jax.graph import constants as known
+from acl_jax.graph.nodes import Equation, Graph, Node, Origin, Recipe, Shape, Value
+from acl_jax.ir.primitives import Axes
 
 _Group = TypeVar("_Group", bound=Any)
 

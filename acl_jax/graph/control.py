@@ -13,11 +13,11 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from acl_jax.core import compat
+from acl_jax import compat
 from acl_jax.core.choice import Choice
-from acl_jax.core.steps import opened
-from acl_jax.graph.ir import Equation, Graph, Node, Op
 from acl_jax.graph.layers import has_layers
+from acl_jax.graph.nodes import Equation, Graph, Node, Op
+from acl_jax.regions.steps import opened
 
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 CALLS = (*CUSTOM_DERIVATIVES, "jit", "remat2")  # the results are the body's

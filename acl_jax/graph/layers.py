@@ -17,7 +17,7 @@ from acl_jax.core.choice import Choice
 from acl_jax.core.derivatives import jvp_where_given
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, overlaid
-from acl_jax.graph.ir import Graph, Node, Op, Shape
+from acl_jax.graph.nodes import Graph, Node, Op, Shape
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.chain import convolve_chain
 from acl_jax.ops.conv.convolution import convolve, weight_gradient

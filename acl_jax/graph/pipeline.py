@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 
 from acl_jax.core.backend import default_platform, has_regions
 from acl_jax.core.choice import Choice
-from acl_jax.core.steps import Request
 from acl_jax.graph.control import with_bodies
-from acl_jax.graph.ir import Graph
+from acl_jax.graph.enclosure import in_regions
 from acl_jax.graph.layers import Layer
+from acl_jax.graph.nodes import Graph
 from acl_jax.graph.passes.chains import chain_depthwise
 from acl_jax.graph.passes.concatenation import concatenate_in_place
 from acl_jax.graph.passes.convolutions import Scope, find_convolutions
@@ -22,7 +22,7 @@ from acl_jax.graph.passes.normalization import fuse_normalization
 from acl_jax.graph.passes.packing import pack_weights
 from acl_jax.graph.passes.resampling import find_resampling
 from acl_jax.graph.passes.windows import find_windows
-from acl_jax.graph.regions import in_regions
+from acl_jax.regions.steps import Request
 
 Pass = Callable[[Graph], Graph]
 

@@ -12,12 +12,12 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from acl_jax.core import compat
-from acl_jax.core.steps import opened
-from acl_jax.graph import known
+from acl_jax import compat
+from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.control import CALLS, Control, slots
-from acl_jax.graph.ir import Equation, Graph, Node, Origin, Recipe, Value
+from acl_jax.graph.nodes import Equation, Graph, Node, Origin, Recipe, Value
+from acl_jax.regions.steps import opened
 
 # A scan over stacked weights is unrolled, so that each step's can be packed once. Beyond this
 # length, compiling would take longer than the user meant it to by writing a scan.

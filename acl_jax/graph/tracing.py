@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from acl_jax.core.steps import opened
-from acl_jax.graph import known
-from acl_jax.graph.ir import Graph
+from acl_jax.graph import constants as known
+from acl_jax.graph.nodes import Graph
 from acl_jax.graph.reading import read
+from acl_jax.regions.steps import opened
 
 
 class Arrays:

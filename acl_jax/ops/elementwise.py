@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.backend import choose
-from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation, apply_activation, parse_activation
 from acl_jax.ops.operands import accumulator_dtype, parse_floats
 from acl_jax.ops.quantized.activation import activate_quantized
 from acl_jax.ops.quantized.quantize import output_quantization, quantize_values
 from acl_jax.ops.rounding import multiply_unfused
+from acl_jax.regions.plain import plain_lax
 from acl_jax.tensor.arguments import entry_point, flag, integer, real
 from acl_jax.tensor.layout import channel_axis, parse_layout
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, fit_to_shape, parameters

@@ -9,7 +9,7 @@ import pytest
 from jax._src import dispatch
 
 import acl_jax as acl
-from acl_jax.core import compat
+from acl_jax import compat
 from acl_jax.ops.movement.pad import _pad
 from tests.support import (
     ROOT,

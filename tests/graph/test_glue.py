@@ -15,7 +15,7 @@ from jax import lax
 
 import acl_jax as acl
 from acl_jax.backends.opencl.backend import OPENCL
-from acl_jax.core.plain import plain_lax
+from acl_jax.regions.plain import plain_lax
 from tests.conftest import require
 from tests.support import assert_close, assert_same, compiled, custom_calls, random
 

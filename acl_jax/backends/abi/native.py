@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jax
 
-from acl_jax.core import compat
+from acl_jax import compat
 from acl_jax.errors import BackendError
 
 HANDLERS = "acl_lowering.so"

@@ -13,7 +13,6 @@ import numpy as np
 from acl_jax.backends.abi import native
 from acl_jax.backends.abi.plan import as_bytes, encode
 from acl_jax.backends.abi.seal import sealed
-from acl_jax.backends.gpu import regions
 from acl_jax.backends.gpu.backend import GpuBackend, Trial
 from acl_jax.backends.gpu.launch import Launch, encode_launches
 from acl_jax.backends.gpu.program import Program
@@ -21,9 +20,10 @@ from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.opencl import devices, memory
 from acl_jax.backends.opencl.programs import built_kernel
 from acl_jax.backends.opencl.trial import OpenCLTrial
-from acl_jax.core import steps
 from acl_jax.core.backend import Device
 from acl_jax.core.job import Job, Keep
+from acl_jax.regions import compiler as regions
+from acl_jax.regions import steps
 
 _IN_HOST_MEMORY = -1  # in place of a slot of the arena
 

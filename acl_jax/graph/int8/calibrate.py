@@ -17,7 +17,7 @@ from acl_jax.graph.accelerate import Settings, require_callable, settings_of
 from acl_jax.graph.int8.calibration import Calibration, LayerRecord, rounded
 from acl_jax.graph.int8.model import Model, activation_name, signature
 from acl_jax.graph.int8.observation import Observation, Observer, layer_errors, observer
-from acl_jax.graph.ir import Node
+from acl_jax.graph.nodes import Node
 from acl_jax.graph.tracing import is_array
 from acl_jax.tensor.arguments import entry_point, flag, is_traced
 

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from acl_jax.core.invocation import Constant
-from acl_jax.graph import known
+from acl_jax.graph import constants as known
 from acl_jax.graph.int8.calibration import LayerRecord, Range
 from acl_jax.graph.int8.encoding import Encoding, finer, without_derivative
 from acl_jax.graph.int8.model import has_fixed_bias
-from acl_jax.graph.ir import Node, Recipe, Value
 from acl_jax.graph.layers import Convolution, Layer
+from acl_jax.graph.nodes import Node, Recipe, Value
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.quantized.activation import activate_quantized
 from acl_jax.ops.quantized.convolution import convolve_quantized

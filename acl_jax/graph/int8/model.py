@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from acl_jax.errors import ValidationError
-from acl_jax.graph import known
+from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.int8.calibration import Calibration, LayerRecord, digest, rounded
-from acl_jax.graph.ir import Graph, Node
 from acl_jax.graph.layers import Convolution, Pool
+from acl_jax.graph.nodes import Graph, Node
 from acl_jax.graph.pipeline import fused_layers
 
 _SIGNED_WEIGHTS = 4096

@@ -17,7 +17,7 @@ from acl_jax.graph.int8.calibration import LayerRecord
 from acl_jax.graph.int8.model import Model, has_fixed_bias
 from acl_jax.graph.int8.rewrite import Int8Builder
 from acl_jax.graph.int8.statistics import Summary, summarize
-from acl_jax.graph.ir import Equation, Graph, Node, Value
+from acl_jax.graph.nodes import Equation, Graph, Node, Value
 from acl_jax.graph.passes.packing import pack_weights
 from acl_jax.ops.conv.convolution import weight_gradient
 

@@ -16,9 +16,9 @@ import numpy as np
 from acl_jax.graph.int8.calibration import LayerRecord
 from acl_jax.graph.int8.encoding import Encoding
 from acl_jax.graph.int8.model import ends_as_recorded
-from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Pad, Pool, Resample
-from acl_jax.graph.primitives import NUMPY_MOVEMENT
+from acl_jax.graph.nodes import Graph, Node, Value
+from acl_jax.ir.primitives import NUMPY_MOVEMENT
 from acl_jax.tensor.taps import Taps
 
 _UNBOUNDED = (-math.inf, math.inf)

@@ -16,8 +16,8 @@ from acl_jax.graph.int8.encoding import dequantize, quantize, remainder
 from acl_jax.graph.int8.layer import converted
 from acl_jax.graph.int8.model import Model, has_fixed_bias
 from acl_jax.graph.int8.placement import Placement
-from acl_jax.graph.ir import Equation, Graph, Node, Value
 from acl_jax.graph.layers import Convolution, Pad, Pool
+from acl_jax.graph.nodes import Equation, Graph, Node, Value
 from acl_jax.graph.pipeline import fused_layers
 from acl_jax.tensor.output_stage import only_zero_point
 

@@ -17,12 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.choice import Choice
-from acl_jax.graph import known
+from acl_jax.graph import constants as known
 from acl_jax.graph.control import CUSTOM_DERIVATIVES
-from acl_jax.graph.ir import Graph, Node, Value
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.layout import Reframed
-from acl_jax.graph.primitives import NUMPY_ELEMENTWISE
 from acl_jax.graph.reading import read
+from acl_jax.ir.primitives import NUMPY_ELEMENTWISE
 from acl_jax.ops.activation import Activation
 
 Users = Mapping[Value, Sequence[Node | None]]

@@ -10,8 +10,8 @@ import numpy as np
 
 from acl_jax.core.invocation import Constant
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Chain, Convolution
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.ops.conv.convolution import FUSED_ACTIVATIONS
 
 _SPILLS = 512 << 10  # bytes of an intermediate, over the batch

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Concatenation, Copy, Layer
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.limits import suits_kernels
 
 

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from acl_jax.core.geometry import Geometry
-from acl_jax.graph import known
+from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder, arranged_type, inverse
-from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Convolution, Layer, WeightGradient
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.limits import objection
-from acl_jax.graph.primitives import Axes, composed, rearrangement
+from acl_jax.ir.primitives import Axes, composed, rearrangement
 
 _PRODUCTS = ("conv_general_dilated", "dot_general")
 

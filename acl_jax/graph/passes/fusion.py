@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from acl_jax.graph import known
+from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder, collapsed, number
-from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Convolution
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.activations import Users, familiar_name, match_activation
 from acl_jax.ops.activation import Activation
 

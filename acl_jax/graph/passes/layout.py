@@ -18,9 +18,9 @@ import jax
 from acl_jax.core.choice import Choice
 from acl_jax.graph.builder import Builder, arranged_type, inverse
 from acl_jax.graph.control import CUSTOM_DERIVATIVES
-from acl_jax.graph.ir import Graph, Node, Op, Shape, Value
 from acl_jax.graph.layers import Convolution, Layer, Resample, acted_on
-from acl_jax.graph.primitives import (
+from acl_jax.graph.nodes import Graph, Node, Op, Shape, Value
+from acl_jax.ir.primitives import (
     BROADCASTING,
     ELEMENTWISE,
     REDUCTIONS,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from acl_jax.graph.ir import Value
+from acl_jax.graph.nodes import Value
 
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 

@@ -10,8 +10,8 @@ import dataclasses
 import numpy as np
 
 from acl_jax.graph.builder import Builder, collapsed, number
-from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Normalization
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.activations import Users, familiar_name, has_usual_slope, match_activation
 from acl_jax.graph.passes.fusion import is_per_channel, scale_and_bias
 from acl_jax.ops.activation import Activation

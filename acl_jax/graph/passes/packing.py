@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 
 from acl_jax.core.invocation import Constant
-from acl_jax.graph import known
+from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.ir import Graph, Value
 from acl_jax.graph.layers import Convolution
+from acl_jax.graph.nodes import Graph, Value
 
 
 def pack_weights(graph: Graph) -> Graph:

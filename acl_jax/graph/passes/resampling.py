@@ -14,10 +14,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.graph import known
+from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Pad, Resample
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.limits import suits_kernels
 from acl_jax.tensor.taps import Taps
 

@@ -12,12 +12,12 @@ import math
 import numpy as np
 from jax import lax
 
-from acl_jax.core.steps import opened
-from acl_jax.graph import known
+from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder, number
-from acl_jax.graph.ir import Graph, Node, Value
 from acl_jax.graph.layers import Pad, Pool, PoolGradient, Resample
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.limits import objection, suits_kernels
+from acl_jax.regions.steps import opened
 from acl_jax.tensor.sweep import Sweep
 
 _POOLS = ("reduce_window", "reduce_window_max", "reduce_window_sum", "select_and_scatter_add")

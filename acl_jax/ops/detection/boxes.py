@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import require_real
 from acl_jax.ops.quantized.quantize import dequantize_values, quantize
+from acl_jax.regions.plain import plain_lax
 from acl_jax.tensor.arguments import entry_point, flag, is_sequence, is_traced, pair, real
 from acl_jax.tensor.arrays import AnyArray
 from acl_jax.tensor.limits import require_addressable

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import require_scales_on_channels
+from acl_jax.regions.plain import plain_lax
 from acl_jax.tensor.arguments import data_type, entry_point
 from acl_jax.tensor.quantization import (
     QTensor,

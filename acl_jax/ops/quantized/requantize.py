@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.plain import plain_lax
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import parse_int32
 from acl_jax.ops.rounding import multiply_unfused
+from acl_jax.regions.plain import plain_lax
 from acl_jax.tensor.arguments import data_type, entry_point, integer, integers, is_traced, one_of
 from acl_jax.tensor.arrays import AnyArray
 from acl_jax.tensor.output_stage import OutputStage

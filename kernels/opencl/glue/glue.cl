@@ -1,6 +1,6 @@
 // The work between operators: a formula that is either stored (`map`) or reduced (`reduce`).
 //
-// backends/gpu/regions/kernels.py defines the formula. SOURCES declares its buffers, LOADS reads
+// backends/gpu/glue/kernels.py defines the formula. SOURCES declares its buffers, LOADS reads
 // those that can be read LANES elements at a time, and TERMS computes VALUE for one `lane`.
 
 // Walks over a buffer, or just counts. A map's last one is that of its result.

@@ -17,11 +17,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from acl_jax.core import compat
+from acl_jax import compat
 from acl_jax.core.backend import backends, cannot_run, wrong_platform
 from acl_jax.core.invocation import overlaid
 from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
-from acl_jax.core.steps import REGION, Program, Request, Step, Variable, opened
+from acl_jax.regions.steps import REGION, Program, Request, Step, Variable, opened
 
 
 def enclosed(request: Request, function: Callable[..., Any], *args: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from acl_jax.graph.ir import Node
+from acl_jax.graph.nodes import Node
 
 Axes = tuple[int | None, ...]  # for each axis of a result: the operand's axis, or None if it is new
 

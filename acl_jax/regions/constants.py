@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from acl_jax.backends.gpu.regions.translation import IDENTITIES, has_rule, objection
+from acl_jax.backends.gpu.glue.translation import IDENTITIES, has_rule, objection
 from acl_jax.core.sharding import no_mesh
-from acl_jax.core.steps import Step, Variable, is_plain, needed, without_sharding
+from acl_jax.regions.steps import Step, Variable, is_plain, needed, without_sharding
 
 # Besides glue. Others may be slow, or may have to run on each call, as a callback does.
 _FOLDED = ("gather", "cumsum", "sort", "reduce_window_sum")

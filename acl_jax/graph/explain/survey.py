@@ -15,10 +15,10 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from acl_jax.core.backend import Backend, backends, default_platform, why_cannot_run
 from acl_jax.core.choice import Choice
 from acl_jax.core.lowering import outline
-from acl_jax.core.steps import REGION, Program, Step, Variable, needed, opened
-from acl_jax.graph.ir import Graph, Node
+from acl_jax.graph.explain.report import RegionRow, SplitRow
 from acl_jax.graph.layers import Concatenation, has_layers
-from acl_jax.graph.report import RegionRow, SplitRow
+from acl_jax.graph.nodes import Graph, Node
+from acl_jax.regions.steps import REGION, Program, Step, Variable, needed, opened
 
 # A node's number travels to its equations in the name stack.
 _MARK = re.compile(r"/?acl#(\d+)")

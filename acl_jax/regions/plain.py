@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from acl_jax.core.backend import NO_KERNEL, backends, cannot_run, choose
-from acl_jax.core.region import enclosed, traced
-from acl_jax.core.steps import Program, Request, Step, opened
+from acl_jax.regions.primitive import enclosed, traced
+from acl_jax.regions.steps import Program, Request, Step, opened
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -10,12 +10,12 @@ import jax
 from jax.extend.core import Primitive
 
 from acl_jax.backends.gpu.backend import GpuBackend
-from acl_jax.backends.gpu.regions.halves import in_float16
 from acl_jax.core.backend import Implementation, Selection, select
 from acl_jax.core.call import Call, buffer_types
 from acl_jax.core.job import Job
 from acl_jax.core.lowering import bare_jaxpr, expand, outline
-from acl_jax.core.steps import Program, Step, Variable, inline, needed
+from acl_jax.regions.halves import in_float16
+from acl_jax.regions.steps import Program, Step, Variable, inline, needed
 
 # Stands for a job while an operator is traced. JAX caches parameters, so the job is not one.
 _job = Primitive("acl_job")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from acl_jax.backends.gpu.regions.translation import objection
-from acl_jax.core.steps import Step, Variable
+from acl_jax.backends.gpu.glue.translation import objection
+from acl_jax.regions.steps import Step, Variable
 
 
 def divided(steps: Sequence[Step]) -> list[list[Step]]:

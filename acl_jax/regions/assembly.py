@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from acl_jax.backends.gpu.backend import GpuBackend
-from acl_jax.backends.gpu.regions.constants import Constants
-from acl_jax.backends.gpu.regions.formula import Formula
-from acl_jax.backends.gpu.regions.kernels import Kernels
-from acl_jax.backends.gpu.regions.translation import translated
+from acl_jax.backends.gpu.glue.kernels import Kernels
+from acl_jax.backends.gpu.glue.translation import translated
 from acl_jax.core.job import Buffer, Job, Keep
-from acl_jax.core.steps import Step, Variable
+from acl_jax.regions.constants import Constants
+from acl_jax.regions.formula import Formula
+from acl_jax.regions.steps import Step, Variable
 
 _CHEAP_READS = 2  # whole tensors that a formula may read, and still be computed by each user
 

@@ -13,16 +13,16 @@ from acl_jax.core.backend import backends, default_platform, select, why_cannot_
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.lowering import outline, planned
-from acl_jax.core.steps import REGION, opened
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
 from acl_jax.graph.control import CUSTOM_DERIVATIVES
-from acl_jax.graph.ir import Graph, Node, Value
+from acl_jax.graph.enclosure import is_operator
+from acl_jax.graph.explain.report import LayerRow, Report, XlaRow
+from acl_jax.graph.explain.survey import Survey
 from acl_jax.graph.layers import Chain, Concatenation, Layer, has_layers
-from acl_jax.graph.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
-from acl_jax.graph.regions import is_operator
-from acl_jax.graph.report import LayerRow, Report, XlaRow
-from acl_jax.graph.survey import Survey
+from acl_jax.graph.nodes import Graph, Node, Value
+from acl_jax.ir.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
+from acl_jax.regions.steps import REGION, opened
 from acl_jax.tensor.arguments import entry_point
 
 _FREE = ("reshape", "squeeze", "broadcast_in_dim", *IDENTITIES)

@@ -13,10 +13,10 @@ import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import GpuBackend
+from acl_jax.backends.gpu.glue.spellings import FLOATS, computed_as, spelled
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element
-from acl_jax.backends.gpu.regions.formula import Access, Formula, Number, Shape, merged_axes
-from acl_jax.backends.gpu.regions.spellings import FLOATS, computed_as, spelled
+from acl_jax.regions.formula import Access, Formula, Number, Shape, merged_axes
 
 RANKS = (4, 8)
 _ARGUMENT_BYTES = 920  # of OpenCL's 1024, less what every plan has

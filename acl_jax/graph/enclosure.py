@@ -11,10 +11,10 @@ import jax
 from jax.extend import source_info_util
 
 from acl_jax.core.choice import Choice
-from acl_jax.core.region import enclosed
-from acl_jax.core.steps import Request
 from acl_jax.graph.control import with_bodies
-from acl_jax.graph.ir import Graph, Node, Op, Origin, Value
+from acl_jax.graph.nodes import Graph, Node, Op, Origin, Value
+from acl_jax.regions.primitive import enclosed
+from acl_jax.regions.steps import Request
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.sharding import no_mesh
-from acl_jax.core.steps import is_plain, without_sharding
-from acl_jax.graph.ir import Equation, Recipe, Shape, Value
-from acl_jax.graph.primitives import (
+from acl_jax.graph.nodes import Equation, Recipe, Shape, Value
+from acl_jax.ir.primitives import (
     FOLDABLE,
     IDENTITIES,
     NUMPY_ELEMENTWISE,
     NUMPY_MOVEMENT,
     PLACEMENTS,
 )
+from acl_jax.regions.steps import is_plain, without_sharding
 
 _REPEATING = ("broadcast_in_dim", "reshape", "transpose", "squeeze", *IDENTITIES)
 

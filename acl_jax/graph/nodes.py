@@ -21,7 +21,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from acl_jax.core.choice import Choice
-from acl_jax.core.steps import rebound
+from acl_jax.regions.steps import rebound
 
 Shape = tuple[int, ...]
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 from typing import Any
 
 from acl_jax.backends.gpu.backend import GpuBackend
-from acl_jax.backends.gpu.regions.assembly import assembled
-from acl_jax.backends.gpu.regions.constants import Constants
-from acl_jax.backends.gpu.regions.division import divided
-from acl_jax.backends.gpu.regions.operators import with_jobs
-from acl_jax.backends.gpu.regions.translation import objection
-from acl_jax.core.steps import Program, needed
+from acl_jax.backends.gpu.glue.translation import objection
+from acl_jax.regions.assembly import assembled
+from acl_jax.regions.constants import Constants
+from acl_jax.regions.operators import with_jobs
+from acl_jax.regions.partition import divided
+from acl_jax.regions.steps import Program, needed
 
 __all__ = ["merged", "objection"]
 

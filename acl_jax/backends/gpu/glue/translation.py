@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from acl_jax.backends.gpu.regions import spellings
-from acl_jax.backends.gpu.regions.formula import INDEX, Formula, Shape, applied
-from acl_jax.backends.gpu.regions.kernels import RANKS, Kernels, fits
-from acl_jax.core.steps import Step, Variable
+from acl_jax.backends.gpu.glue import spellings
+from acl_jax.backends.gpu.glue.kernels import RANKS, Kernels, fits
+from acl_jax.regions.formula import INDEX, Formula, Shape, applied
+from acl_jax.regions.steps import Step, Variable
 
 IDENTITIES = (
     *("copy", "stop_gradient", "pvary", "name", "stage", "device_put"),
