@@ -6,15 +6,17 @@ This is imported first, and refuses an old jaxlib before anything trips over a m
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jaxlib
 
 from acl_jax.errors import BackendError
 
 if TYPE_CHECKING:
-    from jax.extend.core import Primitive
+    from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+
+AnyJaxpr: TypeAlias = "Jaxpr | ClosedJaxpr"  # newer JAX has one class for both
 
 OLDEST_JAXLIB = "0.10.2"  # JAX itself refuses a jaxlib that is newer than it
 
@@ -62,3 +64,22 @@ def register_dead_code_rule(primitive: Primitive, rule: Callable[[Any, Any], Any
     from jax.interpreters import partial_eval
 
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def open_jaxpr(jaxpr: AnyJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """A closed or open jaxpr, as an open one and its constants."""
+    inner: Any = getattr(jaxpr, "jaxpr", jaxpr)
+    return inner, getattr(jaxpr, "consts", ())
+
+
+def close_like(closed: ClosedJaxpr, model: AnyJaxpr) -> AnyJaxpr:
+    """A jaxpr without constants, open or closed as `model` is."""
+    return closed if hasattr(model, "consts") else closed.jaxpr
+
+
+def is_plain_jit(params: Mapping[str, Any]) -> bool:
+    """Whether a `jit` equation asks for no sharding, layout or compiler option."""
+    names = "in_shardings", "out_shardings", "in_layouts", "out_layouts"
+    entries = [entry for name in names for entry in params[name]]
+    is_unplaced = all(entry is None or repr(entry) == "UnspecifiedValue" for entry in entries)
+    return is_unplaced and not params["compiler_options_kvs"]

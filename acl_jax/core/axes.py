@@ -65,8 +65,8 @@ def axis_labels(
     view_cuts_first_axis = any(rank > batch.rank(invocation.options) for rank in cutouts)
     viewed = batch.operands[0].lower() if view_cuts_first_axis else None
 
-    def labelled(array: Any, label: str, lanes: Sequence[bool]) -> Labels:
-        names: list[str | None] = [f"lane{i}" for i, mapped in enumerate(lanes) if mapped]
+    def labelled(array: Any, label: str, vmap_axes: Sequence[bool]) -> Labels:
+        names: list[str | None] = [f"vmap{i}" for i, mapped in enumerate(vmap_axes) if mapped]
         rank = len(array.shape) - len(names)
         if label == "*":
             names += [f"batch{axis}" for axis in range(rank - whole)]
@@ -74,15 +74,15 @@ def axis_labels(
             names.append(label)
         return (*names, *[None] * (len(array.shape) - len(names)))
 
-    lanes = invocation.lanes
+    vmap_axes = invocation.vmap_axes
     inputs = [
-        labelled(arg, label, [lane[i] for lane in lanes])
+        labelled(arg, label, [has_axis[i] for has_axis in vmap_axes])
         for i, (arg, label) in enumerate(
             zip(args, argument_labels(invocation, len(args)), strict=True)
         )
     ]
     outputs = [
-        labelled(result, label, [True] * len(lanes))
+        labelled(result, label, [True] * len(vmap_axes))
         for result, label in zip(results, batch.results, strict=True)
     ]
     return inputs, outputs

@@ -15,7 +15,6 @@ from jax.extend.backend import backends as jax_backends
 from acl_jax.core.call import Call
 from acl_jax.core.choice import Choice
 from acl_jax.errors import BackendError, ValidationError
-from acl_jax.regions.steps import Program, Step
 
 NO_KERNEL = "it has no kernel for this operator"
 Planner = Callable[..., Any]  # takes the call, and whatever else its back end gives it
@@ -58,7 +57,7 @@ class Implementation:
 
 class Backend(abc.ABC):
     # Who runs the operators that are plain `lax`, when this back end is asked for them by keyword:
-    # XLA, on the same device; the back end, which then has `merged`; or nobody.
+    # XLA, on the same device; the back end, which is then a `GlueBackend`; or nobody.
     plain_lax: Literal["xla", "region", "none"] = "none"
 
     def __init__(self, name: str, platform: str) -> None:
@@ -100,18 +99,6 @@ class Backend(abc.ABC):
     def run(self, implementation: Implementation, call: Call) -> Any:
         """Emits the custom call. Runs under a JAX trace, and returns the results."""
         return implementation.plan(call)
-
-    def objection(self, step: Step) -> str | None:
-        """Why a step that is not an operator cannot be part of a region."""
-        raise NotImplementedError
-
-    def merged(self, program: Program, device: str) -> Program:
-        """The program, with regions in place of the steps that are not left to XLA.
-
-        A region has `inputs` and `outputs` as a step does, and `run(keep, *arrays)`. For `explain`,
-        it also has `steps`, `launches` and `resident_bytes`.
-        """
-        raise NotImplementedError
 
 
 _BACKENDS: dict[str, Backend] = {}

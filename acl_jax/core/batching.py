@@ -1,7 +1,7 @@
 """`vmap` for every operator.
 
-A mapped image simply gains a batch axis. Any other mapped operand opens a *lane*: an axis that
-the operator never sees, and that lowering turns into a loop.
+A mapped image simply gains a batch axis. Any other mapped operand adds a *vmap axis*, which
+the operator never sees, and which lowering turns into a loop.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def batching_rule(
     else:
         if invocation.parent is not None:
             mapped[invocation.parent] = True
-        invocation = invocation.replace(lanes=(tuple(mapped), *invocation.lanes))
+        invocation = invocation.replace(vmap_axes=(tuple(mapped), *invocation.vmap_axes))
     moved = [
         _at_front(arg, axis, size) if wanted else arg
         for arg, axis, wanted in zip(args, axes, mapped, strict=True)
@@ -43,7 +43,7 @@ def _is_one_more_batch_axis(
     batch = invocation.operator.batch
     held = zip(invocation.slots, batch.operands, strict=False)
     return (
-        not invocation.lanes
+        not invocation.vmap_axes
         and all(label == "*" for label in batch.results)
         and all(star for star, has_axis in zip(starred, mapped, strict=True) if has_axis)
         and not any(isinstance(slot, Constant) and label == "*" for slot, label in held)

@@ -47,8 +47,8 @@ def _jvp(
     if not jnp.issubdtype(invocation.result_types(primals)[0].dtype, jnp.inexact):
         results = _apply(invocation, primals)
         return results, [None] * len(results)
-    if invocation.lanes:
-        axes = invocation.lane_axes()
+    if invocation.vmap_axes:
+        axes = invocation.in_axes()
         return jax.vmap(functools.partial(_jvp, invocation.inner()), (axes, axes))(
             primals, tangents
         )
@@ -103,12 +103,12 @@ def _transpose(
     invocation: Invocation, shapes: dict[int, tuple[int, ...]], cotangent: Any, known: list[Any]
 ) -> dict[int, Any]:
     """The cotangent of each argument whose shape is in `shapes`."""
-    if invocation.lanes:
-        lane = invocation.lanes[0]
-        inner = {i: shape[lane[i] :] for i, shape in shapes.items()}
+    if invocation.vmap_axes:
+        has_axis = invocation.vmap_axes[0]
+        inner = {i: shape[has_axis[i] :] for i, shape in shapes.items()}
         each = functools.partial(_transpose, invocation.inner(), inner)
-        found = jax.vmap(each, (0, invocation.lane_axes()))(cotangent, known)
-        return {i: value if lane[i] else value.sum(0) for i, value in found.items()}
+        found = jax.vmap(each, (0, invocation.in_axes()))(cotangent, known)
+        return {i: value if has_axis[i] else value.sum(0) for i, value in found.items()}
     if invocation.has_cutouts:
         types = [jax.typeof(cotangent).update(shape=shape) for shape in shapes.values()]
         transposed = jax.linear_transpose(

@@ -82,11 +82,11 @@ class Invocation:
     out: Cutout | None = None  # of argument `parent`, which the result replaces
     parent: int | None = None
     # For each vmap that is not a batch axis, outermost first: which arguments have its axis.
-    lanes: tuple[tuple[bool, ...], ...] = ()
+    vmap_axes: tuple[tuple[bool, ...], ...] = ()
     result_shape: tuple[int, ...] | None = None  # where the operands do not determine it
 
     def __repr__(self) -> str:
-        extras = {name: vars(self)[name] for name in ("view", "out", "lanes", "result_shape")}
+        extras = {name: vars(self)[name] for name in ("view", "out", "vmap_axes", "result_shape")}
         shown = " ".join(f"{name}={value}" for name, value in extras.items() if value)
         return f"<{self.backend!r} {self.options!r} {shown}".rstrip() + ">"
 
@@ -107,11 +107,12 @@ class Invocation:
         return [args[slot] if isinstance(slot, int) else slot for slot in self.slots]
 
     def inner(self) -> Invocation:
-        """The invocation inside the outermost lane."""
-        return self.replace(lanes=self.lanes[1:])
+        """The invocation inside the outermost vmap axis."""
+        return self.replace(vmap_axes=self.vmap_axes[1:])
 
-    def lane_axes(self) -> list[int | None]:
-        return [0 if mapped else None for mapped in self.lanes[0]]
+    def in_axes(self) -> list[int | None]:
+        """The outermost vmap axis, as `jax.vmap` takes it."""
+        return [0 if mapped else None for mapped in self.vmap_axes[0]]
 
     def without_cutouts(
         self, run: Callable[[Invocation, Sequence[Any]], Sequence[Any]], args: Sequence[Any]
@@ -126,8 +127,10 @@ class Invocation:
 
     def operand_types(self, args: Sequence[Any]) -> list[Any]:
         """The shape and dtype of each operand as the operator sees it."""
-        for lane in self.lanes:
-            args = [Struct(a.shape[mapped:], a.dtype) for a, mapped in zip(args, lane, strict=True)]
+        for has_axis in self.vmap_axes:
+            args = [
+                Struct(a.shape[mapped:], a.dtype) for a, mapped in zip(args, has_axis, strict=True)
+            ]
         types = [None if a is None else Struct(a.shape, a.dtype) for a in self.operands(args)]
         if self.view is not None:
             types[0] = Struct(self.view.shape(args[0].shape), args[0].dtype)
@@ -138,10 +141,10 @@ class Invocation:
         return as_list(self.operator.shape_rule(*self.operand_types(args), **self.keywords))
 
     def result_types(self, args: Sequence[Any]) -> list[Struct]:
-        if self.lanes:
-            lane = self.lanes[0]
-            inner = [Struct(a.shape[m:], a.dtype) for a, m in zip(args, lane, strict=True)]
-            size = args[lane.index(True)].shape[0]
+        if self.vmap_axes:
+            has_axis = self.vmap_axes[0]
+            inner = [Struct(a.shape[m:], a.dtype) for a, m in zip(args, has_axis, strict=True)]
+            size = args[has_axis.index(True)].shape[0]
             return [Struct((size, *r.shape), r.dtype) for r in self.inner().result_types(inner)]
         results = self.dense_result_types(args)
         if self.parent is None:

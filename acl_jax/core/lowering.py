@@ -16,7 +16,8 @@ from jax.interpreters import mlir
 from acl_jax.core.backend import Selection, select
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.invocation import Constant, Invocation, as_list, into_slots, materialized
-from acl_jax.core.sharding import no_mesh, partitioned
+from acl_jax.core.sharding import partitioned
+from acl_jax.ir.jaxprs import no_mesh
 
 _HALVES = (jnp.float16, jnp.bfloat16)
 
@@ -24,15 +25,17 @@ _HALVES = (jnp.float16, jnp.bfloat16)
 def lowering_rule(ctx: Any, *values: Any, invocation: Invocation) -> Any:
     platform, selection = only_platform(ctx), None
     if platform:
-        selection = select(invocation.backend, outline(invocation, ctx.avals_in), platform)
-    run = functools.partial(expand, selection)
+        selection = select(invocation.backend, abstract_call(invocation, ctx.avals_in), platform)
+    run = functools.partial(emit_operator, selection)
 
     # XLA splits a definition's plain batch axes well enough without help.
     needs_partitioning = selection is not None or not invocation.operator.batch.is_plain
     if platform and needs_partitioning and is_partitioned(ctx):
         run = functools.partial(partitioned, run)
     elif selection is not None:  # shards are planned while compiling, which a cache hit skips
-        run = functools.partial(expand, selection._replace(keep=ctx.module_context.add_keepalive))
+        run = functools.partial(
+            emit_operator, selection._replace(keep=ctx.module_context.add_keepalive)
+        )
     return lower_bare(lambda *args: run(invocation, args), ctx, ctx.avals_in, values)
 
 
@@ -59,7 +62,7 @@ def is_partitioned(ctx: Any) -> bool:
     )
 
 
-def outline(invocation: Invocation, args: Sequence[Any]) -> Call:
+def abstract_call(invocation: Invocation, args: Sequence[Any]) -> Call:
     """The call with shapes and dtypes only: enough to choose a kernel."""
     operands = [
         None if operand is None else Operand.fresh(operand.shape, operand.dtype)
@@ -71,19 +74,21 @@ def outline(invocation: Invocation, args: Sequence[Any]) -> Call:
 
 def planned(selection: Selection, invocation: Invocation, args: Sequence[Any]) -> Any:
     """The jaxpr that lowering would emit on one device, which names the kernels."""
-    return bare_jaxpr(lambda *arrays: expand(selection, invocation, arrays), args)
+    return trace_bare(lambda *arrays: emit_operator(selection, invocation, arrays), args)
 
 
-def bare_jaxpr(function: Any, args: Sequence[Any]) -> Any:
+def trace_bare(function: Any, args: Sequence[Any]) -> Any:
     with no_mesh():
         return jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args])
 
 
-def expand(selection: Selection | None, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
+def emit_operator(
+    selection: Selection | None, invocation: Invocation, args: Sequence[Any]
+) -> list[Any]:
     """The operator, as the selected kernel's calls and whatever `lax` they need around them."""
-    run = functools.partial(expand, selection)
-    if invocation.lanes:
-        return _run_lanes(selection, invocation, args)
+    run = functools.partial(emit_operator, selection)
+    if invocation.vmap_axes:
+        return _emit_vmap_loop(selection, invocation, args)
     results = invocation.dense_result_types(args)
     if all(0 in result.shape for result in results):
         empty = [jnp.zeros(result.shape, result.dtype) for result in results]
@@ -103,20 +108,20 @@ def expand(selection: Selection | None, invocation: Invocation, args: Sequence[A
     return as_list((selection.run or selection.backend.run)(selection.implementation, call))
 
 
-def _run_lanes(
+def _emit_vmap_loop(
     selection: Selection | None, invocation: Invocation, args: Sequence[Any]
 ) -> list[Any]:
     def one(*inner: Any) -> list[Any]:
-        return expand(selection, invocation.inner(), inner)
+        return emit_operator(selection, invocation.inner(), inner)
 
     if selection is None:
-        return list(jax.vmap(one, invocation.lane_axes())(*args))
+        return list(jax.vmap(one, invocation.in_axes())(*args))
 
     def step(mapped: list[Any]) -> list[Any]:
         return one(*[arg if m is None else m for arg, m in zip(args, mapped, strict=True)])
 
-    lane = invocation.lanes[0]
-    return list(lax.map(step, [arg if m else None for arg, m in zip(args, lane, strict=True)]))
+    has_axis = invocation.vmap_axes[0]
+    return list(lax.map(step, [arg if m else None for arg, m in zip(args, has_axis, strict=True)]))
 
 
 def _handles_cutouts(

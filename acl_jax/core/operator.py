@@ -24,7 +24,7 @@ from acl_jax.core.invocation import (
     into_slots,
     materialized,
 )
-from acl_jax.core.lowering import lowering_rule, outline
+from acl_jax.core.lowering import abstract_call, lowering_rule
 from acl_jax.core.sharding import agreeing, result_avals
 from acl_jax.tensor.limits import require_addressable
 from acl_jax.tensor.view import Parts
@@ -97,7 +97,7 @@ class Operator:
         for result in results:
             require_addressable(result.shape, result.dtype)
         if invocation.backend.strict:
-            select(invocation.backend, outline(invocation, args))
+            select(invocation.backend, abstract_call(invocation, args))
         if out is not None:
             invocation, args = _writing_into(out, results[0], invocation, args)
         values = self.apply(invocation, args)
@@ -198,8 +198,11 @@ def _run_eagerly(*args: Any, invocation: Invocation) -> Any:
     arguments += parent
     if added := len(arguments) - len(args):
         split = len(args) - len(parent)
-        lanes = tuple(lane[:split] + (False,) * added + lane[split:] for lane in invocation.lanes)
-        invocation = invocation.replace(slots=tuple(slots), lanes=lanes)
+        vmap_axes = tuple(
+            has_axis[:split] + (False,) * added + has_axis[split:]
+            for has_axis in invocation.vmap_axes
+        )
+        invocation = invocation.replace(slots=tuple(slots), vmap_axes=vmap_axes)
         invocation = invocation.replace(parent=len(arguments) - 1) if parent else invocation
     with jax.disable_jit(False):
         return _compiled(invocation)(*arguments)

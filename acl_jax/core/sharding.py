@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from acl_jax.core.axes import Labels, axis_labels
 from acl_jax.core.exchange import regroup
 from acl_jax.core.invocation import Invocation
+from acl_jax.ir.jaxprs import no_mesh
 
 MeshAxes = tuple[str, ...]
 Runner = Callable[[Invocation, Sequence[Any]], list[Any]]
@@ -110,11 +111,6 @@ def _varying(array: Any, axes: frozenset[str]) -> Any:
     return lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
 
 
-def no_mesh() -> Any:
-    """A context in which types carry no sharding."""
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-
-
 def partitioned(run: Runner, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
     """Calls `run` on the shards that XLA's partitioner settles on."""
     # The partitioner's callback is named by its address, which would defeat the persistent cache.
@@ -185,7 +181,7 @@ def _run_shard(
         assert isinstance(slot, int)
         args[slot] = args[slot].at[..., 0].add(-lax.axis_index(split.over("n")) * images)
     if invocation.result_shape is not None:
-        labels = split.outputs[0][len(invocation.lanes) :]
+        labels = split.outputs[0][len(invocation.vmap_axes) :]
         sizes = zip(invocation.result_shape, labels, strict=True)
         invocation = invocation.replace(
             result_shape=tuple(size // split.count(split.over(label)) for size, label in sizes)

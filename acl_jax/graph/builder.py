@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 from jax import lax
 
-from acl_jax.graph import constants as known
-from acl_jax.graph.nodes import Equation, Graph, Node, Origin, Recipe, Shape, Value
-from acl_jax.ir.primitives import Axes
+from acl_jax.graph.axes import Axes
+from acl_jax.graph.constants import recipe_of_result
+from acl_jax.graph.nodes import Equation, Graph, Node, Origin, Shape, Value
+from acl_jax.ir.folding import Recipe
 
 _Group = TypeVar("_Group", bound=Any)
 
@@ -54,7 +55,7 @@ class Builder:
         """The result of a new node. By default its dtype and sharding are the first input's."""
         shape, dtype = tuple(shape), inputs[0].dtype if dtype is None else np.dtype(dtype)
         sharded = inputs[0].sharded if sharded is None else tuple(sharded)
-        result = Value(shape, dtype, sharded, known.of_result(op, inputs, shape, dtype))
+        result = Value(shape, dtype, sharded, recipe_of_result(op, inputs, shape, dtype))
         self.keep(Node(op, tuple(inputs), (result,), self.origin, note=note))
         return result
 

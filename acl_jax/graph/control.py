@@ -17,10 +17,7 @@ from acl_jax import compat
 from acl_jax.core.choice import Choice
 from acl_jax.graph.layers import has_layers
 from acl_jax.graph.nodes import Equation, Graph, Node, Op
-from acl_jax.regions.steps import opened
-
-CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
-CALLS = (*CUSTOM_DERIVATIVES, "jit", "remat2")  # the results are the body's
+from acl_jax.ir.primitives import CALLS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Slot:
     """Where an equation keeps a jaxpr. Its first inputs are `operands`, whenever it runs."""
 
     param: str
-    jaxpr: Any
+    jaxpr: compat.AnyJaxpr
     operands: Sequence[int]
 
 
@@ -41,9 +38,9 @@ def slots(eqn: JaxprEqn) -> list[Slot]:
         operands = {"cond_jaxpr": every[:test], "body_jaxpr": every[test : test + body]}
     elif kind == "scan":
         operands = {"jaxpr": every[: compat.scan_counts(params)[0]]}
-    elif kind in CUSTOM_DERIVATIVES:
-        operands = {"call_jaxpr": every}
-    elif kind in ("jit", "remat2", "shard_map"):
+    elif kind in CALLS:
+        operands = {CALLS[kind]: every}
+    elif kind == "shard_map":
         operands = {"jaxpr": every}
     else:
         return []
@@ -99,11 +96,13 @@ def with_bodies(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
     return node.replace(op=Control(node.op.eqn, tuple(map(rewrite, node.op.graphs))))
 
 
-def _retraced(backend: Choice, slot: Slot, graph: Graph) -> Any:
+def _retraced(backend: Choice, slot: Slot, graph: Graph) -> compat.AnyJaxpr:
     if not has_layers(graph):
         return slot.jaxpr
     # A body may have no constants of its own, so an inner jit holds them.
     body = jax.jit(lambda *args: graph.run(args, backend))
     with jax.disable_jit(False):
-        closed = jax.make_jaxpr(body)(*[var.aval for var in opened(slot.jaxpr)[0].invars])
-    return closed if hasattr(slot.jaxpr, "consts") else closed.jaxpr
+        closed = jax.make_jaxpr(body)(
+            *[var.aval for var in compat.open_jaxpr(slot.jaxpr)[0].invars]
+        )
+    return compat.close_like(closed, slot.jaxpr)

@@ -1,4 +1,4 @@
-"""Encloses stretches of a graph, for a back end that runs whole regions on its device."""
+"""Hands runs of nodes to the region compiler, for a back end that runs whole regions."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from jax.extend import source_info_util
 from acl_jax.core.choice import Choice
 from acl_jax.graph.control import with_bodies
 from acl_jax.graph.nodes import Graph, Node, Op, Origin, Value
-from acl_jax.regions.primitive import enclosed
+from acl_jax.regions.primitive import enclose
 from acl_jax.regions.steps import Request
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Stretch(Op):
-    """Nodes without effects. The back end divides them into regions and what is left to XLA."""
+class Enclosure(Op):
+    """Consecutive nodes without effects. Lowering divides them between regions and XLA."""
 
     graph: Graph
     request: Request
-    kind = "stretch"
+    kind = "enclosure"
     is_ours = True
 
     @property
@@ -33,7 +33,7 @@ class Stretch(Op):
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
         if not any(isinstance(array, jax.core.Tracer) for array in inputs):
             return self.graph.run(inputs, backend)
-        return list(enclosed(self.request, lambda *args: self.graph.run(args, backend), *inputs))
+        return list(enclose(self.request, lambda *args: self.graph.run(args, backend), *inputs))
 
 
 def is_operator(node: Node) -> bool:
@@ -41,12 +41,13 @@ def is_operator(node: Node) -> bool:
     return bool(node.op.is_ours or node.kind.startswith("acl_"))
 
 
-def in_regions(graph: Graph, request: Request) -> Graph:
+def enclose_operators(graph: Graph, request: Request) -> Graph:
+    """Puts an `Enclosure` around each run of nodes that has an operator and no effects."""
     users, nodes = graph.users(), list[Node]()
     for has_effects, group in itertools.groupby(graph.nodes, lambda node: node.op.has_effects):
         members = dict.fromkeys(group)
         body = tuple(
-            with_bodies(node, lambda inner: in_regions(inner, request)) for node in members
+            with_bodies(node, lambda inner: enclose_operators(inner, request)) for node in members
         )
         if has_effects or not any(map(is_operator, Graph((), body, ()).walk())):
             nodes += body
@@ -56,7 +57,9 @@ def in_regions(graph: Graph, request: Request) -> Graph:
         inputs = tuple(value for value in read if value not in made and _is_operand(value))
         outputs = tuple(v for v in made if any(user not in members for user in users[v]))
         origin = Origin(body[0].origin.position, source_info_util.new_name_stack(), None)
-        nodes.append(Node(Stretch(Graph(inputs, body, outputs), request), inputs, outputs, origin))
+        nodes.append(
+            Node(Enclosure(Graph(inputs, body, outputs), request), inputs, outputs, origin)
+        )
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 

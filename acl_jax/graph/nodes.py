@@ -1,7 +1,7 @@
 """The graph that passes rewrite: nodes in running order, joined by values.
 
 A node's operation is a JAX equation, one that holds further graphs (`control.py`), a layer that
-runs on our kernels (`layers.py`), or a stretch of nodes for a device to run whole (`regions.py`).
+runs on our kernels (`layers.py`), or a run of nodes for the region compiler (`enclosure.py`).
 Passes make new graphs and never change one.
 """
 
@@ -16,26 +16,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from acl_jax.core.choice import Choice
-from acl_jax.regions.steps import rebound
+from acl_jax.ir.dead_code import remove_dead_code
+from acl_jax.ir.folding import Recipe
+from acl_jax.ir.jaxprs import rebind
 
 Shape = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Recipe:
-    """How to compute a value without the function's arguments: an array, or `op(*inputs)`."""
-
-    shape: Shape
-    dtype: np.dtype
-    array: Any = None
-    op: Equation | None = None
-    inputs: tuple[Recipe, ...] = ()
-    index: int = 0  # among the results of `op`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,7 +97,7 @@ class Equation(Op):
     def bind(self, inputs: Sequence[Any]) -> list[Any]:
         if not isinstance(self.source, JaxprEqn):
             return [self.source(*inputs, **self.params)]
-        return rebound(self.source, inputs, self.params)
+        return rebind(self.source, inputs, self.params)
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
         is_users = isinstance(self.source, JaxprEqn)
@@ -178,12 +167,8 @@ class Graph:
 
     def pruned(self) -> Graph:
         """Without the nodes that neither the outputs nor an effect depend on."""
-        live, kept = set(self.outputs), []
-        for node in reversed(self.nodes):
-            if node.op.has_effects or not live.isdisjoint(node.outputs):
-                live.update(node.inputs)
-                kept.append(node)
-        return Graph(self.inputs, tuple(reversed(kept)), self.outputs)
+        kept = remove_dead_code(self.nodes, self.outputs, lambda node: node.op.has_effects)
+        return Graph(self.inputs, tuple(kept), self.outputs)
 
     def run(self, args: Sequence[Any], backend: Choice) -> list[Any]:
         arrays: dict[Value, Any] = dict(zip(self.inputs, args, strict=True))

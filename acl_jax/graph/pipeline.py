@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from acl_jax.core.backend import default_platform, has_regions
 from acl_jax.core.choice import Choice
 from acl_jax.graph.control import with_bodies
-from acl_jax.graph.enclosure import in_regions
+from acl_jax.graph.enclosure import enclose_operators
 from acl_jax.graph.layers import Layer
 from acl_jax.graph.nodes import Graph
 from acl_jax.graph.passes.chains import chain_depthwise
@@ -54,7 +54,7 @@ def placed(graph: Graph, request: Request) -> Graph:
     """The graph that is run, from one whose layers are fused."""
     graph = rewritten(graph, (pack_weights, concatenate_in_place))
     if has_regions(request.backend):
-        return in_regions(graph, request)
+        return enclose_operators(graph, request)
     return rewritten(graph, (chain_depthwise,))
 
 

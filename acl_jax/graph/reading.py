@@ -10,21 +10,23 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from acl_jax import compat
-from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.control import CALLS, Control, slots
-from acl_jax.graph.nodes import Equation, Graph, Node, Origin, Recipe, Value
-from acl_jax.regions.steps import opened
+from acl_jax.graph.constants import recipe_of_array, recipe_of_result
+from acl_jax.graph.control import Control, slots
+from acl_jax.graph.nodes import Equation, Graph, Node, Origin, Value
+from acl_jax.ir.folding import Recipe
+from acl_jax.ir.jaxprs import inline
+from acl_jax.ir.primitives import CALLS
 
 # A scan over stacked weights is unrolled, so that each step's can be packed once. Beyond this
 # length, compiling would take longer than the user meant it to by writing a scan.
 MAX_UNROLLED_STEPS = 32
 
 
-def read(jaxpr: Any, recipes: Sequence[Recipe | None] = ()) -> Graph:
+def read(jaxpr: compat.AnyJaxpr, recipes: Sequence[Recipe | None] = ()) -> Graph:
     """`recipes` are for the first inputs, where they are known."""
     return _Reader(itertools.count()).graph(jaxpr, recipes, source_info_util.new_name_stack())
 
@@ -33,31 +35,22 @@ class _Reader:
     def __init__(self, positions: Iterator[int]) -> None:
         self.positions, self.builder = positions, Builder()
 
-    def graph(self, jaxpr: Any, recipes: Sequence[Recipe | None], scope: Any) -> Graph:
+    def graph(self, jaxpr: compat.AnyJaxpr, recipes: Sequence[Recipe | None], scope: Any) -> Graph:
         inputs = [
             # A shard has a smaller shape than the operand, and is not known.
             Value.of(var.aval, known=recipe if recipe and recipe.shape == var.aval.shape else None)
-            for var, recipe in itertools.zip_longest(opened(jaxpr)[0].invars, recipes)
+            for var, recipe in itertools.zip_longest(compat.open_jaxpr(jaxpr)[0].invars, recipes)
         ]
         return self.builder.finish(inputs, self._inline(jaxpr, inputs, scope))
 
-    def _inline(self, closed: Any, inputs: Sequence[Value], scope: Any) -> list[Value]:
-        jaxpr, consts = opened(closed)
-        values = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, const in zip(jaxpr.constvars, consts, strict=True):
-            values[var] = _held(const, var.aval)
+    def _inline(self, closed: compat.AnyJaxpr, inputs: Sequence[Value], scope: Any) -> list[Value]:
+        def read_equation(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+            return self._equation(eqn, operands, scope + eqn.source_info.name_stack)
 
-        def value_of(atom: Any) -> Value:
-            return _held(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
-
-        for eqn in jaxpr.eqns:
-            operands = [value_of(atom) for atom in eqn.invars]
-            results = self._equation(eqn, operands, scope + eqn.source_info.name_stack)
-            values.update(zip(eqn.outvars, results, strict=True))
-        return [value_of(atom) for atom in jaxpr.outvars]
+        return inline(closed, inputs, _constant, read_equation)
 
     def _equation(self, eqn: JaxprEqn, operands: list[Value], scope: Any) -> list[Value]:
-        if _is_plain_call(eqn):
+        if eqn.primitive.name == "jit" and compat.is_plain_jit(eqn.params):
             return self._inline(eqn.params["jaxpr"], operands, scope)
         origin = Origin(next(self.positions), scope, eqn.source_info.traceback)
         if eqn.primitive.name == "scan" and _scans_known_kernels(eqn, operands):
@@ -74,7 +67,7 @@ class _Reader:
             recipes = [output.known for output in bodies[0].outputs]
         else:
             recipes = [
-                known.of_result(op, operands, r.shape, r.dtype, i) for i, r in enumerate(results)
+                recipe_of_result(op, operands, r.shape, r.dtype, i) for i, r in enumerate(results)
             ]
         results = [dataclasses.replace(v, known=r) for v, r in zip(results, recipes, strict=True)]
         self.builder.keep(Node(op, tuple(operands), tuple(results), origin))
@@ -105,16 +98,8 @@ def concatenate(*parts: jax.Array, dimension: int) -> jax.Array:
     return lax.concatenate(parts, dimension)
 
 
-def _held(array: Any, aval: Any) -> Value:
-    return Value.of(aval, known=known.of_array(array, aval), held=array)
-
-
-def _is_plain_call(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name != "jit" or eqn.params["compiler_options_kvs"]:
-        return False
-    names = "in_shardings", "out_shardings", "in_layouts", "out_layouts"
-    placements = [entry for name in names for entry in eqn.params[name]]
-    return all(entry is None or repr(entry) == "UnspecifiedValue" for entry in placements)
+def _constant(aval: jax.core.AbstractValue, array: jax.Array) -> Value:
+    return Value.of(aval, known=recipe_of_array(array, aval), held=array)
 
 
 def _scans_known_kernels(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from acl_jax.graph import constants as known
+from acl_jax.compat import open_jaxpr
+from acl_jax.graph.constants import recipe_of_array
 from acl_jax.graph.nodes import Graph
 from acl_jax.graph.reading import read
-from acl_jax.regions.steps import opened
 
 
 class Arrays:
@@ -47,7 +47,7 @@ class Traced:
     finish: Callable[[Sequence[Any]], Any]
 
     def has_fixed_shapes(self) -> bool:
-        jaxpr = opened(self.jaxpr)[0]
+        jaxpr = open_jaxpr(self.jaxpr)[0]
         variables = [*jaxpr.invars, *jaxpr.constvars, *(v for e in jaxpr.eqns for v in e.outvars)]
         sizes = (size for var in variables for size in getattr(var.aval, "shape", ()))
         return not any(map(jax.export.is_symbolic_dim, sizes))
@@ -56,7 +56,7 @@ class Traced:
         """Beside a traced argument, a concrete one is as good as closed over."""
         if not any(isinstance(array, jax.core.Tracer) for array in self.arrays):
             return read(self.jaxpr)
-        return read(self.jaxpr, list(map(known.of_array, self.arrays, self.jaxpr.in_avals)))
+        return read(self.jaxpr, list(map(recipe_of_array, self.arrays, self.jaxpr.in_avals)))
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:

@@ -1,4 +1,4 @@
-"""What passes need to know about JAX's primitives."""
+"""Tables of JAX's primitives by name: which are calls, identities, elementwise or foldable."""
 
 from __future__ import annotations
 
@@ -8,12 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from acl_jax.graph.nodes import Node
 
-Axes = tuple[int | None, ...]  # for each axis of a result: the operand's axis, or None if it is new
-
-
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+def _ignoring_params(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands, **params: function(*operands)
 
 
@@ -30,6 +26,11 @@ def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: An
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+# The results are those of the jaxpr in this parameter.
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", **dict.fromkeys(CUSTOM_DERIVATIVES, "call_jaxpr")}
+
+# The result is the operand.
 IDENTITIES = ("copy", "stop_gradient", "pvary", "name")
 
 _SAME_NAME = ("add", "abs", "sign", "square", "sqrt", "tanh", "exp", "expm1", "log", "log1p", "pow")
@@ -39,7 +40,7 @@ _ORDER = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater
 # Elementwise primitives in NumPy. The caller casts to the result's dtype. None is periodic, so a
 # function made of them can be told from its values at a few hundred points.
 NUMPY_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    name: _plain(function)
+    name: _ignoring_params(function)
     for name, function in {
         **dict.fromkeys((*IDENTITIES, "convert_element_type"), np.asarray),
         **{name: getattr(np, name) for name in _SAME_NAME},
@@ -93,33 +94,10 @@ FOLDABLE = (
     | {"reduce_window_sum", "cumsum", "split", "unstack"}
 )
 # Each result is the operand in the same position, perhaps somewhere else.
-PLACEMENTS = ("device_put", "stage", "sharding_constraint", "optimization_barrier")
-
-
-def rearrangement(node: Node) -> Axes | None:
-    """The axes of a node that only reorders axes, adds or drops unit ones, or broadcasts."""
-    if node.kind not in ("transpose", "squeeze", "broadcast_in_dim", "reshape"):
-        return None
-    x, result, params = node.inputs[0], node.output, node.op.params
-    axes: list[int | None] = [None] * result.ndim
-    if node.kind == "transpose":
-        axes = list(params["permutation"])
-    elif node.kind == "squeeze":
-        axes = [axis for axis in range(x.ndim) if axis not in params["dimensions"]]
-    elif node.kind == "broadcast_in_dim":
-        for axis, target in enumerate(params["broadcast_dimensions"]):
-            axes[target] = axis if x.shape[axis] == result.shape[target] else None
-    else:
-        before = [a for a in params.get("dimensions") or range(x.ndim) if x.shape[a] != 1]
-        after = [a for a in range(result.ndim) if result.shape[a] != 1]
-        if [x.shape[a] for a in before] != [result.shape[a] for a in after]:
-            return None
-        for source, target in zip(before, after, strict=True):
-            axes[target] = source
-    reshards = {axes[axis] for axis in result.sharded} != set(x.sharded)
-    return None if reshards else tuple(axes)
-
-
-def composed(outer: Axes, inner: Axes) -> Axes:
-    """The axes of rearranging by `inner`, then by `outer`."""
-    return tuple(None if axis is None else inner[axis] for axis in outer)
+PLACEMENTS = ("device_put", "stage", "sharding_constraint", "reshard", "optimization_barrier")
+# What a region folds. Others may be slow, or may have to run on each call, as a callback does.
+FOLDABLE_WHILE_LOWERING = FOLDABLE | {
+    *PLACEMENTS,
+    *("empty", "dynamic_update_slice", "sort", "asin", "acos"),
+    *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
+}

@@ -1,79 +1,60 @@
-"""The steps that depend on no argument. What a region reads of them is computed while compiling."""
+"""Finds the steps that depend on no argument, so that a region can hold their results as tables."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
 
-from acl_jax.backends.gpu.glue.translation import IDENTITIES, has_rule, objection
-from acl_jax.core.sharding import no_mesh
-from acl_jax.regions.steps import Step, Variable, is_plain, needed, without_sharding
+from acl_jax.ir.dead_code import remove_dead_code
+from acl_jax.ir.folding import Operation, Recipe, evaluate_in_xla, is_numeric
+from acl_jax.ir.primitives import FOLDABLE_WHILE_LOWERING, PLACEMENTS
+from acl_jax.regions.steps import Step, Variable
 
-# Besides glue. Others may be slow, or may have to run on each call, as a callback does.
-_FOLDED = ("gather", "cumsum", "sort", "reduce_window_sum")
 # Glue that takes a launch of its own.
 _STORING = ("concatenate", "stack", "pad", "tile", "dot_general")
 
 
 class Constants:
-    def __init__(self, steps: Sequence[Step]) -> None:
+    """The constant ones among some steps. `can_join` says whether a region could run a step."""
+
+    def __init__(self, steps: Sequence[Step], can_join: Callable[[Step], bool]) -> None:
         self.steps: dict[Step, None] = {}
+        self._recipes: dict[Variable, Recipe] = {}
         # For each constant, the size of the largest stored array that it is made from.
         self._stored: dict[Variable, int] = {}
-        self._lazy: set[Step] = set()
+        # Those that a region runs on each call, since a broadcast costs less than a table of it.
+        self._unfolded: list[Step] = []
         for step in steps:
-            self._stored.update((x, x.size) for x in step.inputs if x.value is not None)
-            if step.job is None and all(x in self._stored for x in step.inputs):
-                self._add(step)
+            for x in step.inputs:
+                if x.value is not None and x not in self._recipes:
+                    self._recipes[x], self._stored[x] = Recipe(x.shape, x.dtype, x.value), x.size
+            if step.name in FOLDABLE_WHILE_LOWERING and self._recipes.keys() >= set(step.inputs):
+                self._add(step, can_join)
 
-    def _add(self, step: Step) -> None:
-        has_numbers = all(is_plain(x.dtype) for x in (*step.inputs, *step.outputs))
-        if not has_numbers or not (has_rule(step) or step.name in _FOLDED):
+    def _add(self, step: Step, can_join: Callable[[Step], bool]) -> None:
+        if not step.emit or not all(is_numeric(x.dtype) for x in (*step.inputs, *step.outputs)):
             return
+        self.steps[step] = None
+        op = Operation(step.name, step.params, step.emit)
+        inputs = tuple(self._recipes[x] for x in step.inputs)
+        for index, x in enumerate(step.outputs):
+            computed = Recipe(x.shape, x.dtype, None, op, inputs, index)
+            self._recipes[x] = inputs[index] if step.name in PLACEMENTS else computed
+
         stored = max((self._stored[x] for x in step.inputs), default=1)
         largest = max(x.size for x in step.outputs)
-        if largest > stored and step.name not in _STORING and objection(step) is None:
-            self._lazy.add(step)  # a broadcast costs less than a table of it
-        self.steps[step] = None
-        self._stored.update(dict.fromkeys(step.outputs, stored if step in self._lazy else largest))
+        if largest > stored and step.name not in _STORING and can_join(step):
+            self._unfolded.append(step)
+            largest = stored
+        self._stored.update(dict.fromkeys(step.outputs, largest))
 
-    def __contains__(self, x: Variable) -> bool:
-        return x in self._stored
-
-    def behind(self, steps: Sequence[Step]) -> tuple[list[Step], dict[Variable, np.ndarray]]:
-        """The steps with those that they need as glue, and the values of their constants."""
-        lazy = [step for step in self.steps if step in self._lazy]
-        whole = [*needed(lazy, (x for step in steps for x in step.inputs)), *steps]
+    def fold_for(self, steps: Sequence[Step]) -> tuple[list[Step], dict[Variable, np.ndarray]]:
+        """A region's steps after the constant ones that it runs too, and its tables' values."""
+        whole = remove_dead_code(self._unfolded, (x for step in steps for x in step.inputs))
+        whole += steps
         made = {x for step in whole for x in step.outputs}
         read = dict.fromkeys(x for step in whole for x in step.inputs)
-        return whole, self._evaluated(x for x in read if x in self and x not in made)
-
-    def _evaluated(self, variables: Iterable[Variable]) -> dict[Variable, np.ndarray]:
-        wanted = list(variables)
-        values = {x: np.asarray(x.value, x.dtype) for x in wanted if x.value is not None}
-        if not (computed := [x for x in wanted if x not in values]):
-            return values
-        steps = needed(list(self.steps), computed)
-        read = dict.fromkeys(x for step in steps for x in step.inputs if x.value is not None)
-        large = [x for x in read if x.shape]
-
-        def program(arrays: Sequence[Any]) -> list[Any]:
-            known = {x: np.asarray(x.value, x.dtype) for x in read if not x.shape}
-            known.update(zip(large, arrays, strict=True))
-            for step in steps:
-                results = _unsharded(step, [known[x] for x in step.inputs])
-                known.update(zip(step.outputs, results, strict=True))
-            return [known[x] for x in computed]
-
-        with jax.core.eval_context(), no_mesh(), jax.disable_jit(False):
-            results = jax.jit(program)([np.asarray(x.value, x.dtype) for x in large])
-        return values | dict(zip(computed, map(np.asarray, results), strict=True))
-
-
-def _unsharded(step: Step, arrays: list[Any]) -> list[Any]:
-    if step.name in IDENTITIES:
-        return arrays
-    return step.bind(arrays, **without_sharding(step.params))
+        tables = [x for x in read if x in self._recipes and x not in made]
+        values = evaluate_in_xla([self._recipes[x] for x in tables])
+        return whole, dict(zip(tables, values, strict=True))

@@ -65,7 +65,7 @@ class Formula:
         return cls(shape, (Number(np.dtype(dtype), bits),))
 
     @classmethod
-    def counting(cls, shape: Shape, axis: int) -> Formula:
+    def iota(cls, shape: Shape, axis: int) -> Formula:
         strides = [int(each == axis) for each in range(len(shape))]
         return cls(shape, (_access(INDEX, None, 0, strides, shape),))
 
@@ -94,7 +94,7 @@ class Formula:
     def is_undefined(self) -> bool:
         return self == Formula.number(None, self.dtype, self.shape)
 
-    def converted(self, dtype: Any) -> Formula:
+    def convert(self, dtype: Any) -> Formula:
         last = self.terms[-1]
         if self.dtype == dtype:
             return self
@@ -103,42 +103,42 @@ class Formula:
         is_widened = self.dtype == np.float32 and getattr(last, "name", "") == "convert"
         if is_widened and self.terms[-2].dtype == dtype and np.dtype(dtype).kind not in "biu":
             return Formula(self.shape, self.terms[:-1])
-        return applied("convert", dtype, self)
+        return apply_elementwise("convert", dtype, self)
 
-    def _moved(self, shape: Sequence[int], move: Callable[[Shape], tuple[int, Any]]) -> Formula:
+    def _move(self, shape: Sequence[int], move: Callable[[Shape], tuple[int, Any]]) -> Formula:
         """`move` takes an access's strides, and gives what to add to its offset, and new ones."""
 
-        def moved(term: Term) -> Term:
+        def move_term(term: Term) -> Term:
             if not isinstance(term, Access):
                 return term
             shift, strides = move(term.strides)
             return _access(term.dtype, term.buffer, term.offset + int(shift), strides, shape)
 
-        return Formula(tuple(map(int, shape)), tuple(map(moved, self.terms)))
+        return Formula(tuple(map(int, shape)), tuple(map(move_term, self.terms)))
 
-    def arranged(self, axes: Sequence[int | None], shape: Sequence[int] | None = None) -> Formula:
+    def arrange(self, axes: Sequence[int | None], shape: Sequence[int] | None = None) -> Formula:
         """With these axes in this order. New axes, which are None, and unit axes fill `shape`."""
         if shape is None:
             shape = [1 if axis is None else self.shape[axis] for axis in axes]
-        return self._moved(shape, lambda old: (0, [0 if a is None else old[a] for a in axes]))
+        return self._move(shape, lambda old: (0, [0 if a is None else old[a] for a in axes]))
 
     def broadcast(self, shape: Shape) -> Formula:
         """For a scalar, or a formula of the same rank."""
-        return self.arranged(range(len(shape)) if self.shape else [None] * len(shape), shape)
+        return self.arrange(range(len(shape)) if self.shape else [None] * len(shape), shape)
 
-    def sliced(
+    def slice(
         self, start: Sequence[int], shape: Sequence[int], steps: Sequence[int] | None = None
     ) -> Formula:
         def move(old: Shape) -> tuple[int, Any]:
             shift = sum(int(at) * stride for at, stride in zip(start, old, strict=True))
             return shift, [a * int(b) for a, b in zip(old, steps or [1] * len(old), strict=True)]
 
-        return self._moved(shape, move)
+        return self._move(shape, move)
 
-    def reshaped(self, shape: Shape) -> Formula | None:
+    def reshape(self, shape: Shape) -> Formula | None:
         """None if strides cannot express it."""
-        found = {a.strides: _restrided(self.shape, a.strides, shape) for a in self.accesses}
-        return None if None in found.values() else self._moved(shape, lambda old: (0, found[old]))
+        found = {a.strides: _restride(self.shape, a.strides, shape) for a in self.accesses}
+        return None if None in found.values() else self._move(shape, lambda old: (0, found[old]))
 
 
 def _access(
@@ -148,7 +148,7 @@ def _access(
     return Access(dtype, buffer, offset, tuple(settled))
 
 
-def applied(name: str, dtype: Any, *operands: Formula) -> Formula:
+def apply_elementwise(name: str, dtype: Any, *operands: Formula) -> Formula:
     """An operation on scalars, and on formulas of one rank whose unit axes are broadcast."""
     shape = np.broadcast_shapes(*(operand.shape for operand in operands))
     places: dict[Term, int] = {}
@@ -163,7 +163,7 @@ def applied(name: str, dtype: Any, *operands: Formula) -> Formula:
     return Formula(shape, (*places, Operation(np.dtype(dtype), name, tuple(roots))))
 
 
-def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
+def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
     """The fewest axes that walk the same way: the length of each, and each walker's stride."""
     axes: list[tuple[int, Shape]] = []
     for axis, length in enumerate(shape):
@@ -175,8 +175,8 @@ def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape
     return axes
 
 
-def _restrided(old: Shape, strides: Shape, new: Shape) -> Shape | None:
-    runs, found = merged_axes(old, [strides]), []
+def _restride(old: Shape, strides: Shape, new: Shape) -> Shape | None:
+    runs, found = merge_axes(old, [strides]), []
     left, stride = 1, 0
     for length in reversed(new):
         if left == 1 and length > 1:

@@ -13,22 +13,22 @@ import numpy as np
 from acl_jax.core.axes import argument_labels
 from acl_jax.core.backend import Implementation
 from acl_jax.core.invocation import Constant, Invocation, Options, Struct
-from acl_jax.core.lowering import outline
+from acl_jax.core.lowering import abstract_call
 from acl_jax.core.sharding import Runner
 
 
-def in_float16(
+def run_in_float16(
     implementation: Implementation, run: Runner, invocation: Invocation, args: Sequence[Any]
 ) -> list[Any]:
     """`run(invocation, args)`, through float16 where the kernel has that."""
-    narrow = _narrowed(invocation) if _applies(implementation, invocation, args) else None
+    narrow = _narrow(invocation) if _applies(implementation, invocation, args) else None
     if narrow is None:
         return run(invocation, args)
     labels = argument_labels(invocation, len(args))
     is_image = [i in (0, invocation.parent) or label == "*" for i, label in enumerate(labels)]
     dtypes = [np.float16 if image else arg.dtype for arg, image in zip(args, is_image, strict=True)]
     types = [Struct(arg.shape, dtype) for arg, dtype in zip(args, dtypes, strict=True)]
-    if implementation.why_unsupported(outline(narrow, types)):
+    if implementation.why_unsupported(abstract_call(narrow, types)):
         return run(invocation, args)
     (result,) = run(narrow, [arg.astype(dtype) for arg, dtype in zip(args, dtypes, strict=True)])
     return [result.astype(np.float32)]
@@ -44,22 +44,22 @@ def _applies(implementation: Implementation, invocation: Invocation, args: Seque
     )
 
 
-def _narrowed(invocation: Invocation) -> Invocation | None:
+def _narrow(invocation: Invocation) -> Invocation | None:
     """None if a weight or a fill is too large for float16."""
     slots, options = list(invocation.slots), dict(invocation.options)
     for index, slot in enumerate(slots):
         if isinstance(slot, Constant) and slot.ndim == 4:
-            if (weights := _halved(np.asarray(slot.load()))) is None:
+            if (weights := _to_float16(np.asarray(slot.load()))) is None:
                 return None
             slots[index] = Constant.of(weights)
     if options.get("fill"):
-        if (fill := _halved(np.frombuffer(options["fill"], np.float32))) is None:
+        if (fill := _to_float16(np.frombuffer(options["fill"], np.float32))) is None:
             return None
         options["fill"] = fill.tobytes()
     return invocation.replace(slots=tuple(slots), options=Options(options))
 
 
-def _halved(values: np.ndarray) -> np.ndarray | None:
+def _to_float16(values: np.ndarray) -> np.ndarray | None:
     with np.errstate(over="ignore"):
         halves = values.astype(np.float16)
     return None if np.any(np.isinf(halves) & np.isfinite(values)) else halves

@@ -1,21 +1,22 @@
-"""Replaces each operator that the device can run by its job, and the `lax` around that."""
+"""Plans the operators: puts in place of each its jobs, and the `lax` steps around those."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 
-from acl_jax.backends.gpu.backend import GpuBackend
 from acl_jax.core.backend import Implementation, Selection, select
 from acl_jax.core.call import Call, buffer_types
-from acl_jax.core.job import Job
-from acl_jax.core.lowering import bare_jaxpr, expand, outline
-from acl_jax.regions.halves import in_float16
-from acl_jax.regions.steps import Program, Step, Variable, inline, needed
+from acl_jax.core.invocation import Invocation
+from acl_jax.core.job import Job, JobBackend
+from acl_jax.core.lowering import abstract_call, emit_operator, trace_bare
+from acl_jax.ir.dead_code import remove_dead_code
+from acl_jax.regions.halves import run_in_float16
+from acl_jax.regions.reading import append_steps
+from acl_jax.regions.steps import Computation, Step, Variable
 
 # Stands for a job while an operator is traced. JAX caches parameters, so the job is not one.
 _job = Primitive("acl_job")
@@ -23,49 +24,51 @@ _job.multiple_results = True
 _job.def_abstract_eval(lambda *arrays, index, results: results)
 
 
-def with_jobs(backend: GpuBackend, device: str, program: Program) -> Program:
+def plan_operators(backend: JobBackend, device: str, computation: Computation) -> Computation:
+    """Replaces each operator that runs on `device` by steps, of which some have a `job`."""
     steps, replaced = list[Step](), dict[Variable, Variable]()
-    for step in program.steps:
+    for step in computation.steps:
         step = dataclasses.replace(step, inputs=tuple(replaced.get(x, x) for x in step.inputs))
-        selection = _selection(backend, step)
+        selection = _select(backend, step)
         if selection and selection.backend is backend and selection.device == device:
-            results = _expanded(backend, selection, step, steps)
+            planned, results = plan_operator(selection, step)
+            steps += planned
             replaced.update(zip(step.outputs, results, strict=True))
         else:
             steps.append(step)
-    outputs = [replaced.get(x, x) for x in program.outputs]
-    return Program(program.inputs, needed(steps, outputs), outputs)
+    outputs = [replaced.get(x, x) for x in computation.outputs]
+    return Computation(computation.inputs, remove_dead_code(steps, outputs), outputs)
 
 
-def _selection(backend: GpuBackend, step: Step) -> Selection | None:
-    invocation = step.params.get("invocation")
-    if invocation is None or invocation.lanes:
+def _select(backend: JobBackend, step: Step) -> Selection | None:
+    invocation = step.invocation
+    if invocation is None or invocation.vmap_axes:
         return None
-    return select(invocation.backend, outline(invocation, step.inputs), backend.platform)
+    return select(invocation.backend, abstract_call(invocation, step.inputs), backend.platform)
 
 
-def _expanded(
-    backend: GpuBackend, selection: Selection, step: Step, steps: list[Step]
-) -> list[Variable]:
-    jobs: list[Job] = []
+def plan_operator(selection: Selection, step: Step) -> tuple[list[Step], list[Variable]]:
+    """The steps that run one operator on the selected back end, and their results."""
+    backend, invocation, jobs = selection.backend, step.invocation, list[Job]()
+    assert isinstance(backend, JobBackend) and invocation is not None
 
-    def record(implementation: Implementation, call: Call) -> Any:
+    def record(implementation: Implementation, call: Call) -> list[jax.Array]:
         job, arrays = backend.job(call)
         jobs.append(job)
         results = tuple(jax.core.ShapedArray(r.shape, r.dtype) for r in buffer_types(call.results))
-        return _job.bind(*arrays, index=len(jobs) - 1, results=results)
+        return list(_job.bind(*arrays, index=len(jobs) - 1, results=results))
 
-    def run(invocation: Any, args: Sequence[Any]) -> list[Any]:
-        return expand(selection._replace(run=record), invocation, args)
+    def run(invocation: Invocation, args: Sequence[jax.Array]) -> list[jax.Array]:
+        return emit_operator(selection._replace(run=record), invocation, args)
 
-    def operator(*args: Any) -> list[Any]:
+    def operator(*args: jax.Array) -> list[jax.Array]:
         if step.request.storage == "float16":
-            return in_float16(selection.implementation, run, step.params["invocation"], args)
-        return run(step.params["invocation"], args)
+            return run_in_float16(selection.implementation, run, invocation, args)
+        return run(invocation, args)
 
-    own: list[Step] = []
-    results = inline(bare_jaxpr(operator, step.inputs), step.inputs, step.request, step.scope, own)
-    for each in own:
-        is_job = each.name == _job.name
-        steps.append(dataclasses.replace(each, job=jobs[each.params["index"]]) if is_job else each)
-    return results
+    jaxpr, steps = trace_bare(operator, step.inputs), list[Step]()
+    results = append_steps(steps, jaxpr, step.inputs, step.request, step.scope, step.origin)
+    return [
+        dataclasses.replace(s, job=jobs[s.params["index"]]) if s.name == _job.name else s
+        for s in steps
+    ], results

@@ -8,16 +8,22 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from acl_jax.compat import open_jaxpr
 from acl_jax.core.backend import NO_KERNEL, backends, cannot_run, choose
-from acl_jax.regions.primitive import enclosed, traced
-from acl_jax.regions.steps import Program, Request, Step, opened
+from acl_jax.regions.glue import GlueBackend
+from acl_jax.regions.primitive import enclose, trace_flat
+from acl_jax.regions.reading import read_jaxpr
+from acl_jax.regions.steps import Request, Step
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
 def plain_lax(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Honours the keyword `backend`. XLA fuses the operator, unless that names another device."""
+    """Makes a function written in `lax` honour its keyword `backend`.
+
+    XLA runs and fuses it, unless the keyword names a back end on another device.
+    """
 
     @functools.wraps(function)
     def operator(*args: _P.args, **kwargs: _P.kwargs) -> Any:
@@ -27,22 +33,22 @@ def plain_lax(function: Callable[_P, _R]) -> Callable[_P, _R]:
         if backend is None or not choice.strict or backend.plain_lax == "xla":
             return function(*args, **kwargs)
         request = Request(choice, operator=function.__name__)
-        if backend.plain_lax == "none":
+        if not isinstance(backend, GlueBackend):
             raise cannot_run(backend, request.operator, NO_KERNEL)
 
-        closed, structure = traced(lambda: function(*args, **kwargs))
-        for step in Program.of(closed, request).steps:
-            if _needs_glue(step) and (reason := backend.objection(step)):
+        closed, structure = trace_flat(lambda: function(*args, **kwargs))
+        for step in read_jaxpr(closed, request).steps:
+            if _needs_glue(step) and (reason := backend.why_not_glue(step)):
                 raise cannot_run(backend, request.operator, reason)
-        jaxpr, arrays = opened(closed)  # every array that it read becomes an operand
+        jaxpr, arrays = open_jaxpr(closed)  # every array that it read becomes an operand
         run = functools.partial(jax.core.eval_jaxpr, jaxpr)
-        return structure.unflatten(enclosed(request, run, list(arrays)))
+        return structure.unflatten(enclose(request, run, list(arrays)))
 
     return operator
 
 
 def _needs_glue(step: Step) -> bool:
-    """An operator has its own kernel, an empty array needs none, and scalars are folded."""
+    """False for an operator, an empty array, and arithmetic on scalars that will be folded."""
     is_empty = any(0 in x.shape for x in (*step.inputs, *step.outputs))
     is_folded = all(x.value is not None and not x.shape for x in step.inputs)
-    return not (is_empty or is_folded or "invocation" in step.params)
+    return not (is_empty or is_folded or step.invocation)

@@ -1,4 +1,4 @@
-"""The primitive that holds a stretch of equations, for a back end to run in as few calls as it can.
+"""The primitive that holds equations for the region compiler, which runs when it is lowered.
 
 It means exactly what its jaxpr means. Each transformation is applied to the jaxpr, which keeps
 custom derivatives, and the outcome is enclosed again. Only lowering looks at the equations.
@@ -14,17 +14,23 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from acl_jax import compat
+from acl_jax.compat import open_jaxpr
 from acl_jax.core.backend import backends, cannot_run, wrong_platform
 from acl_jax.core.invocation import overlaid
+from acl_jax.core.job import JobBackend
 from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
-from acl_jax.regions.steps import REGION, Program, Request, Step, Variable, opened
+from acl_jax.ir.jaxprs import rebind
+from acl_jax.regions.compiler import compile_regions
+from acl_jax.regions.reading import REGION, equation_of, read_jaxpr
+from acl_jax.regions.steps import Request, Step, Variable
 
 
-def enclosed(request: Request, function: Callable[..., Any], *args: Any) -> Any:
+def enclose(request: Request, function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` as one equation. The function may close over anything but tracers."""
     leaves, structure = jax.tree.flatten(args)
     is_operand = (lambda x: True) if request.operator else lambda x: isinstance(x, jax.core.Tracer)
@@ -34,10 +40,10 @@ def enclosed(request: Request, function: Callable[..., Any], *args: Any) -> Any:
     def of_operands(*arrays: Any) -> Any:
         return function(*jax.tree.unflatten(structure, overlaid(leaves, places, arrays)))
 
-    jaxpr, result = traced(of_operands, *operands)
+    jaxpr, result = trace_flat(of_operands, *operands)
     results = _region.bind(*operands, jaxpr=jaxpr, request=request)
     # A residual is often just an operand or a weight, and had better be known for one.
-    inner, consts = opened(jaxpr)
+    inner, consts = open_jaxpr(jaxpr)
     given = dict(zip([*inner.invars, *inner.constvars], [*operands, *consts], strict=True))
     return result.unflatten(
         value if isinstance(atom, Literal) else given.get(atom, value)
@@ -45,7 +51,7 @@ def enclosed(request: Request, function: Callable[..., Any], *args: Any) -> Any:
     )
 
 
-def traced(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+def trace_flat(function: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, Any]:
     """The function's jaxpr, and the structure of its result."""
     structures = []
 
@@ -57,9 +63,9 @@ def traced(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     return jax.make_jaxpr(flat)(*args), structures[0]
 
 
-def _varying(jaxpr: Any, free: Sequence[int]) -> list[int]:
+def _dependent_results(jaxpr: ClosedJaxpr, free: Sequence[int]) -> list[int]:
     """The results that depend on the operands in `free`."""
-    inner = opened(jaxpr)[0]
+    inner = open_jaxpr(jaxpr)[0]
     reached = {id(inner.invars[index]) for index in free}
     for eqn in inner.eqns:
         if not reached.isdisjoint(map(id, eqn.invars)):
@@ -68,66 +74,72 @@ def _varying(jaxpr: Any, free: Sequence[int]) -> list[int]:
 
 
 def _for_derivatives(request: Request) -> Request:
-    """Gradients underflow in float16."""
+    """The request without float16 storage, in which gradients underflow."""
     return Request(request.backend.lenient(), operator=request.operator)
 
 
-def _of_only(jaxpr: Any, args: Sequence[Any], free: Sequence[int]) -> Callable[..., Any]:
+def _function_of(
+    jaxpr: ClosedJaxpr, args: Sequence[Any], free: Sequence[int]
+) -> Callable[..., Any]:
     return lambda *values: jaxpr_as_fun(jaxpr)(*overlaid(args, free, values))
 
 
 def _jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, request: Request
+    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, request: Request
 ) -> tuple[list[Any], list[Any]]:
-    """Two regions, the second of them linear, so that JAX can transpose it."""
+    """Makes two regions, the second of them linear, so that JAX can transpose it."""
     free = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     given, request = [tangents[index] for index in free], _for_derivatives(request)
 
     def linearized(*args: Any) -> Any:
-        return jax.linearize(_of_only(jaxpr, args, free), *[args[index] for index in free])
+        return jax.linearize(_function_of(jaxpr, args, free), *[args[index] for index in free])
 
     def changes(linear: Any, values: Sequence[Any]) -> dict[int, Any]:
         closed = jax.make_jaxpr(linear)(*values)
         every = jaxpr_as_fun(closed)(*values)
-        return {index: every[index] for index in _varying(closed, range(len(values)))}
+        return {index: every[index] for index in _dependent_results(closed, range(len(values)))}
 
-    results, linear = enclosed(request, linearized, *primals)
-    found = enclosed(request, changes, linear, given)
+    results, linear = enclose(request, linearized, *primals)
+    found = enclose(request, changes, linear, given)
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     return results, overlaid(zeros, list(found), list(found.values()))
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, request: Request) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, request: Request
+) -> list[Any]:
     free = [index for index, arg in enumerate(args) if ad.is_undefined_primal(arg)]
     given = {i: value for i, value in enumerate(cotangents) if not isinstance(value, ad.Zero)}
     types, known = [args[index].aval for index in free], overlaid(args, free, [None] * len(free))
 
     def transposed(known: Sequence[Any], given: dict[int, Any]) -> Any:
         def chosen(*values: Any) -> dict[int, Any]:
-            results = _of_only(jaxpr, known, free)(*values)
+            results = _function_of(jaxpr, known, free)(*values)
             return {index: results[index] for index in given}
 
         return jax.linear_transpose(chosen, *types)(given)
 
     found = list(map(ad.Zero, types))
     if given:
-        found = enclosed(_for_derivatives(request), transposed, known, given)
+        found = enclose(_for_derivatives(request), transposed, known, given)
     return overlaid([None] * len(args), free, found)
 
 
 def _batch(
-    args: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, request: Request
+    args: Sequence[Any], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr, request: Request
 ) -> tuple[list[Any], list[int | None]]:
-    mapped = _varying(jaxpr, [index for index, axis in enumerate(axes) if axis is not None])
+    mapped = _dependent_results(
+        jaxpr, [index for index, axis in enumerate(axes) if axis is not None]
+    )
     found = [0 if index in mapped else None for index in range(len(jaxpr.out_avals))]
     function = jax.vmap(lambda *arrays: tuple(jaxpr_as_fun(jaxpr)(*arrays)), axes, tuple(found))
-    return list(enclosed(request, function, *args)), found
+    return list(enclose(request, function, *args)), found
 
 
 def _without_dead_code(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(eqn.invars), None
-    jaxpr, consts = opened(eqn.params["jaxpr"])
+    jaxpr, consts = open_jaxpr(eqn.params["jaxpr"])
     smaller, read = partial_eval.dce_jaxpr(jaxpr, used)
     return read, eqn.replace(
         invars=list(itertools.compress(eqn.invars, read)),
@@ -136,75 +148,83 @@ def _without_dead_code(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]
     )
 
 
-def _lower(ctx: Any, *values: Any, jaxpr: Any, request: Request) -> Any:
+def _lower(ctx: Any, *values: Any, jaxpr: ClosedJaxpr, request: Request) -> Any:
     backend, platform = backends()[request.backend.name], only_platform(ctx)
     if platform and request.backend.strict and (reason := wrong_platform(backend, platform)):
         raise cannot_run(backend, request.operator, reason)
     if platform != backend.platform or is_partitioned(ctx):
         return mlir.lower_fun(jaxpr_as_fun(jaxpr))(ctx, *values)
 
-    program = backend.merged(Program.of(jaxpr, request), request.backend.device)
-    lowered = dict(zip(program.inputs, values, strict=True))
-    for part in program.steps:
+    assert isinstance(backend, JobBackend)
+    schedule = compile_regions(backend, request.backend.device, read_jaxpr(jaxpr, request))
+    lowered = dict(zip(schedule.inputs, values, strict=True))
+
+    def read(x: Variable) -> Any:
+        return lowered[x] if x.value is None else lower_bare(lambda: [x.value], ctx, [], [])[0]
+
+    for part in schedule.parts:
         if isinstance(part, Step):
             results = _lower_step(ctx, part, lowered)
         else:
-            run = functools.partial(part.run, ctx.module_context.add_keepalive)
-            results = lower_bare(run, ctx, part.inputs, [lowered[x] for x in part.inputs])
+            emit = functools.partial(part.emit, ctx.module_context.add_keepalive)
+            results = lower_bare(emit, ctx, part.inputs, list(map(read, part.inputs)))
         lowered.update(zip(part.outputs, results, strict=True))
-    return [
-        lowered[x] if x.value is None else lower_bare(lambda x=x: [x.value], ctx, [], [])[0]
-        for x in program.outputs
-    ]
+    return list(map(read, schedule.outputs))
 
 
 def _lower_step(ctx: Any, step: Step, lowered: dict[Variable, Any]) -> Any:
-    """With the types that it was traced with: in a `shard_map`, they say how it varies."""
-    places = [index for index, x in enumerate(step.inputs) if x.value is None]
-    constants = [x.value for x in step.inputs]
+    """Lowers a step for XLA with its equation's types, which in a `shard_map` say how it varies."""
+    eqn, constants = equation_of(step), [x.value for x in step.inputs]
+    places = [index for index, value in enumerate(constants) if value is None]
     own = ctx.replace(
-        avals_in=[step.eqn.invars[index].aval for index in places],
-        avals_out=[var.aval for var in step.eqn.outvars],
+        avals_in=[eqn.invars[index].aval for index in places],
+        avals_out=[var.aval for var in eqn.outvars],
     )
-    with step.eqn.ctx.manager:
-        rule = mlir.lower_fun(lambda *arrays: step.run(overlaid(constants, places, arrays)))
-        return rule(own, *[lowered[step.inputs[index]] for index in places])
+    scope = source_info_util.new_name_stack(step.scope)
+
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
+        with origin, eqn.ctx.manager:
+            return rebind(eqn, overlaid(constants, places, arrays), eqn.params)
+
+    with eqn.ctx.manager:
+        return mlir.lower_fun(run)(own, *[lowered[step.inputs[index]] for index in places])
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recognized:
-    """A jaxpr that equals every other one that computes the same in the same way."""
+class _CacheKey:
+    """Wraps a jaxpr so that it equals any other with the same steps, types and constants."""
 
     signature: Hashable
     request: Request
-    jaxpr: Any = dataclasses.field(compare=False)
+    jaxpr: ClosedJaxpr = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, jaxpr: Any, request: Request) -> _Recognized:
-        inputs, steps, outputs = Program.of(jaxpr, request)
+    def of(cls, jaxpr: ClosedJaxpr, request: Request) -> _CacheKey:
+        inputs, steps, outputs = read_jaxpr(jaxpr, request)
         made = [*inputs, *(x for step in steps for x in step.outputs)]
         numbers = {x: number for number, x in enumerate(made)}
 
-        def named(x: Variable) -> Hashable:
+        def identify(x: Variable) -> Hashable:
             if x in numbers:
                 return numbers[x]
             return x.shape, x.dtype, np.asarray(x.value, x.dtype).tobytes()
 
-        work = [(s.name, *s.params.items(), *map(named, s.inputs)) for s in steps]
-        signature = tuple(jaxpr.in_avals), tuple(work), tuple(map(named, outputs))
+        work = [(s.name, *equation_of(s).params.items(), *map(identify, s.inputs)) for s in steps]
+        signature = tuple(jaxpr.in_avals), tuple(work), tuple(map(identify, outputs))
         return cls((signature, tuple(jaxpr.out_avals)), request, jaxpr)
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(known: _Recognized) -> Callable[..., Any]:
+def _compile(known: _CacheKey) -> Callable[..., Any]:
     return jax.jit(functools.partial(_region.bind, jaxpr=known.jaxpr, request=known.request))
 
 
-def _run_eagerly(*args: Any, jaxpr: Any, request: Request) -> Any:
+def _run_eagerly(*args: Any, jaxpr: ClosedJaxpr, request: Request) -> Any:
     if not request.operator:  # a model would be compiled again for each call
         return jaxpr_as_fun(jaxpr)(*args)
     with jax.disable_jit(False):
-        return _compiled(_Recognized.of(jaxpr, request))(*args)
+        return _compile(_CacheKey.of(jaxpr, request))(*args)
 
 
 _region = Primitive(REGION)

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import acl_jax as acl
 from acl_jax.backends.gpu import tuning_cache
 from acl_jax.backends.opencl import backend
+from acl_jax.regions import compiler
 from tests.support import assert_close, assert_same, compiled, custom_calls, models, random
 from tests.support.calibration import calibrate, error
 from tests.support.graphs import W, X, block, cases, conv, reversed_slope, tripled_slope, while_loop
@@ -208,6 +209,42 @@ class TestDivision:
         assert [call.name for _, call in noted] == ["conv2d", "pad"]
         choosing(group="32")
         assert lowered() != default
+
+
+class TestWithoutGlue:
+    """The compiler on a back end that can only run operators, played by OpenCL."""
+
+    @pytest.fixture(autouse=True)
+    def hide_the_glue_kernels(self, monkeypatch):
+        monkeypatch.setattr(compiler, "GlueBackend", type("Unused", (), {}))
+
+    def test_free_steps_join_jobs_and_others_split_them(self):
+        report = check(lambda x: ring(ring(x[None]).reshape(2, 12, -1, 1).transpose(0, 1, 3, 2)))
+        assert report.regions[0].launches == 2
+        report = check(lambda x: ring(ring(x).transpose(0, 2, 1, 3)), count=2)
+        assert [row.primitive for row in report.splits] == ["transpose"]
+
+    def test_results_that_repeat_or_are_not_computed(self):
+        def function(x):
+            y = ring(x)
+            return y, y, y.ravel(), x, x.ravel(), ring(jnp.cumsum(jnp.asarray(X), 1))
+
+        check(function)
+
+    def test_branches_write_into_one_buffer_even_from_two_regions(self):
+        def function(x, between=lambda y: y):
+            return jnp.concatenate([block(x), block(between(block(x, -W)))], -1).ravel()
+
+        check(function)
+        check(functools.partial(function, between=jnp.sort), count=2)
+
+    def test_writing_in_place_spares_values_that_are_still_needed(self):
+        def fill(x):
+            return acl.fill_border(x, 1, "constant")
+
+        check(lambda x: fill(ring(x)[None]))
+        check(lambda x: (fill(fill(x[None])[0]), ring(x), fill(jnp.asarray(X))))
+        check(lambda x: (fill((y := ring(x))[None]), ring(y)), count=2)
 
 
 def with_slope(function):

@@ -14,6 +14,7 @@ from acl_jax.backends.abi import native
 from acl_jax.backends.abi.plan import as_bytes, encode
 from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.gpu.backend import GpuBackend, Trial
+from acl_jax.backends.gpu.glue import translation
 from acl_jax.backends.gpu.launch import Launch, encode_launches
 from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.gpu.target import Target
@@ -22,20 +23,18 @@ from acl_jax.backends.opencl.programs import built_kernel
 from acl_jax.backends.opencl.trial import OpenCLTrial
 from acl_jax.core.backend import Device
 from acl_jax.core.job import Job, Keep
-from acl_jax.regions import compiler as regions
-from acl_jax.regions import steps
+from acl_jax.regions.glue import GlueBackend, GlueKernels
+from acl_jax.regions.steps import Step
 
 _IN_HOST_MEMORY = -1  # in place of a slot of the arena
 
 
-class _OpenCL(GpuBackend):
-    plain_lax = "region"
+class _OpenCL(GpuBackend, GlueBackend):
+    def why_not_glue(self, step: Step) -> str | None:
+        return translation.why_not_glue(step)
 
-    def objection(self, step: steps.Step) -> str | None:
-        return regions.objection(step)
-
-    def merged(self, program: steps.Program, device: str) -> steps.Program:
-        return regions.merged(self, device, program)
+    def glue_kernels(self, device: str, launches: list[Any]) -> GlueKernels:
+        return translation.Translator(self, device, launches)
 
     def devices(self) -> list[Device]:
         driver = devices.driver()

@@ -9,20 +9,20 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from acl_jax.compat import open_jaxpr
 from acl_jax.core.backend import backends, default_platform, select, why_cannot_run
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Invocation
-from acl_jax.core.lowering import outline, planned
+from acl_jax.core.lowering import abstract_call, planned
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
-from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.enclosure import is_operator
 from acl_jax.graph.explain.report import LayerRow, Report, XlaRow
 from acl_jax.graph.explain.survey import Survey
 from acl_jax.graph.layers import Chain, Concatenation, Layer, has_layers
 from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.ir.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
-from acl_jax.regions.steps import REGION, opened
+from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, IDENTITIES, REDUCTIONS
+from acl_jax.regions.reading import REGION
 from acl_jax.tensor.arguments import entry_point
 
 _FREE = ("reshape", "squeeze", "broadcast_in_dim", *IDENTITIES)
@@ -108,7 +108,7 @@ def _calls(node: Node, backend: Choice) -> list[tuple[Invocation, Sequence[Any]]
 
 
 def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    for eqn in opened(jaxpr)[0].eqns:
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from _equations(inner)
@@ -116,7 +116,11 @@ def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
 
 def _kernel(invocation: Invocation, types: Sequence[Any]) -> tuple[str, str]:
     """Where an operator runs, and if that is not where it was asked to, why."""
-    call, choice, platform = outline(invocation, types), invocation.backend, default_platform()
+    call, choice, platform = (
+        abstract_call(invocation, types),
+        invocation.backend,
+        default_platform(),
+    )
     selection = select(choice, call, platform)
     wanted = backends().get(platform if choice.name == "auto" else choice.name)
     reason = wanted and why_cannot_run(wanted, call, platform)
@@ -140,7 +144,7 @@ def _xla_rows(nodes: Sequence[Node], survey: Survey) -> tuple[XlaRow, ...]:
 
     groups = collections.defaultdict(list)
     for node in nodes:
-        reason = node.note or survey.reason(node) or _REASONS.get(node.kind, "no kernel for it")
+        reason = node.note or survey.why_in_xla(node) or _REASONS.get(node.kind, "no kernel for it")
         groups[node.kind, reason].append(node)
     rows = [
         XlaRow(

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from acl_jax.core.invocation import Constant
-from acl_jax.graph import constants as known
 from acl_jax.graph.int8.calibration import LayerRecord, Range
 from acl_jax.graph.int8.encoding import Encoding, finer, without_derivative
 from acl_jax.graph.int8.model import has_fixed_bias
 from acl_jax.graph.layers import Convolution, Layer
-from acl_jax.graph.nodes import Node, Recipe, Value
+from acl_jax.graph.nodes import Node, Value
+from acl_jax.ir.folding import Recipe, evaluate
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.quantized.activation import activate_quantized
 from acl_jax.ops.quantized.convolution import convolve_quantized
@@ -78,8 +78,8 @@ def converted(
 ) -> tuple[Int8Convolution, Value, Value]:
     """The layer that reads and writes these encodings, with its weights and bias."""
     layer, (_, w, bias, *_) = node.op, node.inputs
-    biases = known.evaluate(bias.known) if bias and has_fixed_bias(node) else np.float32(0)
-    stored, scales, sums = _quantized(layer, known.evaluate(w.known), biases, record, x, result)
+    biases = evaluate(bias.known) if bias and has_fixed_bias(node) else np.float32(0)
+    stored, scales, sums = _quantized(layer, evaluate(w.known), biases, record, x, result)
     before_table = None
     if result and record.before_activation:
         before_table = _table_input(layer.activation, record.before_activation, result)

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from acl_jax.errors import ValidationError
-from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.int8.calibration import Calibration, LayerRecord, digest, rounded
 from acl_jax.graph.layers import Convolution, Pool
 from acl_jax.graph.nodes import Graph, Node
 from acl_jax.graph.pipeline import fused_layers
+from acl_jax.ir.folding import evaluate
+from acl_jax.ir.primitives import CUSTOM_DERIVATIVES
 
 _SIGNED_WEIGHTS = 4096
 _SIGNATURE_TOLERANCE = 1e-3  # folding a batch norm does not round alike on every machine
@@ -72,7 +72,7 @@ class Model:
 def signature(node: Node) -> tuple[float, ...]:
     """Two numbers for the weights, and two for the bias, which are zero unless it is known."""
     w, bias = (value and value.known for value in node.inputs[1:3])
-    return _sketch(known.evaluate(w)) + _sketch(known.evaluate(bias) if bias else np.zeros(1))
+    return _sketch(evaluate(w)) + _sketch(evaluate(bias) if bias else np.zeros(1))
 
 
 def _sketch(array: np.ndarray) -> tuple[float, ...]:

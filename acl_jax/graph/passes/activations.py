@@ -17,12 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.choice import Choice
-from acl_jax.graph import constants as known
-from acl_jax.graph.control import CUSTOM_DERIVATIVES
+from acl_jax.graph.constants import known_scalar
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.layout import Reframed
 from acl_jax.graph.reading import read
-from acl_jax.ir.primitives import NUMPY_ELEMENTWISE
+from acl_jax.ir.folding import apply_in_numpy
+from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, NUMPY_ELEMENTWISE
 from acl_jax.ops.activation import Activation
 
 Users = Mapping[Value, Sequence[Node | None]]
@@ -89,7 +89,7 @@ def _elementwise_after(x: Value, users: Users) -> list[Node]:
         for node in users[value]:
             if node is None or node in nodes or len(nodes) == _MAX_NODES or not _can_probe(node):
                 continue
-            ready = all(v in values or known.scalar(v) is not None for v in node.inputs)
+            ready = all(v in values or known_scalar(v) is not None for v in node.inputs)
             if ready and node.output.shape == x.shape:
                 nodes.append(node)
                 values.append(node.output)
@@ -109,13 +109,13 @@ def _can_probe_all(graph: Graph) -> bool:
     constants = [value for node in working for value in node.inputs if value.known]
     return (
         all(map(_can_probe, working))
-        and all(known.scalar(value) is not None for value in constants)
+        and all(known_scalar(value) is not None for value in constants)
         and not graph.outputs[0].known
     )
 
 
 def _constants(graph: Graph) -> list[float]:
-    found = (known.scalar(value) for node in graph.walk() for value in node.inputs)
+    found = (known_scalar(value) for node in graph.walk() for value in node.inputs)
     return sorted({number for number in found if number and math.isfinite(number)})
 
 
@@ -135,12 +135,14 @@ def _values_at(
         if all(value.known for value in node.outputs):
             continue
         operands = [
-            np.asarray(known.scalar(v), v.dtype) if v.known else arrays[v] for v in node.inputs
+            np.asarray(known_scalar(v), v.dtype) if v.known else arrays[v] for v in node.inputs
         ]
         if node.kind in CUSTOM_DERIVATIVES:
             arrays[node.output] = _values_at(node.op.bodies[0], operands, steps)
         else:
-            arrays[node.output] = known.in_numpy(node.op, operands, node.output)
+            arrays[node.output] = apply_in_numpy(
+                node.kind, node.op.params, operands, node.output.dtype
+            )
         if steps is not None:
             numbers = [np.asarray(array, np.float64) for array in (*operands, arrays[node.output])]
             steps += [numbers[-1], *(a - b for a, b in itertools.pairwise(numbers[:-1]))]

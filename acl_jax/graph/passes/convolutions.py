@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from acl_jax.core.geometry import Geometry
-from acl_jax.graph import constants as known
+from acl_jax.graph.axes import Axes, composed, rearrangement
 from acl_jax.graph.builder import Builder, arranged_type, inverse
+from acl_jax.graph.constants import known_scalar
 from acl_jax.graph.layers import Convolution, Layer, WeightGradient
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.limits import objection
-from acl_jax.ir.primitives import Axes, composed, rearrangement
 
 _PRODUCTS = ("conv_general_dilated", "dot_general")
 
@@ -136,7 +136,7 @@ def _without_padding(
     node = producers.get(x)
     while node and (step := rearrangement(node)) and node.inputs[0].size == node.output.size:
         axes, node = composed(axes, step), producers.get(node.inputs[0])
-    if node is None or node.kind != "pad" or known.scalar(node.inputs[1]) != 0:
+    if node is None or node.kind != "pad" or known_scalar(node.inputs[1]) != 0:
         return None
     config = node.op.params["padding_config"]
     batch, rows, columns, channels = ((0, 0, 0) if axis is None else config[axis] for axis in axes)

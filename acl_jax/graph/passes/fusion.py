@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder, collapsed, number
 from acl_jax.graph.layers import Convolution
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.activations import Users, familiar_name, match_activation
+from acl_jax.ir.folding import evaluate
 from acl_jax.ops.activation import Activation
 
 _ARITHMETIC = {"add": lax.add, "add_any": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
@@ -112,7 +112,7 @@ def _can_scale(group: _Group, kind: str, factor: Value) -> bool:
         return False
     if factor.known is None:
         return True
-    values = known.evaluate(factor.known).astype(np.float32)
+    values = evaluate(factor.known).astype(np.float32)
     with np.errstate(all="ignore"):
         largest = np.abs(values if kind == "mul" else 1 / values).max()
     # Otherwise the weights might underflow, or turn a zero pixel into NaN by overflowing.

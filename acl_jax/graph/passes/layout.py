@@ -16,17 +16,15 @@ from typing import Any
 import jax
 
 from acl_jax.core.choice import Choice
+from acl_jax.graph.axes import Axes, composed, rearrangement
 from acl_jax.graph.builder import Builder, arranged_type, inverse
-from acl_jax.graph.control import CUSTOM_DERIVATIVES
 from acl_jax.graph.layers import Convolution, Layer, Resample, acted_on
 from acl_jax.graph.nodes import Graph, Node, Op, Shape, Value
 from acl_jax.ir.primitives import (
     BROADCASTING,
+    CUSTOM_DERIVATIVES,
     ELEMENTWISE,
     REDUCTIONS,
-    Axes,
-    composed,
-    rearrangement,
 )
 
 _WINDOW = {"window_dimensions": 1, "window_strides": 1, "padding": (0, 0)}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 
 from acl_jax.core.invocation import Constant
-from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.layers import Convolution
 from acl_jax.graph.nodes import Graph, Value
+from acl_jax.ir.folding import evaluate
 
 
 def pack_weights(graph: Graph) -> Graph:
@@ -24,5 +24,5 @@ def pack_weights(graph: Graph) -> Graph:
 def _constant(value: Value) -> Value:
     if value.known is None:
         return value
-    held = Constant(value.shape, value.dtype, functools.partial(known.evaluate, value.known))
+    held = Constant(value.shape, value.dtype, functools.partial(evaluate, value.known))
     return Value(value.shape, value.dtype, known=value.known, held=held)

@@ -14,11 +14,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.graph import constants as known
 from acl_jax.graph.builder import Builder
+from acl_jax.graph.constants import is_generated
 from acl_jax.graph.layers import Pad, Resample
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.limits import suits_kernels
+from acl_jax.ir.folding import evaluate
 from acl_jax.tensor.taps import Taps
 
 _Taken = tuple[Value, int, np.ndarray]  # an array, an axis, and the indices taken along it
@@ -134,10 +135,10 @@ def _gathered(node: Node) -> _Taken | None:
     if (
         (numbers.offset_dims, numbers.collapsed_slice_dims) != (others, (axis,))
         or any(node.op.params["slice_sizes"][a] != x.shape[a] for a in others)
-        or not (table.known and known.is_generated(table.known))
+        or not (table.known and is_generated(table.known))
     ):
         return None
-    picks = known.evaluate(table.known)[:, 0].astype(np.int64)
+    picks = evaluate(table.known)[:, 0].astype(np.int64)
     return (x, axis, picks) if picks.min() >= 0 and picks.max() < x.shape[axis] else None
 
 
@@ -184,11 +185,11 @@ def _filter(builder: Builder, node: Node) -> Value | None:
     if batched[0] or len(contracted[0]) != 1 or matrix.ndim != 2 or not matrix.known:
         return None
     axis = contracted[1 - side][0]
-    if not (suits_kernels(x, [axis]) and matrix.size and known.is_generated(matrix.known)):
+    if not (suits_kernels(x, [axis]) and matrix.size and is_generated(matrix.known)):
         return None
     if not x.dtype == matrix.dtype == node.output.dtype:
         return None
-    weights = known.evaluate(matrix.known).astype(jnp.float32)
+    weights = evaluate(matrix.known).astype(jnp.float32)
     if not np.isfinite(weights).all():
         return None
     taps = Taps.from_matrix(weights if contracted[side][0] == 1 else weights.T)

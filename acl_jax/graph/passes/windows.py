@@ -12,12 +12,13 @@ import math
 import numpy as np
 from jax import lax
 
-from acl_jax.graph import constants as known
+from acl_jax.compat import open_jaxpr
 from acl_jax.graph.builder import Builder, number
+from acl_jax.graph.constants import known_scalar
 from acl_jax.graph.layers import Pad, Pool, PoolGradient, Resample
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.limits import objection, suits_kernels
-from acl_jax.regions.steps import opened
+from acl_jax.ir.folding import evaluate
 from acl_jax.tensor.sweep import Sweep
 
 _POOLS = ("reduce_window", "reduce_window_max", "reduce_window_sum", "select_and_scatter_add")
@@ -78,7 +79,7 @@ def _objection_to_pool(node: Node) -> str:
 
 
 def _is_maximum(reducer: object) -> bool:
-    jaxpr = opened(reducer)[0]
+    jaxpr = open_jaxpr(reducer)[0]
     if len(jaxpr.eqns) != 1 or jaxpr.eqns[0].primitive is not lax.max_p:
         return False
     eqn = jaxpr.eqns[0]
@@ -93,14 +94,14 @@ def _pool(builder: Builder, node: Node, follower: Node | None) -> tuple[Node, Va
         return node, builder.add(PoolGradient(pool), node.inputs, shape)
     if pool.reduction == "max":
         result = builder.add(pool, [x], shape)
-        if node.kind == "reduce_window" and known.scalar(node.inputs[1]) != -math.inf:
+        if node.kind == "reduce_window" and known_scalar(node.inputs[1]) != -math.inf:
             result = builder.arithmetic(lax.max, result, node.inputs[1])
         return node, result
 
     area = math.prod(pool.window)
     if follower and follower.kind == "div" and follower.output.shape == shape:
         recipe = follower.inputs[1].known
-        divisor = known.evaluate(recipe) if recipe else np.nan
+        divisor = evaluate(recipe) if recipe else np.nan
         for exclude, counts in (False, area), (True, _pixels_in_windows(pool, x, shape)):
             if np.all(divisor == counts):
                 mean = dataclasses.replace(pool, exclude_padding=exclude)
@@ -131,7 +132,7 @@ def _constant_pad(builder: Builder, node: Node) -> tuple[Node, Value] | None:
     (x, value), config = node.inputs, node.op.params["padding_config"]
     if x.ndim < 3 or any(before < 0 or after < 0 or inner for before, after, inner in config):
         return None
-    fill = known.scalar(value)
+    fill = known_scalar(value)
     layer = Pad(tuple((int(a), int(b)) for a, b, _ in config), "constant", fill or 0.0)
     if fill is None or not layer.axes or not suits_kernels(x, layer.axes):
         return None

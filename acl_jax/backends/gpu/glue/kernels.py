@@ -13,10 +13,12 @@ import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import GpuBackend
-from acl_jax.backends.gpu.glue.spellings import FLOATS, computed_as, spelled
+from acl_jax.backends.gpu.glue.spellings import FLOATS, computed_as, spell
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element
-from acl_jax.regions.formula import Access, Formula, Number, Shape, merged_axes
+from acl_jax.core import job
+from acl_jax.regions.formula import Access, Formula, Number, Shape, merge_axes
+from acl_jax.regions.glue import GlueKernels
 
 RANKS = (4, 8)
 _ARGUMENT_BYTES = 920  # of OpenCL's 1024, less what every plan has
@@ -39,47 +41,38 @@ def fits(formula: Formula) -> bool:
     return 8 * words <= _ARGUMENT_BYTES and len(formula.terms) <= _MAX_TERMS
 
 
-class Kernels:
-    """Collects a region's launches."""
+class Kernels(GlueKernels):
+    """Makes launches of `glue.cl`'s two kernels, `map` and `reduce`."""
 
-    def __init__(self, backend: GpuBackend, device: str) -> None:
+    def __init__(self, backend: GpuBackend, device: str, launches: list[job.Launch]) -> None:
+        super().__init__(launches)
         self.backend, self.device, self.target = backend, device, backend.target(device)
-        self.launches: list[Launch] = []
-
-    def stored(self, formula: Formula) -> Formula:
-        return formula if formula.buffer else self.copied(formula)
-
-    def copied(self, formula: Formula) -> Formula:
-        result = Formula.fresh(formula.shape, formula.dtype)
-        self.write(formula, result)
-        return result
 
     def write(self, formula: Formula, view: Formula) -> None:
-        """Computes `formula` into a strided part of a buffer."""
         accesses = [*formula.accesses, *view.accesses]
-        axes = merged_axes(formula.shape, [access.strides for access in accesses])
+        axes = merge_axes(formula.shape, [access.strides for access in accesses])
         packed = [_is_packed(access, index, axes) for index, access in enumerate(accesses)]
         lanes = _LANES if packed[-1] and formula.size >= _LARGE else 1
-        source, plan = _generated(formula, accesses, axes, packed if lanes > 1 else None)
+        source, plan = _generate(formula, accesses, axes, packed if lanes > 1 else None)
         items = formula.size // lanes
         launch = Launch(source, "map", items, _buffers(accesses), {"items": items, **plan})
         self.launches += self.backend.grouped(self.device, [launch], self.target.replace())
 
-    def reduced(self, formula: Formula, axes: Sequence[int], name: str, identity: Any) -> Formula:
+    def reduce(self, formula: Formula, axes: Sequence[int], name: str, identity: Any) -> Formula:
         """Combines the elements along `axes` by the operation `name`, always in the same order."""
         kept = [axis for axis in range(len(formula.shape)) if axis not in axes]
         shape = tuple(formula.shape[axis] for axis in kept)
-        formula = formula.arranged([*kept, *sorted(axes)])
+        formula = formula.arrange([*kept, *sorted(axes)])
         outputs = math.prod(shape)
         count, dtype = formula.size // outputs, formula.dtype
         if count == 1:
-            return formula.arranged(range(len(kept)))
+            return formula.arrange(range(len(kept)))
 
         accesses = formula.accesses
-        walk = merged_axes(formula.shape, [access.strides for access in accesses])
+        walk = merge_axes(formula.shape, [access.strides for access in accesses])
         wide = np.dtype(np.float32) if dtype in FLOATS else dtype
-        combine = spelled(name, ["(a)", "(b)"], wide, wide)
-        source, plan = _generated(formula, accesses, walk, None, wide, combine)
+        combine = spell(name, ["(a)", "(b)"], wide, wide)
+        source, plan = _generate(formula, accesses, walk, None, wide, combine)
         launch = Launch(source, "reduce", 1, [], {})
         limit = min(_REDUCTION_GROUP, self.backend.largest_group(self.device, launch))
         group = 1 << (limit.bit_length() - 1)
@@ -98,7 +91,7 @@ class Kernels:
         items = ceil_div(parts * outputs, group // team) * group
         buffers = [*_buffers(accesses), result.buffer]
         self.launches.append(launch.replace(items=items, buffers=buffers, plan=plan, group=group))
-        return self.reduced(result, [0], name, identity).converted(dtype)
+        return self.reduce(result, [0], name, identity).convert(dtype)
 
     def _team(self, outputs: int, count: int, group: int, is_across: bool) -> int:
         """How many items of a work-group share one output."""
@@ -135,7 +128,7 @@ def _bits(number: Any) -> bytes:
     return number.bits or bytes(4)
 
 
-def _generated(
+def _generate(
     formula: Formula,
     accesses: Sequence[Access],
     axes: Sequence[tuple[int, Shape]],
@@ -159,7 +152,7 @@ def _generated(
             index += 1
         else:
             first, operands = formula.terms[term.operands[0]], [f"t{i}" for i in term.operands]
-            text = spelled(term.name, operands, first.dtype, term.dtype)
+            text = spell(term.name, operands, first.dtype, term.dtype)
             value = f"WIDEN({name})(NARROW({name})({text}))"
         statements.append(f"const {kind} t{place} = {value};")
 

@@ -76,7 +76,7 @@ def has_spelling(name: str, dtype: np.dtype) -> bool:
     return name in _BY_KIND.get(dtype.kind, _FLOAT)
 
 
-def spelled(name: str, operands: Sequence[str], source: np.dtype, result: np.dtype) -> str:
+def spell(name: str, operands: Sequence[str], source: np.dtype, result: np.dtype) -> str:
     """`source` is the dtype of the first operand."""
     if name == "convert":
         return _conversion(source, result).format(*operands)

@@ -13,13 +13,10 @@ from jax import lax
 
 from acl_jax.backends.gpu.glue import spellings
 from acl_jax.backends.gpu.glue.kernels import RANKS, Kernels, fits
-from acl_jax.regions.formula import INDEX, Formula, Shape, applied
+from acl_jax.ir.primitives import IDENTITIES, PLACEMENTS
+from acl_jax.regions.formula import INDEX, Formula, Shape, apply_elementwise
 from acl_jax.regions.steps import Step, Variable
 
-IDENTITIES = (
-    *("copy", "stop_gradient", "pvary", "name", "stage", "device_put"),
-    *("sharding_constraint", "reshard", "optimization_barrier"),
-)
 _REDUCTIONS = {
     "reduce_sum": "add",
     "reduce_prod": "mul",
@@ -32,13 +29,9 @@ Rule = Callable[..., Formula | list[Formula]]  # of the kernels, the step and it
 _RULES: dict[str, Rule] = {}
 
 
-def has_rule(step: Step) -> bool:
-    return step.name in _RULES
-
-
-def objection(step: Step) -> str | None:
-    """Why the step is not glue."""
-    if not has_rule(step):
+def why_not_glue(step: Step) -> str | None:
+    """Why `glue.cl` cannot run a step, if it cannot."""
+    if step.name not in _RULES:
         return f"it has no kernel for {step.name}"
     for x in (*step.inputs, *step.outputs):
         if not isinstance(x.dtype, np.dtype) or x.dtype not in spellings.DTYPES:
@@ -54,15 +47,17 @@ def objection(step: Step) -> str | None:
         return "the position is traced"
     if step.name == "select_n" and len(step.inputs) > _MAX_CASES + 1:
         return f"it selects among more than {_MAX_CASES} cases"
-    if step.name == "tile" and sum(n > 1 for n in _tiled(step)) > RANKS[-1]:
+    if step.name == "tile" and sum(n > 1 for n in _tile_shape(step)) > RANKS[-1]:
         return "it repeats too many axes"
-    return _product_objection(step) if step.name == "dot_general" else None
+    return _why_not_product(step) if step.name == "dot_general" else None
 
 
-def translated(kernels: Kernels, step: Step, operands: Sequence[Formula]) -> list[Formula]:
-    """The results. Each fits in one kernel, provided that the operands do."""
-    results = _RULES[step.name](kernels, step, *operands)
-    return results if isinstance(results, list) else [results]
+class Translator(Kernels):
+    """Translates each step by its rule in this module."""
+
+    def translate(self, step: Step, operands: Sequence[Formula]) -> list[Formula]:
+        results = _RULES[step.name](self, step, *operands)
+        return results if isinstance(results, list) else [results]
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -76,26 +71,26 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
 def _apply(kernels: Kernels, name: str, dtype: Any, *operands: Formula) -> Formula:
     """Stores the longest operands until the operation fits in one kernel."""
     current = list(operands)
-    while not fits(result := applied(name, dtype, *current)):
+    while not fits(result := apply_elementwise(name, dtype, *current)):
         longest = max(current, key=lambda operand: len(operand.terms))
-        stored = kernels.stored(longest)
+        stored = kernels.store(longest)
         current = [stored if operand is longest else operand for operand in current]
     return result
 
 
-def _converted(kernels: Kernels, x: Formula, dtype: Any) -> Formula:
-    return result if fits(result := x.converted(dtype)) else kernels.stored(x).converted(dtype)
+def _convert_to(kernels: Kernels, x: Formula, dtype: Any) -> Formula:
+    return result if fits(result := x.convert(dtype)) else kernels.store(x).convert(dtype)
 
 
-def _moved(kernels: Kernels, x: Formula, move: Callable[[Formula], Formula | None]) -> Formula:
+def _move(kernels: Kernels, x: Formula, move: Callable[[Formula], Formula | None]) -> Formula:
     result = move(x)
     if result is None or not fits(result):
-        result = move(kernels.stored(x))
+        result = move(kernels.store(x))
     assert result is not None
     return result
 
 
-@_rule(*IDENTITIES)
+@_rule(*IDENTITIES, *PLACEMENTS)
 def _identity(kernels: Kernels, step: Step, *operands: Formula) -> list[Formula]:
     return list(operands)
 
@@ -106,7 +101,7 @@ def _elementwise(kernels: Kernels, step: Step, *operands: Formula) -> Formula:
     if name == "round" and step.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
         name = "round_to_even"
     if name == "mul":  # which may have a wider result
-        operands = tuple(_converted(kernels, x, result.dtype) for x in operands)
+        operands = tuple(_convert_to(kernels, x, result.dtype) for x in operands)
     return _apply(kernels, name, result.dtype, *(_spread(kernels, x, result) for x in operands))
 
 
@@ -114,12 +109,12 @@ def _spread(kernels: Kernels, x: Formula, result: Variable) -> Formula:
     """Stores what would otherwise be computed again for very many elements."""
     is_repeated = result.size >= 1 << 18 and result.size >= 16 * x.size
     is_worth_storing = is_repeated and len(x.terms) > 2 and bool(x.accesses)
-    return kernels.stored(x) if is_worth_storing else x
+    return kernels.store(x) if is_worth_storing else x
 
 
 @_rule("convert_element_type")
 def _convert(kernels: Kernels, step: Step, x: Formula) -> Formula:
-    return _converted(kernels, x, step.outputs[0].dtype)
+    return _convert_to(kernels, x, step.outputs[0].dtype)
 
 
 @_rule("clamp")
@@ -151,7 +146,7 @@ def _power(kernels: Kernels, step: Step, x: Formula) -> Formula:
 @_rule("iota")
 def _iota(kernels: Kernels, step: Step) -> Formula:
     (result,) = step.outputs
-    return Formula.counting(result.shape, step.params["dimension"]).converted(result.dtype)
+    return Formula.iota(result.shape, step.params["dimension"]).convert(result.dtype)
 
 
 @_rule("empty")
@@ -163,46 +158,46 @@ def _empty(kernels: Kernels, step: Step) -> Formula:
 def _broadcast(kernels: Kernels, step: Step, x: Formula) -> Formula:
     (result,), places = step.outputs, list(step.params["broadcast_dimensions"])
     axes = [places.index(axis) if axis in places else None for axis in range(len(result.shape))]
-    return _moved(kernels, _spread(kernels, x, result), lambda x: x.arranged(axes, result.shape))
+    return _move(kernels, _spread(kernels, x, result), lambda x: x.arrange(axes, result.shape))
 
 
 @_rule("transpose")
 def _transpose(kernels: Kernels, step: Step, x: Formula) -> Formula:
-    return x.arranged(step.params["permutation"])
+    return x.arrange(step.params["permutation"])
 
 
 @_rule("reshape", "squeeze")
 def _reshape(kernels: Kernels, step: Step, x: Formula) -> Formula:
     if step.name == "reshape" and step.params["dimensions"] is not None:
-        x = x.arranged(step.params["dimensions"])
-    return _reshaped(kernels, x, step.outputs[0].shape)
+        x = x.arrange(step.params["dimensions"])
+    return _reshape_to(kernels, x, step.outputs[0].shape)
 
 
-def _reshaped(kernels: Kernels, x: Formula, shape: Shape) -> Formula:
-    return _moved(kernels, x, lambda x: x.reshaped(shape))
+def _reshape_to(kernels: Kernels, x: Formula, shape: Shape) -> Formula:
+    return _move(kernels, x, lambda x: x.reshape(shape))
 
 
-def _tiled(step: Step) -> list[int]:
+def _tile_shape(step: Step) -> list[int]:
     return [n for pair in zip(step.params["reps"], step.inputs[0].shape, strict=True) for n in pair]
 
 
 @_rule("tile")
 def _tile(kernels: Kernels, step: Step, x: Formula) -> Formula:
     axes = [each for axis in range(len(x.shape)) for each in (None, axis)]
-    repeated = _moved(kernels, x, lambda x: x.arranged(axes, _tiled(step)))
-    return _reshaped(kernels, repeated, step.outputs[0].shape)
+    repeated = _move(kernels, x, lambda x: x.arrange(axes, _tile_shape(step)))
+    return _reshape_to(kernels, repeated, step.outputs[0].shape)
 
 
 @_rule("slice")
 def _slice(kernels: Kernels, step: Step, x: Formula) -> Formula:
-    return x.sliced(step.params["start_indices"], step.outputs[0].shape, step.params["strides"])
+    return x.slice(step.params["start_indices"], step.outputs[0].shape, step.params["strides"])
 
 
 @_rule("rev")
 def _reverse(kernels: Kernels, step: Step, x: Formula) -> Formula:
     steps = [-1 if axis in step.params["dimensions"] else 1 for axis in range(len(x.shape))]
     start = [length - 1 if way < 0 else 0 for length, way in zip(x.shape, steps, strict=True)]
-    return x.sliced(start, x.shape, steps)
+    return x.slice(start, x.shape, steps)
 
 
 def _indices(step: Step) -> Sequence[Variable]:
@@ -217,13 +212,13 @@ def _corner(step: Step, shape: Shape) -> list[int]:
 @_rule("dynamic_slice")
 def _dynamic_slice(kernels: Kernels, step: Step, x: Formula, *_: Formula) -> Formula:
     shape = step.outputs[0].shape
-    return x.sliced(_corner(step, shape), shape)
+    return x.slice(_corner(step, shape), shape)
 
 
 @_rule("dynamic_update_slice")
 def _update(kernels: Kernels, step: Step, x: Formula, update: Formula, *_: Formula) -> Formula:
-    result = kernels.copied(x)
-    kernels.write(update, result.sliced(_corner(step, update.shape), update.shape))
+    result = kernels.copy(x)
+    kernels.write(update, result.slice(_corner(step, update.shape), update.shape))
     return result
 
 
@@ -240,9 +235,9 @@ def _pad(kernels: Kernels, step: Step, x: Formula, fill: Formula) -> Formula:
     if not spans:
         return x
     firsts, counts, starts, pitches = zip(*spans, strict=True)
-    result = kernels.copied(_moved(kernels, fill, lambda fill: fill.broadcast(shape)))
+    result = kernels.copy(_move(kernels, fill, lambda fill: fill.broadcast(shape)))
     if min(counts) > 0:
-        kernels.write(x.sliced(firsts, counts), result.sliced(starts, counts, pitches))
+        kernels.write(x.slice(firsts, counts), result.slice(starts, counts, pitches))
     return result
 
 
@@ -252,14 +247,14 @@ def _parts(whole: Formula, axis: int, lengths: Sequence[int]) -> list[Formula]:
 
     starts = itertools.accumulate(lengths, initial=0)
     return [
-        whole.sliced(along(start, [0] * len(whole.shape)), along(length, whole.shape))
+        whole.slice(along(start, [0] * len(whole.shape)), along(length, whole.shape))
         for start, length in zip(starts, lengths, strict=False)
     ]
 
 
 def _rows(whole: Formula, axis: int) -> list[Formula]:
     others = [each for each in range(len(whole.shape)) if each != axis]
-    return [part.arranged(others) for part in _parts(whole, axis, [1] * whole.shape[axis])]
+    return [part.arrange(others) for part in _parts(whole, axis, [1] * whole.shape[axis])]
 
 
 @_rule("split")
@@ -285,7 +280,7 @@ def _join(kernels: Kernels, step: Step, *parts: Formula) -> Formula:
     return result
 
 
-def _reduced(kernels: Kernels, name: str, x: Formula, axes: Sequence[int]) -> Formula:
+def _reduce_along(kernels: Kernels, name: str, x: Formula, axes: Sequence[int]) -> Formula:
     if x.dtype in spellings.FLOATS:
         lowest, highest, ones = -math.inf, math.inf, 1
     elif x.dtype == bool:
@@ -294,25 +289,25 @@ def _reduced(kernels: Kernels, name: str, x: Formula, axes: Sequence[int]) -> Fo
         lowest, highest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
         ones = -1 if lowest else int(highest)
     identity = {"add": 0, "mul": 1, "max": lowest, "min": highest, "and": ones, "or": 0}[name]
-    result = kernels.reduced(x, axes, name, identity)
-    return result if fits(result) else kernels.stored(result)
+    result = kernels.reduce(x, axes, name, identity)
+    return result if fits(result) else kernels.store(result)
 
 
 @_rule(*_REDUCTIONS)
 def _reduce(kernels: Kernels, step: Step, x: Formula) -> Formula:
-    return _reduced(kernels, _REDUCTIONS[step.name], x, step.params["axes"])
+    return _reduce_along(kernels, _REDUCTIONS[step.name], x, step.params["axes"])
 
 
 @_rule("argmax", "argmin")
 def _position(kernels: Kernels, step: Step, x: Formula) -> Formula:
     """The first position that holds the best value, or a NaN."""
     (axis,), apply = step.params["axes"], functools.partial(_apply, kernels)
-    best = _reduced(kernels, step.name.removeprefix("arg"), x, [axis])
-    best = best.arranged([*range(axis), None, *range(axis, len(best.shape))])
+    best = _reduce_along(kernels, step.name.removeprefix("arg"), x, [axis])
+    best = best.arrange([*range(axis), None, *range(axis, len(best.shape))])
     is_best = apply("or", bool, apply("eq", bool, x, best), apply("ne", bool, x, x))
     beyond = Formula.number(x.shape[axis], INDEX)
-    positions = apply("select", INDEX, is_best, beyond, Formula.counting(x.shape, axis))
-    return _reduced(kernels, "min", positions, [axis]).converted(step.outputs[0].dtype)
+    positions = apply("select", INDEX, is_best, beyond, Formula.iota(x.shape, axis))
+    return _reduce_along(kernels, "min", positions, [axis]).convert(step.outputs[0].dtype)
 
 
 def _product_shape(step: Step) -> Shape:
@@ -321,7 +316,7 @@ def _product_shape(step: Step) -> Shape:
     return (*step.outputs[0].shape, *(step.inputs[0].shape[axis] for axis in summed))
 
 
-def _product_objection(step: Step) -> str | None:
+def _why_not_product(step: Step) -> str | None:
     shape = _product_shape(step)
     if step.outputs[0].dtype == bool or len(shape) > RANKS[-1]:
         return "it has no kernel for this product"
@@ -343,9 +338,9 @@ def _product(kernels: Kernels, step: Step, left: Formula, right: Formula) -> For
         [*batched[1], *[None] * len(free[0]), *free[1], *summed[1]],
     ]
     factors = [
-        (kernels.stored(x) if len(x.terms) > 2 else x).converted(wide).arranged(order)
+        (kernels.store(x) if len(x.terms) > 2 else x).convert(wide).arrange(order)
         for x, order in zip((left, right), orders, strict=True)
     ]
     axes = range(len(step.outputs[0].shape), len(orders[0]))
-    total = _reduced(kernels, "add", _apply(kernels, "mul", wide, *factors), axes)
-    return _converted(kernels, total, dtype)
+    total = _reduce_along(kernels, "add", _apply(kernels, "mul", wide, *factors), axes)
+    return _convert_to(kernels, total, dtype)
