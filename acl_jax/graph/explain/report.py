@@ -83,7 +83,7 @@ class Report:
             for r in self.regions
         ]
         splits = [(str(r.after), r.primitive, r.scope, r.reason) for r in self.splits]
-        header = "Layer", "Computes", "Result", "Implementation", "Region", "Error", "Scope", "Note"
+        header = "Layer", "Computes", "Result", "Kernel", "Region", "Error", "Scope", "Note"
         sections = [
             _table(header, layers) or "Nothing was replaced.",
             _table(("Region", "Launches", "Uploads", "Downloads", "Resident"), regions),
