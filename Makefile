@@ -7,21 +7,41 @@ NATIVE_SOURCES = $(shell find kernels lowering tests benchmarks -name '*.cc' -o 
 CCACHE := $(shell command -v ccache)
 # Makes paths relative, so that the checkout and the wheel of `test-install` share compiled objects.
 export CCACHE_BASEDIR := $(CURDIR)
+export CMAKE_CXX_COMPILER_LAUNCHER := $(CCACHE)
+# Many tests start Python, which would otherwise compile JAX's sources anew each time.
+unexport PYTHONDONTWRITEBYTECODE
+# Neighbouring tests share compiled programs, so each worker takes a long stretch of them.
+PARALLEL := -n auto --dist worksteal
+WITH_SLOW := -m 'not peers and not large'
+NEWEST := $(VENV)/newest
 
-.PHONY: demo test test-slow test-peers test-install test-arm test-large fuzz sanitize benchmarks build lint format clean
+.PHONY: demo test test-slow test-optimized test-newest test-peers test-install test-arm test-large
+.PHONY: fuzz sanitize benchmarks build newest-jax lint format clean
 
 demo: build
 	$(RUN) examples/five_operators.py $(if $(IMAGE),"$(IMAGE)")
 	$(RUN) examples/classify.py $(if $(IMAGE),"$(IMAGE)")
 
 test: build
-	$(RUN) -m pytest -n auto
+	$(RUN) -m pytest $(PARALLEL)
 
 test-slow: build
-	$(RUN) -m pytest -n auto -m 'slow and not peers and not large'
+	$(RUN) -m pytest $(PARALLEL) -m 'slow and not peers and not large'
+
+# The other targets turn XLA's and PoCL's optimisers off, and this one leaves them on.
+# It starts with an empty program cache, which then shows what was built.
+test-optimized: export ACL_JAX_TEST_OPTIMIZED := 1
+test-optimized: export ACL_JAX_CACHE_DIR := $(CURDIR)/build/optimized
+test-optimized: build
+	rm -rf build/optimized
+	$(RUN) -m pytest $(PARALLEL) -m optimized
+	$(RUN) -m tests.project.check_programs_built
+
+test-newest: build newest-jax
+	PYTHONPATH=$(CURDIR) $(NEWEST)/bin/python -m pytest $(PARALLEL) -rs tests/graph
 
 test-peers: build $(VENV)/peers.installed
-	$(RUN) -m pytest -n auto -m peers
+	$(RUN) -m pytest $(PARALLEL) -m peers
 
 test-install: $(VENV)/ready
 	bash tests/project/check_install.sh $(BIN)
@@ -29,7 +49,7 @@ test-install: $(VENV)/ready
 # Cross-compiles the NEON kernels and runs them under qemu. Any file that tests values can be added.
 ARM_TESTS ?= tests/arm/check_kernels.py tests/ops/quantized/test_int8_kernels.py
 test-arm: build
-	$(RUN) -m pytest -p tests.arm.plugin -rs $(ARM_TESTS)
+	ACL_JAX_TEST_CPU_ONLY=1 $(RUN) -m pytest -p tests.arm.plugin -rs $(WITH_SLOW) $(ARM_TESTS)
 
 test-large: build
 	$(RUN) -m pytest -m large
@@ -42,15 +62,14 @@ fuzz: build
 SLICE ?= full
 SANITIZE_TESTS ?= tests/ops tests/backends/test_held_weights.py tests/backends/test_plans.py
 sanitize: build
-	bash tests/sanitize/run.sh $(BIN) $(SLICE) $(SANITIZE_TESTS)
+	ACL_JAX_TEST_CPU_ONLY=1 bash tests/sanitize/run.sh $(BIN) $(SLICE) $(WITH_SLOW) $(SANITIZE_TESTS)
 
 benchmarks: build $(VENV)/benchmarks.installed
 	$(RUN) -m benchmarks $(ONLY)
 
 # Compiles into acl_jax/_native, so that the checkout itself can be imported.
 build: $(VENV)/ready
-	@test -f build/build.ninja || PATH=$(BIN):$$PATH cmake -S . -B build -G Ninja \
-	    -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE)
+	@test -f build/build.ninja || PATH=$(BIN):$$PATH cmake -S . -B build -G Ninja -DPython_EXECUTABLE=$(BIN)/python
 	@$(BIN)/cmake --build build --parallel $$(getconf _NPROCESSORS_ONLN)
 	@$(BIN)/cmake --install build --prefix $(CURDIR) > /dev/null
 
@@ -83,5 +102,11 @@ $(VENV)/ready: $(VENV)/test.installed
 	    || $(BIN)/python -m pip install --quiet 'pyopencl[pocl]' \
 	    || echo "No OpenCL driver is installed, and PoCL has no wheel for this platform."
 	@touch $@
+
+# The newest JAX needs a newer Python than the oldest that we support. One native build serves both.
+newest-jax: $(VENV)/ready
+	test -d $(NEWEST) || { python=$$(bash tests/project/find_python.sh $(BIN)/uv 3.12) \
+	    && $(BIN)/uv venv --quiet --python "$$python" $(NEWEST); }
+	$(BIN)/uv pip install --quiet --python $(NEWEST)/bin/python --upgrade -r pyproject.toml --extra test
 
 .PRECIOUS: $(VENV)/%.installed

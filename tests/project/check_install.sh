@@ -21,20 +21,13 @@ quietly() {
   "$@" > "$work/log" 2>&1 || fail "$(cat "$work/log")"
 }
 
-# uv searches PATH and its own installations, but sees only the active one of pyenv's.
-find_python() {
-  "$uv" python find --system "$1" 2> /dev/null \
-    || pyenv whence --path "python$1" 2> /dev/null | tail -n 1 | grep . \
-    || fail "This check needs Python $1. Put python$1 on PATH, or run: $uv python install $1"
-}
-
 # install ENVIRONMENT REQUIREMENT...
 install() {
   "$uv" pip install --quiet --python "$1" "${@:2}"
 }
 
-oldest_python=$(find_python 3.11)
-newer_python=$(find_python 3.12)
+oldest_python=$(bash "$checkout/tests/project/find_python.sh" "$uv" 3.11)
+newer_python=$(bash "$checkout/tests/project/find_python.sh" "$uv" 3.12)
 oldest_jax=$(sed -n 's/.*"jaxlib==\([0-9.]*\)".*/\1/p' "$checkout/pyproject.toml")
 
 quietly "$uv" build --python "$oldest_python" --sdist --out-dir dist "$checkout"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import optax
 import pytest
 from jax import lax
 
+from acl_jax.core.compat import OLDEST_JAXLIB
 from examples.resnet import ResNet
 
 LEARNING_RATE = 0.01
@@ -97,8 +99,18 @@ def mobilenet(full=False, **options):
 
 
 def flax_nnx():
-    """NNX uses JAX's private names, so it can be broken for a while after a release of JAX."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    """NNX, or a skip if it asks for a name that a JAX newer than our oldest no longer has.
+
+    NNX uses JAX's private names, so it can be broken for a while after a release of JAX.
+    """
+    try:
+        from flax import nnx
+    except ImportError as error:
+        if jax.__version__ == OLDEST_JAXLIB or (error.name or "").partition(".")[0] != "jax":
+            raise
+        reason = f"Flax {flax.__version__} does not support JAX {jax.__version__}: {error}"
+        pytest.skip(reason, allow_module_level=True)
+    return nnx
 
 
 def convnext(full=False):
