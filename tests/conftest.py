@@ -1,6 +1,7 @@
 """Sets up JAX, and runs every test that takes `backend` on each back end and instruction set."""
 
 import contextlib
+import functools
 import os
 import tempfile
 
@@ -8,24 +9,28 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-# The suite's time goes into compiling. `make test-optimized` runs with the compilers' defaults.
-_QUICK_XLA = (
-    "--xla_backend_optimization_level=0",
-    "--xla_cpu_parallel_codegen_split_count=1",  # each part sets LLVM up again
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",  # those go through MLIR
-)
-os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK_XLA))
-# PoCL builds ten times as fast without optimising.
-os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
-os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
-os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+# The suite's time goes into compiling, which these make several times as quick.
+_QUICK_COMPILERS = {
+    "XLA_FLAGS": "--xla_backend_optimization_level=0"
+    " --xla_cpu_parallel_codegen_split_count=1"  # each part sets LLVM up again
+    " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",  # they use MLIR
+    "POCL_EXTRA_BUILD_FLAGS": "-cl-opt-disable",
+    "POCL_WORK_GROUP_METHOD": "loops",
+    "POCL_WORK_GROUP_SPECIALIZATION": "0",
+}
+_IS_OPTIMIZED = bool(os.environ.get("ACL_JAX_TEST_OPTIMIZED"))
+if not _IS_OPTIMIZED:
+    os.environ.update(_QUICK_COMPILERS | dict(os.environ))
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
-os.environ.setdefault("ACL_JAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), "acl_jax_tests"))
+# A cached program's name does not say how PoCL was set up.
+_CACHE = "acl_jax_optimized_tests" if _IS_OPTIMIZED else "acl_jax_tests"
+os.environ.setdefault("ACL_JAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), _CACHE))
 
 import acl_jax as acl  # noqa: E402
 from acl_jax.backends.gpu import tuning_cache  # noqa: E402
 from acl_jax.core.backend import backends  # noqa: E402
+from tests.support.executables import run_on_each  # noqa: E402
 
 settings.register_profile(
     "quick",
@@ -42,6 +47,7 @@ ON_CUDA = jax.default_backend() == "gpu"
 GPU = "cuda" if ON_CUDA else "opencl"
 if ON_CUDA:  # the references would otherwise multiply in TF32
     jax.config.update("jax_default_matmul_precision", "highest")
+_IS_CPU_ONLY = bool(os.environ.get("ACL_JAX_TEST_CPU_ONLY"))  # under sanitizers and emulators
 ISAS = [device.backend for device in acl.devices() if device.backend.startswith("cpu:")]
 BACKENDS, FAMILIES = [*ISAS, GPU, "xla"], ["cpu", GPU, "xla"]
 
@@ -62,6 +68,13 @@ def require(backend):
         if os.environ.get("ACL_JAX_TEST_REQUIRE_DEVICES"):
             raise
         pytest.skip(str(error))
+
+
+def available(backend):
+    """The back end in a list, which is empty where `require` would skip."""
+    with contextlib.suppress(pytest.skip.Exception):
+        return [require(backend)]
+    return []
 
 
 def with_gles(names):
@@ -104,15 +117,29 @@ def gpu(request):
     return require(request.param)
 
 
-@pytest.fixture(params=[GPU])
-def everywhere(request):
+@pytest.fixture(params=["cpu"])
+def isas():
+    """Every instruction set, for a test that runs them in one program against one reference."""
+    return ISAS
+
+
+@pytest.fixture(params=["cpu" if _IS_CPU_ONLY else GPU])
+def natives():
+    """Like `isas`, with the GPU back end if it has a device."""
+    return ([] if ON_CUDA else ISAS) + ([] if _IS_CPU_ONLY else available(GPU))
+
+
+@pytest.fixture
+def everywhere(natives):
     """Runs `function(*args, backend=...)` on each back end, with `xla` last, as one program."""
-    names = [] if ON_CUDA else [*ISAS]
-    with contextlib.suppress(pytest.skip.Exception):
-        names.append(require(request.param))
-    return lambda function, *args: jax.jit(
-        lambda *a: [function(*a, backend=name) for name in (*names, "xla")]
-    )(*args)
+    return functools.partial(run_on_each, [*natives, "xla"])
+
+
+@pytest.fixture
+def everywhere_with_gles(natives):
+    """Like `everywhere`, for operators that also have a shader."""
+    shader = [] if ON_CUDA or _IS_CPU_ONLY else available("gles")
+    return functools.partial(run_on_each, [*natives, *shader, "xla"])
 
 
 @pytest.fixture

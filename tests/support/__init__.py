@@ -3,7 +3,7 @@
 from tests.support.arrays import LAYOUTS, layouts, random, row, seeds, to_layout
 from tests.support.boxes import greedy_nms, random_rois
 from tests.support.comparisons import assert_close, assert_same
-from tests.support.executables import compiled, custom_calls
+from tests.support.executables import compiled, custom_calls, run_on_each
 from tests.support.processes import ROOT, check_forking, run_python, run_with_cache
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "random",
     "random_rois",
     "row",
+    "run_on_each",
     "run_python",
     "run_with_cache",
     "seeds",

@@ -138,6 +138,7 @@ class Contract:
         return functools.partial(example.function, backend=require(name))
 
     @_short
+    @pytest.mark.optimized
     def test_eager_jit_and_eval_shape_agree(self, example, op):
         want = _wanted(_values, example)
         assert_close(op(*example.args), want)
@@ -159,6 +160,7 @@ class Contract:
             assert all(target.startswith(f"acl_{name}") for target in targets)
 
     @_short
+    @pytest.mark.optimized
     def test_derivatives(self, example, op):
         if example.differentiable:
             assert_close(_derivatives(example, op), _wanted(_derivatives, example), 1e-4)

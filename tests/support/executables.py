@@ -1,4 +1,4 @@
-"""Looks into what XLA compiles."""
+"""Compiles functions, and looks into the result."""
 
 import re
 
@@ -12,3 +12,8 @@ def compiled(function, *args, **jit_options):
 def custom_calls(function, *args):
     """The targets of the custom calls in the compiled program."""
     return re.findall(r'custom_call_target="([^"]+)"', compiled(function, *args).as_text())
+
+
+def run_on_each(backends, function, *args):
+    """The results of `function(*args, backend=...)` on each back end, compiled as one program."""
+    return jax.jit(lambda *a: [function(*a, backend=name) for name in backends])(*args)

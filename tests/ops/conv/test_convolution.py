@@ -20,6 +20,7 @@ from tests.support import (
     assert_same,
     custom_calls,
     random,
+    run_on_each,
     seeds,
     to_layout,
     vectors,
@@ -36,7 +37,7 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-def check_with_gradients(x, w, geometry, backend, **options):
+def check_with_gradients(x, w, geometry, backends):
     """Traced and constant weights, with a bias and a residual, against lax."""
     shape = jax.eval_shape(lambda: lax_conv(x, w, *geometry)).shape
     bias, residual, cotangent = (
@@ -45,18 +46,21 @@ def check_with_gradients(x, w, geometry, backend, **options):
         random(shape, seed=4),
     )
 
-    def evaluate(function):
-        def run(x, traced, residual, cotangent):
-            value, pull_back = jax.vjp(lambda x, w: function(x, w, residual), x, traced)
-            held, pull_back_held = jax.vjp(lambda x: function(x, w, residual), x)
-            return value, pull_back(cotangent), held, pull_back_held(cotangent)
+    def layer(x, w, residual, backend):
+        if backend == "lax":
+            return lax_conv(x, w, *geometry) + bias + residual
+        return convolve(x, w, bias, residual, geometry=geometry, backend=backend)
 
-        return jax.jit(run)(x, w, residual, cotangent)
+    def run(x, traced, residual, cotangent, backend):
+        value, pull_back = jax.vjp(lambda x, w: layer(x, w, residual, backend), x, traced)
+        if backend == "lax":  # which computes the same with constant weights
+            return value, (gradients := pull_back(cotangent)), value, gradients[:1]
+        held, pull_back_held = jax.vjp(lambda x: layer(x, w, residual, backend), x)
+        return value, pull_back(cotangent), held, pull_back_held(cotangent)
 
-    got = evaluate(
-        lambda x, w, r: convolve(x, w, bias, r, geometry=geometry, backend=backend, **options)
-    )
-    assert_close(got, evaluate(lambda x, w, r: lax_conv(x, w, *geometry) + bias + r))
+    *ours, want = run_on_each([*backends, "lax"], run, x, w, residual, cotangent)
+    for got in ours:
+        assert_close(got, want)
 
 
 @vectors.cases("convolution", "direct_convolution", "depthwise_convolution", where=is_float)
@@ -111,13 +115,13 @@ def geometries(draw, window, groups):
     groups=st.sampled_from([1, 1, 3]),
     seed=seeds,
 )
-def test_dense_equals_lax(native, data, window, channels, filters, groups, seed):
+def test_dense_equals_lax(natives, data, window, channels, filters, groups, seed):
     geometry, size = data.draw(geometries(window, groups))
     x, w = (
         random((*size, channels * groups), seed=seed),
         random((*window, channels, filters * groups)),
     )
-    check_with_gradients(x, w, geometry, native)
+    check_with_gradients(x, w, geometry, natives)
 
 
 @given(
@@ -127,11 +131,11 @@ def test_dense_equals_lax(native, data, window, channels, filters, groups, seed)
     narrow=st.integers(1, 9),
     groups=st.sampled_from([1, 1, 2]),
 )
-def test_the_thin_kernel_equals_lax(isa, data, window, wide, narrow, groups):
+def test_the_thin_kernel_equals_lax(isas, data, window, wide, narrow, groups):
     geometry, size = data.draw(geometries(window, groups))
     x, w = random((*size, wide * groups)), random((*window, wide, narrow * groups), seed=1)
     with mock.patch.object(conv_weights, "is_thin", return_value=True):  # the gradient too
-        check_with_gradients(x, w, geometry, isa)
+        check_with_gradients(x, w, geometry, isas)
 
 
 @pytest.mark.parametrize("activation", ["relu6", "sigmoid", "gelu"])
@@ -153,10 +157,10 @@ def test_a_layer_that_makes_an_image_takes_the_thin_kernel(isa, activation):
     widths=st.sampled_from([(2, 2), (4, 4), (8, 8), (3, 3), (8, 1), (2, 1), (5, 2), (3, 7)]),
     groups=st.sampled_from([2, 3, 4, 7, 16, 19]),
 )
-def test_narrow_groups_equal_lax(isa, data, window, widths, groups):
+def test_narrow_groups_equal_lax(isas, data, window, widths, groups):
     geometry, size = data.draw(geometries(window, groups))
     x, w = random((*size, widths[0] * groups)), random((*window, widths[0], widths[1] * groups))
-    check_with_gradients(x, w, geometry, isa)
+    check_with_gradients(x, w, geometry, isas)
 
 
 @pytest.mark.parametrize("activation", ["relu6", "gelu"])
@@ -175,9 +179,9 @@ def test_narrow_groups_share_vectors_but_not_their_nans(isa, activation):
     assert_close(layer(x, w), layer(x, w, "xla"))
 
 
-def test_the_gradients_of_narrow_groups_across_threads(isa):
+def test_the_gradients_of_narrow_groups_across_threads(isas):
     x, w = random((3, 37, 41, 66)), random((3, 3, 2, 66), seed=1)
-    check_with_gradients(x, w, Geometry(padding=((1, 1), (1, 1)), groups=33), isa)
+    check_with_gradients(x, w, Geometry(padding=((1, 1), (1, 1)), groups=33), isas)
 
 
 @given(
@@ -186,10 +190,10 @@ def test_the_gradients_of_narrow_groups_across_threads(isa):
     channels=WIDTHS,
     seed=seeds,
 )
-def test_depthwise_equals_lax(native, data, window, channels, seed):
+def test_depthwise_equals_lax(natives, data, window, channels, seed):
     geometry, size = data.draw(geometries(window, channels))
     check_with_gradients(
-        random((*size, channels), seed=seed), random((*window, 1, channels)), geometry, native
+        random((*size, channels), seed=seed), random((*window, 1, channels)), geometry, natives
     )
 
 
@@ -217,12 +221,14 @@ def test_depthwise_equals_lax(native, data, window, channels, seed):
         ],
     ],
 )
-def test_every_kernel_path(native, x, w, geometry, kernel):
+def test_every_kernel_path(natives, x, w, geometry, kernel):
     x, w = random(x), random(w, seed=1)
-    assert custom_calls(lambda x: convolve(x, w, geometry=geometry, backend=native), x) == [
-        f"acl_cpu_{kernel}" if native in ISAS else f"acl_{native}"
-    ]
-    check_with_gradients(x, w, geometry, native)
+    targets = custom_calls(
+        lambda x: [convolve(x, w, geometry=geometry, backend=name) for name in natives], x
+    )
+    want = [f"acl_cpu_{kernel}" if name in ISAS else f"acl_{name}" for name in natives]
+    assert sorted(targets) == sorted(want)
+    check_with_gradients(x, w, geometry, natives)
 
 
 def test_winograd_error_on_deep_positive_inputs(isa):
@@ -263,7 +269,7 @@ def test_how_far_a_nan_spreads(isa, monkeypatch):
     ],
     ids=str,
 )
-def test_fused_activations(native, activation):
+def test_fused_activations(natives, activation):
     x = (
         np.concatenate([np.linspace(-12, 12, 16 * 16 * 33 - 2), [-200, 200]])
         .astype("f4")
@@ -272,9 +278,8 @@ def test_fused_activations(native, activation):
     identity = np.zeros((3, 3, 33, 33), "f4")
     identity[1, 1] = np.eye(33)
 
-    @jax.jit
-    def run(x):
-        options = {"activation": activation, "backend": native}
+    def run(x, backend):
+        options = {"activation": activation, "backend": backend}
         direct = functools.partial(acl.conv2d, w=identity[1:2, 1:2], **options)
         exact = direct(x), acl.depthwise_conv2d(x, np.ones((1, 1, 33), "f4"), **options)
         return (
@@ -283,12 +288,17 @@ def test_fused_activations(native, activation):
             jax.grad(lambda x: direct(x).sum())(x),
         )
 
-    exact, winograd, gradient = run(x)
-    want, pull_back = jax.vjp(lambda x: acl.activation(x, activation), x)
-    for got in exact:
-        np.testing.assert_allclose(got, want, rtol=2e-6, atol=1e-6)
-    np.testing.assert_allclose(winograd, want, atol=2e-4)
-    assert_close(gradient, pull_back(np.ones_like(x))[0])
+    @jax.jit
+    def alone(x):
+        value, pull_back = jax.vjp(lambda x: acl.activation(x, activation), x)
+        return value, pull_back(jnp.ones_like(x))[0]
+
+    want, want_gradient = alone(x)
+    for exact, winograd, gradient in run_on_each(natives, run, x):
+        for got in exact:
+            np.testing.assert_allclose(got, want, rtol=2e-6, atol=1e-6)
+        np.testing.assert_allclose(winograd, want, atol=2e-4)
+        assert_close(gradient, want_gradient)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

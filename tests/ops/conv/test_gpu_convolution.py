@@ -41,12 +41,14 @@ def test_every_tile_with_ragged_edges(gpu, choosing, tile):
         check(gpu, choosing, *shapes, Geometry((1, 2), SAME, groups=2), cut=str(Cut(tile, splits)))
 
 
+@pytest.mark.optimized
 def test_a_tile_over_odd_channels_in_float16(gpu, choosing):
     cut = str(Cut(Tile(32, 32, 4, 4, 16), 2))
     shapes = (1, 21, 19, 3), (7, 7, 3, 37)
     check(gpu, choosing, *shapes, Geometry((2, 2), ((3, 3), (2, 0))), np.float16, cut=cut)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("splits", [1, 2])
 def test_a_tile_in_8_bits(gpu, choosing, splits):
     choosing(cut=str(Cut(Tile(32, 32, 4, 4, 16), splits)))

@@ -61,6 +61,7 @@ def test_equals_the_greedy_rule(backend, count, overlap, limit, lowest, per_clas
     assert kept(boxes, scores, overlap, backend=backend, **options) == want
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("classes", [1, 3, 1000])
 def test_enough_boxes_to_share_among_threads(backend, classes):
     boxes, scores = random_boxes(3000, 0, field=100)

@@ -18,6 +18,7 @@ from tests.support import (
     layouts,
     random,
     random_rois,
+    run_on_each,
     seeds,
     to_layout,
     vectors,
@@ -73,16 +74,18 @@ def with_gradient(function, x, cotangent):
     return jax.jit(both)(x, cotangent)
 
 
-def check(backend, x, rois, size, scale=1.0, samples=0, aligned=False, layout="NHWC"):
+def check(backends, x, rois, size, scale=1.0, samples=0, aligned=False, layout="NHWC"):
     want, pull_back = reference(x, rois, size, scale, samples, aligned)
     cotangent = random(want.shape)
-    options = {"sampling_ratio": samples, "aligned": aligned, "layout": layout, "backend": backend}
-    got = with_gradient(
-        lambda x: acl.roi_align(x, rois, size, scale, **options),
-        to_layout(x, layout),
-        to_layout(cotangent, layout),
-    )
-    assert_close(got, (to_layout(want, layout), to_layout(pull_back(cotangent), layout)))
+    wants = to_layout(want, layout), to_layout(pull_back(cotangent), layout)
+
+    def both(x, cotangent, backend):
+        options = {"sampling_ratio": samples, "aligned": aligned, "layout": layout}
+        op = functools.partial(acl.roi_align, backend=backend, **options)
+        return with_gradient(lambda x: op(x, rois, size, scale), x, cotangent)
+
+    for got in run_on_each(backends, both, to_layout(x, layout), to_layout(cotangent, layout)):
+        assert_close(got, wants)
 
 
 @vectors.cases("roi_align")
@@ -137,16 +140,16 @@ configurations = {
 
 @given(**configurations)
 def test_equals_every_sample_taken_in_turn(
-    native, shape, size, scale, samples, aligned, layout, seed
+    natives, shape, size, scale, samples, aligned, layout, seed
 ):
     x, rois = random(shape, seed=seed), random_rois(20, shape, scale, seed)
-    check(native, x, rois, size, scale, samples, aligned, layout)
+    check(natives, x, rois, size, scale, samples, aligned, layout)
 
 
 @pytest.mark.parametrize(("samples", "aligned", "layout"), [(0, False, "NCHW"), (3, True, "NHWC")])
 def test_so_does_the_definition(samples, aligned, layout):
     x = random((2, 30, 40, 70))  # enough to take the regions in several batches
-    check("xla", x, random_rois(50, x.shape, 0.3, 0), (7, 5), 0.3, samples, aligned, layout)
+    check(["xla"], x, random_rois(50, x.shape, 0.3, 0), (7, 5), 0.3, samples, aligned, layout)
 
 
 def torchvision_with_gradient(x, rois, size, scale, samples, aligned):
@@ -195,15 +198,15 @@ def test_known_bins(backend, roi, aligned, want):
 @pytest.mark.parametrize("bins", [7, 12])
 def test_sample_counts_and_edges_follow_float32_for_every_extent(family, bins):
     rois = F([[0, left, 0, left + width, 1] for width in range(1, 120) for left in (0, -3, -20)])
-    check(family, random((1, 1, 40, 1)), rois, (1, bins))
+    check([family], random((1, 1, 40, 1)), rois, (1, bins))
 
 
 def test_huge_boxes_and_sample_counts_take_bounded_time(family):
     x = random((1, 9, 11, 3))
     for roi in (0, -3e5, -2e5, 5e5, 4e5), (0, 2, -1.2e7, 7, 1.1e6):
-        check(family, x, F([roi]), (1, 2))
+        check([family], x, F([roi]), (1, 2))
     rois = F([[0, -2.5, 1.2, 8.1, 12], [0, 7, 6, 1, 2]])
-    check(family, x, rois, (2, 3), samples=100_000, aligned=True)
+    check([family], x, rois, (2, 3), samples=100_000, aligned=True)
     most = acl.roi_align(x, rois, (2, 3), sampling_ratio=2**30, aligned=True, backend=family)
     assert_close(most, reference(x, rois, (2, 3), samples=100_000, aligned=True)[0], 1e-3)
     widest = np.tile(F([0, -(2**24), -(2**24), 2**24, 2**24]), (1000, 1))
@@ -220,14 +223,14 @@ def test_huge_boxes_and_sample_counts_take_bounded_time(family):
         ((1, 30, 30, 20), 1, (50, 9)),  # one region shared among threads
     ],
 )
-def test_every_way_of_cutting_up_the_work(isa, layout, shape, count, size):
-    check(isa, random(shape), random_rois(count, shape, 1.0, 1), size, layout=layout)
+def test_every_way_of_cutting_up_the_work(isas, layout, shape, count, size):
+    check(isas, random(shape), random_rois(count, shape, 1.0, 1), size, layout=layout)
 
 
 def test_gradients_of_several_pixels_at_once_do_not_mix(gpu, choosing):
     choosing(tile="2")
     x = random((2, 7, 9, 4))
-    check(gpu, x, random_rois(70, x.shape, 1.0, 0), (19, 5))  # many bins read each pixel
+    check([gpu], x, random_rois(70, x.shape, 1.0, 0), (19, 5))  # many bins read each pixel
     _, gradient = with_gradient(
         lambda x: acl.roi_align(x, [[0, 1, 1, 3, 3]], 1, aligned=True, backend=gpu),
         x,
@@ -331,6 +334,7 @@ def test_quantized_is_rounded_and_the_same_everywhere(
         assert_same(other.values, first.values)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("samples", [0, 7])
 def test_quantized_weights_round_alike_everywhere(everywhere, samples):
     """Fine steps and many boxes show a change in the last bit of a weight."""

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -93,10 +94,12 @@ scales = st.sampled_from([1.0, 0.5, 0.3])
     dtype=st.sampled_from([F, np.uint8]),
     seed=seeds,
 )
-def test_equals_acls_formula(backend, shape, size, scale, layout, dtype, seed):
+def test_equals_acls_formula(everywhere, shape, size, scale, layout, dtype, seed):
     x, rois = random(shape, dtype, seed), random_rois(9, shape, scale, seed)
-    got = acl.roi_pool(to_layout(x, layout), rois, size, scale, layout=layout, backend=backend)
-    assert_same(got, to_layout(acl_roi_pool(x, rois, size, scale), layout))
+    op = functools.partial(acl.roi_pool, output_size=size, spatial_scale=scale, layout=layout)
+    want = to_layout(acl_roi_pool(x, rois, size, scale), layout)
+    for got in everywhere(op, to_layout(x, layout), rois):
+        assert_same(got, want)
 
 
 @pytest.mark.peers
@@ -141,18 +144,20 @@ def test_the_gpu_gradient_goes_to_each_first_maximum(gpu, choosing, tile, layout
     assert_same(got, to_layout(want.reshape(x.shape).astype(dtype), layout))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("bins", [7, 12, 14])
-def test_bin_edges_follow_float32_for_every_extent(backend, bins):
+def test_bin_edges_follow_float32_for_every_extent(everywhere, bins):
     extents = np.arange(1, 400, dtype=F)
     x = np.arange(402, dtype=F).reshape(1, 1, -1, 1)
     rois = np.zeros((len(extents), 5), F)
     rois[:, 3] = extents
-    assert_same(
-        acl.roi_pool(x, rois, (1, bins), backend=backend), acl_roi_pool(x, rois, (1, bins), 1)
-    )
+    op = functools.partial(acl.roi_pool, output_size=(1, bins))
+    want = acl_roi_pool(x, rois, (1, bins), 1)
+    for got in everywhere(op, x, rois):
+        assert_same(got, want)
     ends = np.ceil(np.arange(1, bins + 1, dtype=F) * ((extents + 1) / F(bins))[:, None])
-    got = acl.roi_pool(x, rois, (1, bins), convention="torchvision", backend=backend)
-    assert_same(got[:, 0, :, 0], ends - 1)
+    for got in everywhere(functools.partial(op, convention="torchvision"), x, rois):
+        assert_same(np.asarray(got)[:, 0, :, 0], ends - 1)
 
 
 @pytest.mark.parametrize(

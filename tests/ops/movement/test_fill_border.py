@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,7 +53,7 @@ def test_acl_vectors(case, backend):
     layout=layouts,
     seed=seeds,
 )
-def test_equals_padding_the_inside(backend, mode, inside, border, dtype, layout, seed):
+def test_equals_padding_the_inside(everywhere_with_gles, mode, inside, border, dtype, layout, seed):
     image, widths = random(inside, dtype, seed), ((0, 0), *border, (0, 0))
     x = to_layout(np.pad(image, widths, constant_values=99), layout)
     want = (
@@ -59,8 +61,9 @@ def test_equals_padding_the_inside(backend, mode, inside, border, dtype, layout,
         if mode == "replicate"
         else np.pad(image, widths, constant_values=5)
     )
-    got = acl.fill_border(x, border, mode, constant_values=5, layout=layout, backend=backend)
-    assert_same(got, to_layout(want, layout))
+    options = {"border": border, "mode": mode, "constant_values": 5, "layout": layout}
+    for got in everywhere_with_gles(functools.partial(acl.fill_border, **options), x):
+        assert_same(got, to_layout(want, layout))
 
 
 def test_replicate_around_a_view(backend):

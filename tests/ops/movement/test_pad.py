@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,15 @@ from hypothesis import strategies as st
 
 import acl_jax as acl
 from tests.conftest import BACKENDS, FAMILIES, with_gles
-from tests.support import assert_close, assert_same, compiled, custom_calls, random, seeds, vectors
+from tests.support import (
+    assert_close,
+    assert_same,
+    compiled,
+    custom_calls,
+    random,
+    seeds,
+    vectors,
+)
 from tests.support.contract import Contract, Example
 
 backend, family = with_gles(BACKENDS), with_gles(FAMILIES)
@@ -41,13 +51,12 @@ def paddings(draw):
 
 @pytest.mark.parametrize("mode", MODES)
 @given(padding=paddings(), dtype=st.sampled_from([np.uint8, np.float16, np.float32]), seed=seeds)
-def test_equals_numpy(backend, mode, padding, dtype, seed):
+def test_equals_numpy(everywhere_with_gles, mode, padding, dtype, seed):
     x = random(padding[0], dtype, seed)
     options = {"constant_values": 7} if mode == "constant" else {}
-    assert_same(
-        acl.pad(x, padding[1], mode, backend=backend, **options),
-        np.pad(x, padding[1], mode, **options),
-    )
+    op = functools.partial(acl.pad, pad_width=padding[1], mode=mode, **options)
+    for got in everywhere_with_gles(op, x):
+        assert_same(got, np.pad(x, padding[1], mode, **options))
 
 
 @pytest.mark.parametrize(
@@ -63,10 +72,12 @@ def test_equals_numpy(backend, mode, padding, dtype, seed):
         ((3,), (500, 1000)),
     ],
 )
-def test_every_way_of_cutting_up_the_work(backend, shape, widths):
+def test_every_way_of_cutting_up_the_work(everywhere_with_gles, shape, widths):
     for dtype, mode in (np.uint8, "reflect"), (np.float32, "constant"), (np.float32, "wrap"):
         x = random(shape, dtype)
-        assert_same(acl.pad(x, widths, mode, backend=backend), np.pad(x, widths, mode))
+        op, want = functools.partial(acl.pad, pad_width=widths, mode=mode), np.pad(x, widths, mode)
+        for got in everywhere_with_gles(op, x):
+            assert_same(got, want)
 
 
 @pytest.mark.parametrize(
@@ -164,15 +175,19 @@ def test_empty_arrays(family):
 
 @pytest.mark.parametrize("mode", MODES)
 @given(padding=paddings(), seed=seeds)
-def test_gradient_sums_every_copy(family, mode, padding, seed):
+def test_gradient_sums_every_copy(everywhere_with_gles, mode, padding, seed):
     shape, widths = padding
     size = np.prod(shape)
     options = {"constant_values": size} if mode == "constant" else {}
     source = np.pad(np.arange(size).reshape(shape), widths, mode, **options)
     cotangent = np.round(4 * random(source.shape, seed=seed))
     want = np.bincount(source.ravel(), cotangent.ravel())[:size].reshape(shape)
-    pull_back = jax.vjp(lambda x: acl.pad(x, widths, mode, backend=family), random(shape))[1]
-    assert_same(pull_back(cotangent)[0], want.astype(np.float32))
+
+    def gradient(x, cotangent, backend):
+        return jax.vjp(lambda x: acl.pad(x, widths, mode, backend=backend), x)[1](cotangent)[0]
+
+    for got in everywhere_with_gles(gradient, random(shape), cotangent):
+        assert_same(got, want.astype(np.float32))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float64, np.complex64])

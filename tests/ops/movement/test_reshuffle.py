@@ -63,6 +63,7 @@ def test_channel_shuffle(everywhere, batch, size, groups, members, dtype, layout
         assert_same(got, to_layout(shuffled(x, groups), layout))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [((2, 9, 15, 70), np.float32), ((3, 5, 7, 19), np.int8), ((2, 9, 8, 3), np.int8)],

@@ -66,13 +66,20 @@ def configurations(draw):
     layout=layouts,
     seed=seeds,
 )
-def test_equals_numpy_both_ways(backend, traced, config, dtype, layout, seed):
+def test_equals_numpy_both_ways(everywhere, traced, config, dtype, layout, seed):
     shape, block, margins = config
     space = random(shape, dtype, seed)
     space, blocks = to_layout(space, layout), to_layout(to_batch(space, block, margins), layout)
-    geometry = (jnp.array(block), jnp.array(margins)) if traced else (block, margins)
-    for op, x, want in (acl.space_to_batch, space, blocks), (acl.batch_to_space, blocks, space):
-        assert_same(op(x, *geometry, output_shape=want.shape, layout=layout, backend=backend), want)
+
+    def both(space, blocks, *given, backend):
+        geometry, options = given or (block, margins), {"layout": layout, "backend": backend}
+        return (
+            acl.space_to_batch(space, *geometry, output_shape=blocks.shape, **options),
+            acl.batch_to_space(blocks, *geometry, output_shape=space.shape, **options),
+        )
+
+    for got in everywhere(both, space, blocks, *(np.array(block), np.array(margins)) * traced):
+        jax.tree.map(assert_same, got, (blocks, space))
 
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])

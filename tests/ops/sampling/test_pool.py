@@ -205,6 +205,7 @@ def test_gradient_across_bands_and_tiles(everywhere, kind, window, stride, layou
     assert_close(ours, [want] * len(ours))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("kind", "dtype", "layout", "shape", "window", "stride", "padding"),
     [
@@ -408,6 +409,7 @@ class TestContract(Contract):
     )
 
 
+@pytest.mark.optimized
 def test_the_root_of_wide_integers_has_the_same_bits_on_a_gpu(family):
     x = random((1, 200, 200, 8), np.uint16)
     means = (x.astype(np.int64) ** 2).reshape(1, 200, 100, 2, 8).sum(3) / 2

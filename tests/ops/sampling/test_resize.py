@@ -179,6 +179,7 @@ def test_resample_applies_any_matrices(everywhere, height, width, depth, layout,
         assert_close(got, to_layout(filtered(x, rows, columns), layout))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
