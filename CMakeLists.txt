@@ -68,5 +68,5 @@ target_include_directories(acl_lowering SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/inc
 target_compile_definitions(acl_lowering PRIVATE ACL_JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_link_libraries(acl_lowering PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
-install(DIRECTORY kernels/opencl DESTINATION ${DESTINATION})
-install(DIRECTORY kernels/gles DESTINATION ${DESTINATION})
+# GPU kernels are built at run time, and Python reads every plan's layout from its declaration.
+install(DIRECTORY kernels/ DESTINATION ${DESTINATION})

@@ -43,6 +43,7 @@ class Job(Generic[_LaunchT]):
     launches: Sequence[_LaunchT]
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
+    operators: int = 1  # how many were joined to make it
 
     @classmethod
     def of(cls, call: Call, launches: Sequence[_LaunchT]) -> tuple[Job[_LaunchT], list[Any]]:

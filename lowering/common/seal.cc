@@ -34,7 +34,7 @@ ffi::Error check_seal(ffi::Dictionary attributes) {
     if (const auto held = attributes.get<Words>("held"); held.has_value()) {
       sum.add(held->begin(), held->size() * sizeof(Index));
     }
-    for (const char* name : {"kernel", "kernels", "shader"}) {
+    for (const char* name : {"kernels", "shader"}) {
       const auto text = attributes.get<std::string_view>(name);
       if (text.has_value()) sum.add(text->data(), text->size());
     }

@@ -1,102 +1,83 @@
-// The custom call that runs a CPU kernel on XLA's buffers and thread pool.
-#include <string>
-#include <string_view>
+// The custom call that runs a job of CPU kernels on XLA's buffers and thread pool.
+#include <vector>
 
 #include "lowering/common/pages.h"
 #include "lowering/common/pins.h"
 #include "lowering/common/seal.h"
 #include "lowering/cpu/isolation.h"
-#include "lowering/cpu/scheduler.h"
+#include "lowering/cpu/job.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace acl {
 namespace {
 
 constexpr Index kInstructionSets = 4;
-constexpr Index kMaxBuffers = 32;
+constexpr Index kUsualMemories = 64;  // a job with no more needs no allocation
 
-const Kernel* libraries[kInstructionSets];
+// Never destroyed, because a call can outlive static objects.
+Library* const libraries = new Library[kInstructionSets];
 
-// What backends/cpu/backend.py puts before the kernel's own plan.
-struct Header {
-  Index isa, inputs;
-  Index absent;    // a bit for each input that is no argument: a held constant, or null
-  Index in_place;  // a bit for each result that shares an argument's buffer
-};
+ffi::Error run_job(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
+                   Pins* pins, Words plan, HeldInputs) {
+  const CpuJob job(plan.begin());
+  const Index count = job.header().memories;
+  void* few[kUsualMemories];
+  std::vector<void*> many(count > kUsualMemories ? count : 0);
+  void** addresses = many.empty() ? few : many.data();
 
-const Kernel* find_kernel(Index isa, std::string_view name) {
-  const Kernel* kernel = isa >= 0 && isa < kInstructionSets ? libraries[isa] : nullptr;
-  while (kernel && name != kernel->name) kernel = kernel->next;
-  return kernel;
-}
-
-ffi::Error mismatch(std::string_view name, const char* cause) {
-  return ffi::Error(ffi::ErrorCode::kFailedPrecondition,
-                    "acl_jax: kernel " + std::string(name) + " " + cause +
-                        "; the program was compiled for another CPU or build of acl_jax");
-}
-
-ffi::Error run_kernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                      std::string_view name, Words plan, HeldInputs held) {
-  if (plan.size() * sizeof(Index) < sizeof(Header)) return mismatch(name, "has no plan");
-  const Header header{plan[0], plan[1], plan[2], plan[3]};
-  const Kernel* kernel = find_kernel(header.isa, name);
-  if (!kernel) return mismatch(name, "is not loaded");
-  if ((plan.size() - kSealWords) * sizeof(Index) != sizeof(Header) + kernel->plan_bytes ||
-      header.inputs < 0 || header.inputs + Index(results.size()) > kMaxBuffers) {
-    return mismatch(name, "got a plan of the wrong size");
-  }
-
-  void* buffers[kMaxBuffers] = {};
   Isolation<> isolation;
-  for (Index input = 0, next = 0; input < header.inputs; ++input) {
-    if (header.absent >> input & 1) continue;
-    const auto argument = args.get<ffi::AnyBuffer>(next++);
-    if (!argument.has_value()) return argument.error();
-    buffers[input] = isolation.input(argument->untyped_data(), argument->size_bytes());
-  }
-  for (std::size_t i = 1; i < held.size(); i += 2) {
-    void* constant = find_held(held[i]).get();
-    if (!constant || held[i - 1] < 0 || held[i - 1] >= header.inputs) return not_held();
-    buffers[held[i - 1]] = constant;
-  }
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    auto result = results.get<ffi::AnyBuffer>(i);
-    if (!result.has_value()) return result.error();
-    buffers[header.inputs + i] =
-        isolation.result((*result)->untyped_data(), (*result)->size_bytes());
-    if (!(header.in_place >> i & 1)) {
-      ask_for_huge_pages((*result)->untyped_data(), (*result)->size_bytes());
+  for (Index i = 0; i < count; ++i) {
+    const Memory& memory = job.memory(i);
+    const auto part_of = [&](void* owner) { return static_cast<char*>(owner) + memory.offset; };
+    if (memory.owner == kResult) {
+      auto result = results.get<ffi::AnyBuffer>(memory.number);
+      if (!result.has_value()) return result.error();
+      addresses[i] = isolation.result(part_of((*result)->untyped_data()), memory.bytes);
+    } else if (memory.owner == kArgument) {
+      const auto argument = args.get<ffi::AnyBuffer>(memory.number);
+      if (!argument.has_value()) return argument.error();
+      addresses[i] = isolation.input(part_of(argument->untyped_data()), memory.bytes);
+    } else {
+      addresses[i] = isolation.input(part_of(pins->constants[memory.number].get()), memory.bytes);
     }
   }
-
-  Scheduler scheduler(buffers, pool.num_threads(),
-                      [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); });
-  kernel->run(plan.begin() + sizeof(Header) / sizeof(Index), scheduler);
-  if (scheduler.out_of_memory()) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
-                      "acl_jax: out of memory for the scratch space of " + std::string(name));
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
+    const bool is_in_place = i < 63 && job.header().in_place >> i & 1;
+    if (!is_in_place) ask_for_huge_pages(result.untyped_data(), result.size_bytes());
   }
-  return ffi::Error::Success();
+
+  Scheduler scheduler(nullptr, pool.num_threads(),
+                      [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); });
+  if (job.run(libraries[job.header().isa], addresses, scheduler)) return ffi::Error::Success();
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                    "acl_jax: out of memory for the scratch space of a kernel");
 }
 
 ffi::ErrorOr<std::unique_ptr<Pins>> instantiate(ffi::Dictionary attributes) {
   if (const ffi::Error error = check_seal(attributes); error.failure())
     return ffi::Unexpected(error);
+  const CpuJob job(attributes.get<Words>("plan")->begin());
+  if (!job.suits(libraries[job.header().isa])) {
+    return ffi::Unexpected(ffi::Error(ffi::ErrorCode::kFailedPrecondition,
+                                      "acl_jax: a kernel is not loaded; the program was compiled "
+                                      "for another CPU or build of acl_jax"));
+  }
   return pin(attributes);
 }
 
 }  // namespace
 
 ACL_EXPORT XLA_FFI_Error* acl_cpu_handler(XLA_FFI_CallFrame* frame) {
+  if (XLA_FFI_Error* failure = register_pins(frame->api)) return failure;
   static auto* handler = ffi::Ffi::Bind()
                              .Ctx<ffi::ThreadPool>()
                              .RemainingArgs()
                              .RemainingRets()
-                             .Attr<std::string_view>("kernel")
+                             .Ctx<ffi::State<Pins>>()
                              .Attr<Words>("plan")
                              .Attr<HeldInputs>("held")
-                             .To(run_kernel)
+                             .To(run_job)
                              .release();
   return handler->Call(frame);
 }
@@ -107,23 +88,21 @@ ACL_EXPORT XLA_FFI_Error* acl_cpu_instantiate(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-// Runs a kernel on the calling thread, outside any compiled program. Returns whether it ran.
-ACL_EXPORT int acl_cpu_run(int isa, const char* name, const Index* plan, int words,
-                           void* const* buffers) {
-  const Kernel* kernel = find_kernel(isa, name);
-  if (!kernel || kernel->plan_bytes != words * sizeof(Index)) return false;
-  Scheduler scheduler(buffers, 1, nullptr);
-  kernel->run(plan, scheduler);
-  return !scheduler.out_of_memory();
+// Runs a job on the calling thread, outside any executable. Returns whether it ran.
+ACL_EXPORT int acl_cpu_run(const Index* plan, void* const* addresses) {
+  const CpuJob job(plan);
+  const Library& library = libraries[job.header().isa];
+  Scheduler scheduler(nullptr, 1, nullptr);
+  return job.suits(library) && job.run(library, addresses, scheduler);
 }
 
-ACL_EXPORT void acl_cpu_install(int isa, const Kernel* kernels) { libraries[isa] = kernels; }
+ACL_EXPORT void acl_cpu_install(int isa, const Kernel* kernels) {
+  libraries[isa] = sort_kernels(kernels);
+}
 
 // The name of the portable library's kernel at `index`, or null past the last.
 ACL_EXPORT const char* acl_cpu_kernel_name(int index) {
-  const Kernel* kernel = libraries[0];
-  for (; kernel && index > 0; --index) kernel = kernel->next;
-  return kernel ? kernel->name : nullptr;
+  return index < int(libraries[0].size()) ? libraries[0][index]->name : nullptr;
 }
 
 // The jaxlib whose FFI headers this was built with. Older ones refuse the handlers.

@@ -36,32 +36,32 @@ class ThreadScratch {
   Index size_ = 0;
 };
 
-thread_local ThreadScratch thread_scratch;
+thread_local ThreadScratch thread_scratch, inner_scratch;
 
-struct Job {
+struct Work {
   Context::Task task;
   const void* closure;
   Index scratch_bytes;
   int threads;
 };
 
-// The threads that work on one kernel. Teams are static, so a late helper finds no job, and never
+// The threads that work on one kernel. Teams are static, so a late helper finds no work, and never
 // freed memory.
 class Team {
  public:
   bool try_take() { return !taken_.exchange(true, std::memory_order_acquire); }
 
-  void run(const Job& job, Index items, void* scratch, const Scheduler::Submit& submit) {
-    job_ = job;
-    for (int i = 0; i < job.threads; ++i) {
-      seats_[i].next.store(items * i / job.threads, std::memory_order_relaxed);
-      seats_[i].end = items * (i + 1) / job.threads;
+  void run(const Work& work, Index items, void* scratch, const Scheduler::Submit& submit) {
+    work_ = work;
+    for (int i = 0; i < work.threads; ++i) {
+      seats_[i].next.store(items * i / work.threads, std::memory_order_relaxed);
+      seats_[i].end = items * (i + 1) / work.threads;
     }
     round_.fetch_add(1);
-    for (int i = 1; i < job.threads; ++i) {
+    for (int i = 1; i < work.threads; ++i) {
       if (!seats_[i].occupied.exchange(true)) submit([this, i] { help(i); });
     }
-    work(0, scratch);
+    take_items(0, scratch);
     round_.fetch_add(1);
     for (int spins = 0; working_.load() != 0; ++spins) {
       spins < 4096 ? spin_pause() : std::this_thread::yield();
@@ -76,12 +76,12 @@ class Team {
     std::atomic<bool> occupied;  // a helper is queued or running
   };
 
-  void work(int seat, void* scratch) {
-    for (int i = 0; i < job_.threads; ++i) {
-      Seat& owner = seats_[(seat + i) % job_.threads];
+  void take_items(int seat, void* scratch) {
+    for (int i = 0; i < work_.threads; ++i) {
+      Seat& owner = seats_[(seat + i) % work_.threads];
       while (owner.next.load(std::memory_order_relaxed) < owner.end) {
         const Index item = owner.next.fetch_add(1, std::memory_order_relaxed);
-        if (item < owner.end) job_.task(job_.closure, item, scratch);
+        if (item < owner.end) work_.task(work_.closure, item, scratch);
       }
     }
   }
@@ -95,10 +95,10 @@ class Team {
       if (round % 2 == 0 || round == served) continue;
       served = round;
       working_.fetch_add(1);
-      // Once counted, the job cannot end; but it may have ended just before.
-      const bool needed = round_.load() == round && seat < job_.threads;
-      if (void* scratch = needed ? thread_scratch.at_least(job_.scratch_bytes) : nullptr) {
-        work(seat, scratch);
+      // Once counted, the work cannot end; but it may have ended just before.
+      const bool needed = round_.load() == round && seat < work_.threads;
+      if (void* scratch = needed ? thread_scratch.at_least(work_.scratch_bytes) : nullptr) {
+        take_items(seat, scratch);
       }
       working_.fetch_sub(1);
       for (int spins = 0; needed && round_.load() == round && spins < 1 << 14; ++spins)
@@ -109,8 +109,8 @@ class Team {
   }
 
   std::atomic<bool> taken_;
-  Job job_;
-  alignas(128) std::atomic<std::uint64_t> round_;  // odd while a job is open
+  Work work_;
+  alignas(128) std::atomic<std::uint64_t> round_;  // odd while work is on offer
   alignas(128) std::atomic<int> working_;
   Seat seats_[kMaxThreads];
 };
@@ -123,10 +123,16 @@ Scheduler::Scheduler(void* const* buffers, int threads, Submit submit)
     : Context{buffers, std::clamp(threads, 1, kMaxThreads), spread_items},
       submit_(std::move(submit)) {}
 
+Scheduler Scheduler::inside_item() {
+  Scheduler scheduler(nullptr, 1, nullptr);
+  scheduler.is_inside_item_ = true;
+  return scheduler;
+}
+
 void Scheduler::spread_items(Context& context, Index items, Index scratch_bytes, Task task,
                              const void* closure) {
   Scheduler& self = static_cast<Scheduler&>(context);
-  void* scratch = thread_scratch.at_least(scratch_bytes);
+  void* scratch = (self.is_inside_item_ ? inner_scratch : thread_scratch).at_least(scratch_bytes);
   self.out_of_memory_ |= !scratch;
   if (self.out_of_memory_) return;
   const FlushDenormals flush;

@@ -17,7 +17,11 @@ class Scheduler : public Context {
 
   Scheduler(void* const* buffers, int threads, Submit submit);
 
-  // True if the scratch memory of some step could not be allocated, and the step was not run.
+  // For kernels that an item of another scheduler runs. They get that item's thread alone, and
+  // scratch memory apart from the item's.
+  static Scheduler inside_item();
+
+  // True if the scratch memory of some kernel could not be allocated, and it was not run.
   bool out_of_memory() const { return out_of_memory_; }
 
  private:
@@ -25,6 +29,7 @@ class Scheduler : public Context {
                            const void* closure);
 
   Submit submit_;
+  bool is_inside_item_ = false;
   bool out_of_memory_ = false;
 };
 

@@ -7,7 +7,7 @@ project(acl_jax_on_arm LANGUAGES CXX)
 find_package(Threads REQUIRED)
 add_subdirectory(../.. product)
 
-add_executable(runner runner.cc ../../lowering/cpu/scheduler.cc)
+add_executable(runner runner.cc ../../lowering/cpu/job.cc ../../lowering/cpu/scheduler.cc)
 target_compile_features(runner PRIVATE cxx_std_17)
 target_include_directories(runner PRIVATE ../..)
 target_link_libraries(runner PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -70,7 +70,7 @@ def dense():
         yield given(conv, w=w, bias=random(filters), activation="gelu"), x
 
 
-@case("thin_conv")
+@case("conv_few_filters")
 def thin():
     for channels, filters in (39, 1), (64, 2):
         w, bias = random((2, 3, channels, filters)), random(filters)
@@ -78,7 +78,7 @@ def thin():
         yield conv, random((2, 9, 15, channels))
 
 
-@case("narrow_conv", "narrow_weight_adjoint")
+@case("conv_small_groups", "small_groups_weight_adjoint")
 def narrow():
     for channels, filters in (2, 2), (2, 1):
         conv = given(acl.conv2d, padding="SAME", groups=7, activation="relu")
@@ -100,12 +100,17 @@ def depthwise():
         yield with_gradients(conv), random((1, 6, 41, 4 + size)), random((size, size, 1, 4 + size))
 
 
-@case("chain")
+@case("move_bytes")
 def chain():
     weights = [random(s) for s in [(1, 1, 5, 18), 18, (3, 3, 1, 18), 18, (1, 1, 18, 7), 7]]
     middle = Geometry(padding=((1, 1), (1, 1)), groups=18)
     links = (Geometry(), acl.Activation("relu")), (middle, None), (Geometry(), None)
-    yield lambda x, backend: convolve_chain(x, None, weights, links, backend), random((2, 9, 11, 5))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("acl_jax.backends.cpu.conv.chain._BAND_BYTES", 1)  # rows pass between bands
+        yield (
+            lambda x, backend: convolve_chain(x, None, weights, links, backend),
+            random((2, 9, 11, 5)),
+        )
 
 
 @case("int8_conv", "int8_pack", "int8_depthwise")
@@ -232,7 +237,8 @@ def test_both_libraries_agree(name, processor):
 
 def test_the_cases_leave_no_kernel_out(processor):
     covered = set().union(*(kernels for _, kernels in CASES.values()))
-    assert covered == processor.kernels == set(isa.kernel_names())
+    assert covered == set(processor.kernels)
+    assert processor.kernels == isa.kernel_names()
 
 
 @pytest.mark.parametrize(

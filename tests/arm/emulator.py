@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from acl_jax.backends.cpu.sources import declared_in
 from tests.support import ROOT
 
 COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -40,6 +41,27 @@ def _system_root():
     return Path(subprocess.check_output(loader, text=True).strip()).resolve().parents[1]
 
 
+class Job:
+    """The arrays in a job's words, as kernels/cpu/base/job.h lays them out."""
+
+    OWNERS = "argument", "result", "held"
+
+    def __init__(self, words):
+        self.words, declared, rest = words, declared_in("base/job.h"), words.tobytes()
+
+        def take(struct, count):
+            nonlocal rest
+            rows = declared.decode(struct, rest, count)
+            rest = rest[rows.nbytes :]
+            return rows
+
+        (self.header,) = take("JobHeader", 1)
+        self.memories = take("Memory", self.header["memories"])
+        take("Stage", self.header["stages"])
+        take("LaunchList", self.header["lists"])
+        self.launches = take("LaunchEntry", self.header["launches"])
+
+
 class Emulator:
     """One emulated processor. `runner.cc` describes what is said to it."""
 
@@ -56,19 +78,13 @@ class Emulator:
         )
         vector_bytes, registers, *self.features = self._process.stdout.readline().decode().split()
         self.traits = int(vector_bytes), int(registers)
-        self.kernels = set(self._process.stdout.readline().decode().split())
+        self.kernels = self._process.stdout.readline().decode().split()
 
-    def run(self, kernel, plan, buffers, results):
-        """`buffers` holds dense arrays or None; those that are also in `results` are written."""
-        blocks = list({id(array): array for array in buffers if array is not None}.values())
-        numbers = {id(array): number for number, array in enumerate(blocks)}
-        lists = [
-            np.frombuffer(kernel.encode(), np.uint8),
-            np.asarray(plan, np.int64),
-            np.int64([numbers.get(id(array), -1) for array in buffers]),
-            written := np.int64([any(block is r for r in results) for block in blocks]),
-            *(contents := [block.reshape(-1).view(np.uint8) for block in blocks]),
-        ]
+    def run(self, job, contents):
+        """`contents` has the bytes of each of the job's memories. Its results are written."""
+        written = np.int64(job.memories["owner"] == Job.OWNERS.index("result"))
+        lists = [job.words, written, *contents]
+        kernels = {self.kernels[number] for number in job.launches["kernel"]}
         with self._lock:
             for values in lists:
                 self._process.stdin.write(np.int64(len(values)).tobytes() + values.tobytes())
@@ -77,8 +93,8 @@ class Emulator:
                 if is_written and self._process.stdout.readinto(target) != len(target):
                     status = self.stop()
                     self._start()
-                    raise RuntimeError(f"{kernel} ended with status {status} on {self.model}")
-            self.ran.add(kernel)
+                    raise RuntimeError(f"{kernels} ended with status {status} on {self.model}")
+            self.ran |= kernels
 
     def stop(self):
         self._process.communicate()

@@ -11,11 +11,7 @@ import numpy as np
 import pytest
 from jax.experimental.buffer_callback import buffer_callback
 
-from acl_jax.backends.abi.plan import encode
-from acl_jax.backends.cpu import backend as launch
-from acl_jax.backends.cpu import isa
-from acl_jax.backends.cpu.conv import weights as conv_weights
-from acl_jax.backends.cpu.quantized import weights as int8_weights
+from acl_jax.backends.cpu import backend, isa
 from acl_jax.core import lowering
 from tests import support
 from tests.arm import emulator
@@ -31,7 +27,7 @@ class Machine:
     def __init__(self, patch, model):
         self.emulators, self._emitted = {}, []
         self.use(model)
-        self._load, self._ffi_call, self._run_now = isa.load, jax.ffi.ffi_call, launch.run_now
+        self._load, self._ffi_call, self._run_words = isa.load, jax.ffi.ffi_call, backend.run_words
         self._custom_calls, self._is_partitioned = support.custom_calls, lowering.is_partitioned
         patch.setenv("ACL_JAX_EMBED_WEIGHTS", "1")
         patch.delenv("ACL_JAX_ISA", raising=False)
@@ -42,8 +38,7 @@ class Machine:
         patch.setattr(jax.ffi, "ffi_call", self.ffi_call)
         patch.setattr(support, "custom_calls", self.custom_calls)
         patch.setattr(lowering, "is_partitioned", self.is_partitioned)
-        for module in conv_weights, int8_weights:
-            patch.setattr(module, "run_now", self.run_now)
+        patch.setattr(backend, "run_words", self.run_words)
 
     def use(self, model):
         """Programs that are lowered from now on are planned for this processor, and run on it."""
@@ -59,18 +54,21 @@ class Machine:
             pytest.skip("a partitioned program loses its callbacks, so it cannot be emulated")
         return False
 
-    def run_now(self, call, kernel, plan, arrays):
-        if call.device != "neon":
-            return self._run_now(call, kernel, plan, arrays)
-        self.processor.run(kernel, encode(plan), arrays, arrays[-1:])
+    def run_words(self, words, arrays):
+        job = emulator.Job(words)
+        if job.header["isa"] != _NEON:
+            return self._run_words(words, arrays)
+        self.processor.run(job, list(map(_bytes, arrays)))
+        return True
 
     def ffi_call(self, target, shapes, **options):
         def emit(*arrays, **attributes):
-            if not target.startswith("acl_cpu_") or attributes["plan"][0] != _NEON:
+            job = emulator.Job(attributes["plan"]) if target.startswith("acl_cpu_") else None
+            if job is None or job.header["isa"] != _NEON:
                 return self._ffi_call(target, shapes, **options)(*arrays, **attributes)
             self._emitted.append(target)
             aliases = options["input_output_aliases"]
-            handler = _handler(self.processor, attributes["kernel"], attributes["plan"], aliases)
+            handler = _handler(self.processor, job, aliases)
             return buffer_callback(handler, shapes, input_output_aliases=aliases)(*arrays)
 
         return emit
@@ -83,18 +81,20 @@ class Machine:
         return [next(emitted, name) if "callback" in name else name for name in targets]
 
 
-def _handler(processor, kernel, plan, aliases):
+def _bytes(array):
+    return np.asarray(array).reshape(-1).view(np.uint8)
+
+
+def _handler(processor, job, aliases):
     """What lowering/cpu/handler.cc does."""
-    (_, inputs, absent, _), fields = plan[:4], plan[4:-2]
 
     def handle(_, results, *arguments):
-        results, arguments = [list(map(np.asarray, group)) for group in (results, arguments)]
-        for index, result in enumerate(results):
+        owners = [list(map(_bytes, group)) for group in (arguments, results)]
+        for index, result in enumerate(owners[1]):
             if index not in aliases.values():
-                result.reshape(-1).view(np.uint8).fill(_JUNK)
-        given = (results[aliases[i]] if i in aliases else a for i, a in enumerate(arguments))
-        buffers = [None if absent >> i & 1 else next(given) for i in range(inputs)]
-        processor.run(kernel, fields, [*buffers, *results], results)
+                result.fill(_JUNK)
+        parts = job.memories[["owner", "number", "offset", "bytes"]].tolist()
+        processor.run(job, [owners[kind][i][start:][:size] for kind, i, start, size in parts])
 
     return handle
 

@@ -2,9 +2,8 @@
 //
 // It first prints two lines: the library's traits and the processor's, then the kernels' names.
 // Each request is a series of lists, and each list is an int64 count and that many values:
-//   the kernel's name; its plan; for each of its buffers, the number of a block or -1 for null;
-//   for each block, whether it is written; then the bytes of each block.
-// The answer is the bytes of the blocks that are written.
+//   a job's words; for each of its memories, whether it is written; then the bytes of each.
+// The answer is the bytes of the memories that are written.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -12,11 +11,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
-#include <string>
 #include <thread>
 #include <vector>
 
-#include "lowering/cpu/scheduler.h"
+#include "lowering/cpu/job.h"
 
 namespace {
 
@@ -83,25 +81,21 @@ class Block {
   void *base_, *data_;
 };
 
-void serve(const acl::Kernel* kernel) {
-  const auto name = receive_list<std::string>();
-  const auto plan = receive_list<std::vector<Index>>();
-  const auto numbers = receive_list<std::vector<Index>>();
+void serve(const acl::Library& library) {
+  const auto words = receive_list<std::vector<Index>>();
   std::deque<Block> blocks;
-  for (const Index is_written : receive_list<std::vector<Index>>()) blocks.emplace_back(is_written);
-  std::vector<void*> buffers;
-  for (const Index number : numbers)
-    buffers.push_back(number < 0 ? nullptr : blocks[number].data());
+  std::vector<void*> addresses;
+  for (const Index is_written : receive_list<std::vector<Index>>())
+    addresses.push_back(blocks.emplace_back(is_written).data());
 
-  while (kernel && name != kernel->name) kernel = kernel->next;
-  require(kernel, "no such kernel");
-  require(kernel->plan_bytes == plan.size() * sizeof(Index), "a plan of the wrong size");
+  const acl::CpuJob job(words.data());
+  require(job.suits(library), "a kernel is missing, or its plan has another size");
   std::vector<std::thread> helpers;
-  acl::Scheduler scheduler(buffers.data(), kThreads,
+  acl::Scheduler scheduler(nullptr, kThreads,
                            [&](std::function<void()> task) { helpers.emplace_back(task); });
-  kernel->run(plan.data(), scheduler);
+  const bool ran = job.run(library, addresses.data(), scheduler);
   for (std::thread& helper : helpers) helper.join();
-  require(!scheduler.out_of_memory(), "no memory for scratch");
+  require(ran, "no memory for scratch");
   for (const Block& block : blocks) block.answer();
 }
 
@@ -109,7 +103,8 @@ void serve(const acl::Kernel* kernel) {
 
 int main(int count, char** arguments) {
   require(count == 3, "usage: runner KERNEL_LIBRARY LOWERING_LIBRARY");
-  const auto* kernels = find<const acl::Kernel*()>(arguments[1], "acl_kernels")();
+  const acl::Library kernels =
+      acl::sort_kernels(find<const acl::Kernel*()>(arguments[1], "acl_kernels")());
   std::printf("%d %d", find<int()>(arguments[1], "acl_vector_bytes")(),
               find<int()>(arguments[1], "acl_vector_registers")());
   const auto cpu_has = find<int(const char*)>(arguments[2], "acl_cpu_has");
@@ -117,8 +112,7 @@ int main(int count, char** arguments) {
     if (cpu_has(feature)) std::printf(" %s", feature);
   }
   std::printf("\n");
-  for (const auto* kernel = kernels; kernel; kernel = kernel->next)
-    std::printf("%s ", kernel->name);
+  for (const auto* kernel : kernels) std::printf("%s ", kernel->name);
   std::printf("\n");
   while (std::fflush(stdout) == 0) serve(kernels);
 }

@@ -1,18 +1,18 @@
-"""Makes a kernel go one byte too far in a buffer that XLA has packed among others."""
+"""Makes a kernel go one byte too far in a temporary that lies among others."""
 
 import jax
 import numpy as np
 
 from acl_jax.backends.cpu import isa
-from acl_jax.backends.cpu.backend import launch
-from acl_jax.core.call import Call, Operand
+from acl_jax.backends.cpu.backend import CPU
+from acl_jax.backends.cpu.launch import Launch
+from acl_jax.core.job import Buffer, Job
 
-
-def look_up(x, count):
-    call = Call("lookup", (), (Operand.fresh(x.shape, x.dtype),), {}, isa.allowed()[-1])
-    return launch(call, "lookup", {"count": count, "table": bytes(256)}, [x])
-
-
-jax.jit(lambda x: look_up(look_up(look_up(x, 100), 101), 100))(
-    np.ones(100, "u1")
-).block_until_ready()
+buffers = [Buffer(100) for _ in range(4)]
+launches = [
+    Launch("lookup", {"count": count, "table": bytes(256)}, buffers[i : i + 2])
+    for i, count in enumerate([100, 101, 100])
+]
+job = Job(launches, buffers[:1], buffers[-1:])
+run = jax.jit(lambda x: CPU.emit(isa.allowed()[-1], job, [x], [x], None))
+jax.block_until_ready(run(np.ones(100, "u1")))

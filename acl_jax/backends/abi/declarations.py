@@ -21,6 +21,7 @@ _SCALARS = {
     "long": np.int64,
     "ulong": np.uint64,
     "int": np.int32,
+    "unsigned": np.uint32,
     "double": np.float64,
     "float": np.float32,
     "Byte": np.uint8,
@@ -87,6 +88,10 @@ class Declarations:
         """In bytes."""
         return self._layout(struct)[1].itemsize
 
+    def decode(self, struct: str, data: bytes, count: int) -> np.ndarray:
+        """The first `count` structs in `data`, as a record array."""
+        return np.frombuffer(data, self._layout(struct)[1], count)
+
     def encode(self, struct: str, fields: Fields) -> np.ndarray:
         """The struct as int64 words. A missing, extra or ill-typed field is a `PlanError`."""
         data = self.table(struct, [fields])
@@ -139,7 +144,7 @@ class Declarations:
             return self.enumerator(value, kind if kind in self._enums else "")
         if kind in _SCALARS:
             try:
-                if np.issubdtype(_SCALARS[kind], np.floating):
+                if kind in ("float", "double"):
                     return float(value)
                 return int(value) if isinstance(value, np.bool_) else operator.index(value)
             except TypeError:
@@ -171,7 +176,7 @@ def _plain_word(name: str) -> str:
 
 
 def _assignment(text: str) -> tuple[str, str]:
-    name, value = text.split("=")
+    name, _, value = text.partition("=")
     return name.strip(), value.strip()
 
 

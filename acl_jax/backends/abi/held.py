@@ -12,7 +12,7 @@ from acl_jax.backends.abi import native
 from acl_jax.backends.abi.plan import as_bytes
 from acl_jax.tensor.arguments import environment_flag
 
-_WORTH_HOLDING = 128 << 10  # bytes
+WORTH_HOLDING = 128 << 10  # bytes
 
 
 class Reference:
@@ -38,5 +38,5 @@ def embeds_weights() -> bool:
 
 
 def is_worth_holding(operand: Any) -> bool:
-    is_large = isinstance(operand, np.ndarray) and operand.nbytes >= _WORTH_HOLDING
+    is_large = isinstance(operand, np.ndarray) and operand.nbytes >= WORTH_HOLDING
     return is_large and not embeds_weights()

@@ -34,7 +34,7 @@ _SIGNATURES: Signatures = {
     "acl_cpu_has": (c_int, c_char_p),
     "acl_cpu_install": (None, c_int, c_void_p),
     "acl_cpu_kernel_name": (c_char_p, c_int),
-    "acl_cpu_run": (c_int, c_int, c_char_p, c_void_p, c_int, c_void_p),
+    "acl_cpu_run": (c_int, c_void_p, c_void_p),
     "acl_opencl_load": (c_int, c_char_p),
     "acl_opencl_set_builder": (None, KernelBuilder),
     "acl_opencl_add_device": (None, c_int64, c_void_p, c_void_p),

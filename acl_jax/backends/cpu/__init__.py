@@ -1,4 +1,4 @@
-"""The `cpu` back end: plans for the SIMD kernels in `kernels/cpu`. One module per family."""
+"""The `cpu` back end: plans for the SIMD kernels in `kernels/cpu`. One package per family."""
 
 import importlib
 import pkgutil

@@ -1,30 +1,41 @@
-"""The `cpu` back end itself, and how a planner emits a custom call."""
+"""The `cpu` back end: turns a job into the custom call that `lowering/cpu/handler.cc` runs.
+
+XLA owns all of a call's memory but its large constants. Temporaries are parts of one more result,
+and the small tables are parts of one constant.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from acl_jax.backends.abi import native
-from acl_jax.backends.abi.held import Held, is_worth_holding
-from acl_jax.backends.abi.plan import encode
+from acl_jax.backends.abi.declarations import Fields
+from acl_jax.backends.abi.held import WORTH_HOLDING, Held, is_worth_holding
+from acl_jax.backends.abi.plan import as_bytes, round_up
 from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.cpu import isa
-from acl_jax.core.backend import Backend, Device, Implementation
-from acl_jax.core.call import Call, Operand, buffer_types
+from acl_jax.backends.cpu.encoding import Location, encode_job
+from acl_jax.backends.cpu.launch import Banded, Launch
+from acl_jax.core.backend import Device
+from acl_jax.core.call import Call
+from acl_jax.core.job import Job, JobBackend, Keep
 from acl_jax.errors import BackendError
 from acl_jax.tensor.limits import require_memory
 
 _ANY_MACHINE = 2**40  # bytes; less may be meant for a larger machine than the one that compiles
+_ALIGNMENT = 64  # bytes: a cache line, and the widest vector
+_SEVERAL = "layers"  # names a call that computes more than one tensor of a model
 
 
-class _Cpu(Backend):
+class _Cpu(JobBackend):
     plain_lax = "xla"
 
     def devices(self) -> list[Device]:
@@ -36,20 +47,72 @@ class _Cpu(Backend):
     def resolve(self, request: str) -> str:
         return isa.resolve(request)
 
-    def run(self, implementation: Implementation, call: Call) -> Any:
+    def job(self, call: Call) -> tuple[Job[Launch | Banded], list[Any]]:
         # XLA would refuse it too, but only after tables in proportion to it had been planned.
         require_memory("this call", call.result.shape, call.result.dtype, _ANY_MACHINE)
-        return super().run(implementation, call)
+        return Job.of(call, self.implementations[call.name].plan(call))
+
+    def emit(
+        self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep
+    ) -> list[jax.Array]:
+        arguments, types, digests = list(arrays), list(results), list[int]()
+        locations = {
+            id(buffer): Location(owner, number, 0, buffer.nbytes)
+            for owner, buffers in (("argument", job.inputs), ("result", job.outputs))
+            for number, buffer in enumerate(buffers)
+        }
+        for constant, offsets in _gather_tables(job.tables):
+            owner, number = "argument", len(arguments)
+            if keep is not None and is_worth_holding(constant):
+                owner, number = "held", len(digests)
+                keep(held := Held(constant))
+                digests.append(held.digest)
+            else:
+                arguments.append(constant)
+            for table, offset in offsets:
+                locations[id(table)] = Location(owner, number, offset, table.nbytes)
+
+        sizes, slots = job.arena()
+        starts = _lay_out(sizes)
+        for buffer, slot in slots.items():
+            locations[id(buffer)] = Location("result", len(types), starts[slot], buffer.nbytes)
+        if sizes:
+            types.append(jax.ShapeDtypeStruct((starts[-1],), np.uint8))
+
+        plan = encode_job(device, job.launches, locations, job.aliases.values())
+        name = _SEVERAL if job.operators > 1 else job.launches[-1].kernel
+        call = jax.ffi.ffi_call(f"acl_cpu_{name}", types, input_output_aliases=job.aliases)
+        pins = np.array(list(enumerate(digests)), np.int64).ravel()
+        return list(call(*arguments, **sealed(plan, pins)))[: len(results)]
+
+
+def _lay_out(sizes: Iterable[int]) -> list[int]:
+    """Where aligned pieces of these sizes start, and last where they end."""
+    return [0, *itertools.accumulate(round_up(size, _ALIGNMENT) for size in sizes)]
+
+
+def _gather_tables(
+    tables: Sequence[np.ndarray],
+) -> list[tuple[np.ndarray, list[tuple[np.ndarray, int]]]]:
+    """Constants, each with the tables in it and their offsets. The small tables share one."""
+    constants = [(as_bytes(each), [(each, 0)]) for each in tables if each.nbytes >= WORTH_HOLDING]
+    if small := [each for each in tables if each.nbytes < WORTH_HOLDING]:
+        *starts, end = _lay_out(each.nbytes for each in small)
+        joined = np.zeros(max(end, 1), np.uint8)
+        for table, start in zip(small, starts, strict=True):
+            joined[start : start + table.nbytes] = as_bytes(table)
+        constants.append((joined, list(zip(small, starts, strict=True))))
+    return constants
 
 
 CPU = _Cpu("cpu", platform="cpu")
 native.register_targets(
-    [f"acl_cpu_{name}" for name in isa.kernel_names()],
+    [f"acl_cpu_{name}" for name in (*isa.kernel_names(), Banded.kernel, _SEVERAL)],
     instantiate="acl_cpu_instantiate",
     execute="acl_cpu_handler",
 )
 for _name in isa.supported():
-    isa.load(_name)  # a program from the persistent cache runs without being planned
+    isa.load(_name)  # an executable from the persistent cache runs without being planned
 
 
 def threads() -> int:
@@ -62,55 +125,21 @@ def isa_of(call: Call) -> isa.Isa:
     return isa.load(call.device)
 
 
-def launch(
-    call: Call,
-    kernel: str,
-    plan: Mapping[str, Any],
-    inputs: Sequence[Any],
-    results: Sequence[Operand] | None = None,
-) -> Any:
-    """Emits a custom call whose kernel gets the buffers of `inputs`, then those of `results`.
+def run_now(call: Call, kernel: str, plan: Fields, arrays: Sequence[np.ndarray]) -> None:
+    """Runs a kernel on distinct, dense NumPy arrays while the call is being lowered.
 
-    `plan` holds the fields of the kernel's struct, in order. An input that is None becomes a
-    null pointer. A result that has an array is written in place. Results default to the call's.
+    The last of them is its result.
     """
-    results = call.results if results is None else results
-    held = {}
-    for index, array in enumerate(inputs):
-        if call.keep is not None and is_worth_holding(array):
-            call.keep(constant := Held(array))
-            held[index] = constant.digest
-    inputs = [None if index in held else array for index, array in enumerate(inputs)]
-    arrays = [array for array in inputs if array is not None]
-    aliases = {}
-    for index, result in enumerate(results):
-        if result.array is not None:
-            if not any(array is result.array for array in arrays):
-                arrays.append(result.array)
-            aliases[next(i for i, a in enumerate(arrays) if a is result.array)] = index
-    header = {
-        "isa": isa_of(call).index,
-        "inputs": len(inputs),
-        "absent": sum(1 << i for i, array in enumerate(inputs) if array is None),
-        "in_place": sum(1 << index for index in aliases.values()),
+    locations = {
+        id(array): Location("result" if array is arrays[-1] else "argument", i, 0, array.nbytes)
+        for i, array in enumerate(arrays)
     }
-    outputs = jax.ffi.ffi_call(
-        f"acl_cpu_{kernel}",
-        buffer_types(results),
-        input_output_aliases=aliases,
-    )(*arrays, **sealed(encode([header, plan]), encode(held.items()), kernel=kernel))
-    return outputs[0] if len(outputs) == 1 else outputs
-
-
-def run_now(call: Call, kernel: str, plan: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> None:
-    """Runs a kernel on dense NumPy arrays, results included, while the program is being lowered."""
-    words = encode(plan)
-    buffers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-    arguments = (kernel.encode(), ctypes.c_void_p(words.ctypes.data), len(words), buffers)
-    if not native.handlers().acl_cpu_run(isa_of(call).index, *arguments):
+    words = encode_job(call.device, [Launch(kernel, plan, arrays)], locations)
+    if not run_words(words, arrays):
         raise BackendError(f"the cpu kernel {kernel} is out of memory, or from another build")
 
 
-def scratch(nbytes: int) -> Operand:
-    """Memory that all threads of one kernel share. XLA provides it, as one more result."""
-    return Operand.fresh((max(nbytes, 1),), np.uint8)
+def run_words(words: np.ndarray, arrays: Sequence[np.ndarray]) -> bool:
+    """Runs an encoded job on this thread, with an array for each memory. Says whether it ran."""
+    addresses = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
+    return bool(native.handlers().acl_cpu_run(words.ctypes.data, addresses))

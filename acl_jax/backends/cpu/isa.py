@@ -12,6 +12,11 @@ from acl_jax.backends.abi import native
 from acl_jax.errors import BackendError, ValidationError
 
 NAMES = ("portable", "neon", "avx2", "avx512")  # in rising order; a plan holds the index
+_SIGNATURES: native.Signatures = {
+    "acl_kernels": (ctypes.c_void_p,),
+    "acl_vector_bytes": (ctypes.c_int,),
+    "acl_vector_registers": (ctypes.c_int,),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,10 +24,6 @@ class Isa:
     name: str
     vector_bytes: int
     registers: int
-
-    @property
-    def index(self) -> int:
-        return NAMES.index(self.name)
 
     @property
     def lanes(self) -> int:
@@ -72,17 +73,15 @@ def resolve(request: str) -> str:
 @functools.cache
 def load(name: str) -> Isa:
     """Hands the library's kernels to the handler. Each library keeps its symbols to itself."""
-    library = ctypes.CDLL(str(native.directory() / f"acl_cpu_{name}.so"))
-    library.acl_kernels.restype = ctypes.c_void_p
-    native.handlers().acl_cpu_install(NAMES.index(name), ctypes.c_void_p(library.acl_kernels()))
+    library = native.load_library(native.directory() / f"acl_cpu_{name}.so", _SIGNATURES)
+    native.handlers().acl_cpu_install(NAMES.index(name), library.acl_kernels())
     return Isa(name, library.acl_vector_bytes(), library.acl_vector_registers())
 
 
 def kernel_names() -> list[str]:
+    """In the order by which a job numbers them."""
     load("portable")
-    name_at = native.handlers().acl_cpu_kernel_name
-    name_at.restype = ctypes.c_char_p
     names: list[str] = []
-    while name := name_at(len(names)):
+    while name := native.handlers().acl_cpu_kernel_name(len(names)):
         names.append(name.decode())
     return names

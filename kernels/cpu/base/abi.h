@@ -21,7 +21,7 @@ constexpr bool kSanitized = false;
 struct Context {
   using Task = void (*)(const void* closure, Index item, void* scratch);
 
-  void* const* buffers;  // the inputs, then the results
+  void* const* buffers;  // as the kernel's comment lists them; null for one that is left out
   int threads;
 
   // Calls `task` once for each item below `items`, and returns when all are done. Neighbouring

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <type_traits>
 
@@ -12,7 +14,34 @@ namespace acl {
 
 using Byte = unsigned char;
 
-// Every field of a plan is eight bytes wide, and Python writes them in the order declared.
+// States what a microkernel relies on. It is checked in `make sanitize`'s build, and free
+// elsewhere.
+#define ACL_ASSERT(condition) \
+  (kSanitized && !(condition) ? report_broken_contract(#condition, __FILE__, __LINE__) : void())
+
+[[noreturn]] inline void report_broken_contract(const char* condition, const char* file, int line) {
+  std::fprintf(stderr, "acl_jax: %s:%d: the kernel requires %s\n", file, line, condition);
+  std::abort();
+}
+
+// Python reads these sources and fills each plan by the names and types declared here; see
+// backends/abi/declarations.py. A plan's fields are Index, double, Byte, enums `: Index`, other
+// such structs, and arrays of them.
+
+enum DType : Index {
+  kFloat16,
+  kBfloat16,
+  kFloat32,
+  kFloat64,
+  kInt8,
+  kUint8,
+  kInt16,
+  kUint16,
+  kInt32,
+  kUint32,
+  kInt64,
+  kUint64
+};
 
 // A strided batch of images. The offset and strides count elements.
 struct Image {
@@ -88,6 +117,7 @@ void parallel_ranges(Context& context, Index count, Index grain, const Body& bod
 // Calls body with `value`, which lies in [kFirst, kLast], as a compile-time constant.
 template <int kFirst, int kLast, class Body>
 __attribute__((always_inline)) inline void with_constant(Index value, const Body& body) {
+  ACL_ASSERT(kFirst <= value && value <= kLast);
   if constexpr (kFirst == kLast) {
     body(std::integral_constant<int, kLast>());
   } else if (value == kLast) {
@@ -98,7 +128,6 @@ __attribute__((always_inline)) inline void with_constant(Index value, const Body
 }
 
 const Kernel* add_to_library(const Kernel* kernel);
-const Kernel* find_in_library(const char* name);
 
 template <class Plan>
 Plan plan_type(void (*)(const Plan&, Context&));

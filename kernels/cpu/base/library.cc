@@ -13,12 +13,6 @@ const Kernel* add_to_library(const Kernel* kernel) {
   return previous;
 }
 
-const Kernel* find_in_library(const char* name) {
-  const Kernel* kernel = newest;
-  while (kernel && std::strcmp(kernel->name, name) != 0) kernel = kernel->next;
-  return kernel;
-}
-
 ACL_EXPORT const Kernel* acl_kernels() { return newest; }
 ACL_EXPORT int acl_vector_bytes() { return kVectorBytes; }
 ACL_EXPORT int acl_vector_registers() { return kVectorRegisters; }

@@ -1,6 +1,6 @@
 // Fetches memory into the second-level cache before a layer needs it. Tiles jump between rows and
 // channels in ways that hardware prefetchers do not follow, although the tensors as a whole are
-// consumed in order; so each piece of work fetches, in order, the stretch that the next will use.
+// consumed in order; so each piece of work fetches, in order, the range that the next will use.
 #pragma once
 
 #include "kernels/cpu/base/kernel.h"
@@ -18,7 +18,7 @@ struct Streams {
 };
 
 // Addresses are integers, because they run past the ends of buffers, which a prefetch may do.
-struct Stretch {
+struct FetchRange {
   std::uintptr_t next, end;
 
   bool is_done() const { return next >= end; }
@@ -29,13 +29,13 @@ struct Stretch {
     }
   }
 
-  static Stretch of(const void* data, Index bytes) {
+  static FetchRange of(const void* data, Index bytes) {
     const auto address = reinterpret_cast<std::uintptr_t>(data);
     return {address, address + bytes};
   }
 
   // What follows the share of piece number `piece` out of `pieces`.
-  static Stretch after(const void* data, const Stream& stream, Index piece, Index pieces) {
+  static FetchRange after(const void* data, const Stream& stream, Index piece, Index pieces) {
     const Index share = stream.bytes / pieces;
     const auto first = reinterpret_cast<std::uintptr_t>(data) + stream.first_byte + stream.lead +
                        (piece + 1) * share;
@@ -44,11 +44,11 @@ struct Stretch {
 };
 
 struct Lookahead {
-  Stretch weights, input, output, residual;
+  FetchRange weights, input, output, residual;
 
-  Stretch* most_urgent() {
-    for (Stretch* stretch : {&weights, &input, &residual, &output}) {
-      if (!stretch->is_done()) return stretch;
+  FetchRange* most_urgent() {
+    for (FetchRange* range : {&weights, &input, &residual, &output}) {
+      if (!range->is_done()) return range;
     }
     return nullptr;
   }

@@ -14,6 +14,7 @@ using BlockRow = Vector<T, std::min<int>(kVectorBytes, 16 * sizeof(T))>;
 template <class T>
 void transpose_matrix(T* target, Index target_stride, const T* source, Index source_stride,
                       Index rows, Index columns) {
+  ACL_ASSERT(rows >= 0 && columns >= 0 && (columns <= 1 || rows <= target_stride));
   using V = BlockRow<T>;
   constexpr int kSide = kLanesOf<V>;
   for (Index y = 0; y < rows; y += kSide) {

@@ -7,9 +7,9 @@
 
 namespace acl {
 
-// Strided weights. A gradient's flipped and transposed weights are the same buffer with other
-// strides.
-struct Filter {
+// A layer's filters, as strided weights. A gradient's flipped and transposed weights are the same
+// buffer with other strides.
+struct FilterBank {
   Index offset, h, w, channels, filters, groups;  // channels and filters are those of one group
   Index h_stride, w_stride, channel_stride, filter_stride, group_stride;
 
@@ -63,7 +63,7 @@ void for_each_row(const Phase& rows, const Phase& columns, Range pixels, const V
 // What every forward kernel's plan starts with.
 struct Layer {
   Image input, output, residual;
-  Filter filter;
+  FilterBank bank;
   Activation activation;
   Streams streams;
 };
@@ -74,7 +74,7 @@ enum LayerBuffer { kInput, kWeights, kBias, kResidual, kPhases, kOutput };
 inline Lookahead look_past(const Streams& streams, const Context& context, Index piece,
                            Index pieces) {
   const auto after = [&](LayerBuffer index, const Stream& stream) {
-    return Stretch::after(context.buffers[index], stream, piece, pieces);
+    return FetchRange::after(context.buffers[index], stream, piece, pieces);
   };
   return {{},
           after(kInput, streams.input),

@@ -24,6 +24,9 @@ template <class Row, bool kEdge>
 __attribute__((noinline)) void convolve_strip(const OutputRow& at, Index x, Index count,
                                               Index step) {
   const Layer& layer = at.layer;
+  ACL_ASSERT(0 < count && count <= kStrip && (kEdge || count == kStrip));
+  ACL_ASSERT(layer.input.c == layer.output.c && layer.input.c_stride == 1 &&
+             layer.output.c_stride == 1);
   const Image in = layer.input;
   const Phase rows = at.rows, columns = at.columns;
   const Range taps = at.taps;
@@ -31,9 +34,9 @@ __attribute__((noinline)) void convolve_strip(const OutputRow& at, Index x, Inde
               *residual = buffer<const float>(at.context, kResidual);
   const float* image = buffer<const float>(at.context, kInput) + in.at(at.image, 0, 0);
   const float* weights = buffer<const float>(at.context, kWeights) +
-                         layer.filter.at(0, rows.tap(0), columns.tap(0), 0, 0);
-  const Index weight_row = rows.tap_step * layer.filter.h_stride,
-              weight_step = columns.tap_step * layer.filter.w_stride;
+                         layer.bank.at(0, rows.tap(0), columns.tap(0), 0, 0);
+  const Index weight_row = rows.tap_step * layer.bank.h_stride,
+              weight_step = columns.tap_step * layer.bank.w_stride;
   float* output = buffer<float>(at.context, kOutput) +
                   layer.output.at(at.image, rows.output(at.y), columns.output(x));
   if (residual) residual += layer.residual.at(at.image, rows.output(at.y), columns.output(x));

@@ -22,7 +22,7 @@ class ConvItem {
       : plan_(plan),
         layer_(plan.layer),
         context_(context),
-        indirection_(layer_.input, layer_.filter, plan.merges_row, plan.max_pixels, arena),
+        indirection_(layer_.input, layer_.bank, plan.merges_row, plan.max_pixels, arena),
         destinations_(plan.max_pixels, arena),
         partial_rows_(arena.take<float*>(plan.max_pixels)),
         partials_(arena.take<float>(plan.max_pixels * plan.block_columns)),
@@ -40,7 +40,7 @@ class ConvItem {
     for (Index i = 0; i < pixels.size(); ++i)
       partial_rows_[i] = partials_ + i * plan_.block_columns;
     for (Index index = blocks.begin; index < blocks.end; ++index) {
-      run_block(rows, columns, pixels.size(), Block(layer_.filter, plan_.block_columns, index));
+      run_block(rows, columns, pixels.size(), Block(layer_.bank, plan_.block_columns, index));
     }
   }
 
@@ -50,7 +50,7 @@ class ConvItem {
     pack_row(bias_, bias ? bias + block.output_channel : nullptr, block.columns);
     const Index per_row = columns.taps / indirection_.taps_per_segment();
     const Index segments = rows.taps * per_row;
-    const Index depth = segments ? indirection_.taps_per_segment() * layer_.filter.channels : 0;
+    const Index depth = segments ? indirection_.taps_per_segment() * layer_.bank.channels : 0;
 
     Product product = {};
     product.inputs_stride = indirection_.stride(), product.panels = panels_;
@@ -58,7 +58,7 @@ class ConvItem {
     product.start = bias_, product.targets = partial_rows_;
     for (Index segment = 0, k = 0;;) {
       product.inputs = indirection_.segment(segment);
-      product.input_offset = block.group * layer_.filter.channels + k;
+      product.input_offset = block.group * layer_.bank.channels + k;
       product.segments = std::min(plan_.chunk_segments, segments - segment);
       product.depth = std::min(plan_.chunk_depth, depth - k);
       for (Index s = 0; s < product.segments; ++s) {
@@ -67,8 +67,8 @@ class ConvItem {
       }
       if (plan_.fetches_weights && segments) {
         const Index size = product.depth * block.width;
-        lookahead_.weights = Stretch::of(panels_[product.segments - 1] + size,
-                                         product.segments * size * sizeof(float));
+        lookahead_.weights = FetchRange::of(panels_[product.segments - 1] + size,
+                                            product.segments * size * sizeof(float));
       }
       k += product.depth;
       if (k == depth) k = 0, segment += product.segments;
@@ -84,17 +84,17 @@ class ConvItem {
 
   // The panel's rows for part of the segment that starts at tap (y, x).
   const float* panel(const Block& block, Index y, Index x, Range depth, Index slot) {
-    const Filter& filter = layer_.filter;
+    const FilterBank& bank = layer_.bank;
     const float* weights = buffer<const float>(context_, kWeights);
     if (plan_.is_packed) {
-      return weights + block.padded_channel * filter.h * filter.w * filter.channels +
-             ((y * filter.w + x) * filter.channels + depth.begin) * block.width;
+      return weights + block.padded_channel * bank.h * bank.w * bank.channels +
+             ((y * bank.w + x) * bank.channels + depth.begin) * block.width;
     }
     float* rows = chunk_ + slot * depth.size() * block.width;
-    if (!plan_.merges_row) pack_rows(rows, weights, filter, block, y, x, depth);
-    for (x = 0; plan_.merges_row && x < filter.w; ++x) {
-      pack_rows(rows + x * filter.channels * block.width, weights, filter, block, y, x,
-                {0, filter.channels});
+    if (!plan_.merges_row) pack_rows(rows, weights, bank, block, y, x, depth);
+    for (x = 0; plan_.merges_row && x < bank.w; ++x) {
+      pack_rows(rows + x * bank.channels * block.width, weights, bank, block, y, x,
+                {0, bank.channels});
     }
     return rows;
   }
@@ -112,25 +112,25 @@ class ConvItem {
 };
 
 void conv(const ConvPlan& plan, Context& context) {
-  run_items<ConvItem>(plan, context, Block::count(plan.layer.filter, plan.block_columns));
+  run_items<ConvItem>(plan, context, Block::count(plan.layer.bank, plan.block_columns));
 }
 ACL_KERNEL(conv);
 
 struct PackPlan {
-  Filter filter;
+  FilterBank bank;
   Index block_columns;
 };
 
 // Buffers: weights; panels.
 void pack_panels(const PackPlan& plan, Context& context) {
-  const Filter& filter = plan.filter;
-  parallel_ranges(context, Block::count(filter, plan.block_columns), 1, [&](Index index, Index) {
-    const Block block(filter, plan.block_columns, index);
+  const FilterBank& bank = plan.bank;
+  parallel_ranges(context, Block::count(bank, plan.block_columns), 1, [&](Index index, Index) {
+    const Block block(bank, plan.block_columns, index);
     float* rows =
-        buffer<float>(context, 1) + block.padded_channel * filter.h * filter.w * filter.channels;
-    for (Index tap = 0; tap < filter.h * filter.w; ++tap, rows += filter.channels * block.width) {
-      pack_rows(rows, buffer<const float>(context, 0), filter, block, tap / filter.w,
-                tap % filter.w, {0, filter.channels});
+        buffer<float>(context, 1) + block.padded_channel * bank.h * bank.w * bank.channels;
+    for (Index tap = 0; tap < bank.h * bank.w; ++tap, rows += bank.channels * block.width) {
+      pack_rows(rows, buffer<const float>(context, 0), bank, block, tap / bank.w, tap % bank.w,
+                {0, bank.channels});
     }
   });
 }

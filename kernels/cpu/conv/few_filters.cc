@@ -13,7 +13,7 @@ constexpr int most_rows(int filters) {
   return std::min(8, std::min(16, kVectorRegisters - filters - 1) / filters);
 }
 
-struct ThinPlan {
+struct FewFiltersPlan {
   Layer layer;
   PhaseGrid phases;
   Index pixel_pieces, max_pixels, block_pieces;
@@ -28,36 +28,36 @@ ACL_INLINE void store_folded(float* target, Floats* sums) {
   if constexpr (kCount > kLanes) store_folded<kCount - kLanes>(target + kLanes, sums + kLanes);
 }
 
-class ThinItem {
+class FewFiltersItem {
  public:
-  ThinItem(const ThinPlan& plan, const Context& context, Arena& arena)
+  FewFiltersItem(const FewFiltersPlan& plan, const Context& context, Arena& arena)
       : plan_(plan),
         layer_(plan.layer),
         context_(context),
-        indirection_(layer_.input, layer_.filter, false, plan.max_pixels, arena),
+        indirection_(layer_.input, layer_.bank, false, plan.max_pixels, arena),
         destinations_(plan.max_pixels, arena),
-        taps_(arena.take<const float*>(layer_.filter.h * layer_.filter.w)),
+        taps_(arena.take<const float*>(layer_.bank.h * layer_.bank.w)),
         sums_(arena.take<float>(plan.max_pixels * kMostFilters + kLanes)) {}
 
   void run(const Share& share) {
-    const Filter& filter = layer_.filter;
+    const FilterBank& bank = layer_.bank;
     indirection_.build(buffer<const float>(context_, kInput), share.rows, share.columns,
                        share.pixels);
     destinations_.build(layer_, context_, share);
-    const Index per_group = ceil_div(filter.filters, plan_.block_filters);
+    const Index per_group = ceil_div(bank.filters, plan_.block_filters);
     const Index pixels = share.pixels.size();
     for (Index block = share.blocks.begin; block < share.blocks.end; ++block) {
       const Index group = block / per_group, first = block % per_group * plan_.block_filters;
-      const Index taps = point_at_taps(taps_, context_, filter, share, group, first);
-      const Index count = std::min(plan_.block_filters, filter.filters - first);
+      const Index taps = point_at_taps(taps_, context_, bank, share, group, first);
+      const Index count = std::min(plan_.block_filters, bank.filters - first);
       with_constant<1, kMostFilters>(count, [&](auto filters) {
         constexpr int kFilters = decltype(filters)::value, kMostRows = most_rows(kFilters);
         for_each_even_tile<kMostRows>(pixels, [&](Range tile) ACL_LAMBDA {
           with_constant<1, kMostRows>(tile.size(), [&](auto height) {
-            sum_tile<decltype(height)::value, kFilters>(tile.begin, taps, group * filter.channels);
+            sum_tile<decltype(height)::value, kFilters>(tile.begin, taps, group * bank.channels);
           });
         });
-        finish<kFilters>(pixels, group * filter.filters + first);
+        finish<kFilters>(pixels, group * bank.filters + first);
       });
     }
   }
@@ -65,7 +65,8 @@ class ThinItem {
  private:
   template <int kRows, int kFilters>
   __attribute__((noinline)) void sum_tile(Index row, Index taps, Index first_channel) {
-    const Index channels = layer_.filter.channels, filter_stride = layer_.filter.filter_stride;
+    ACL_ASSERT(layer_.bank.channel_stride == 1 && row + kRows <= plan_.max_pixels);
+    const Index channels = layer_.bank.channels, filter_stride = layer_.bank.filter_stride;
     Floats sums[kRows * kFilters] = {};
     for (Index t = 0; t < taps; ++t) {
       const float *inputs[kRows], *tap = taps_[t];
@@ -107,7 +108,7 @@ class ThinItem {
                   sizeof(float[kFilters]));
   }
 
-  const ThinPlan& plan_;
+  const FewFiltersPlan& plan_;
   const Layer& layer_;
   const Context& context_;
   Indirection indirection_;
@@ -116,11 +117,12 @@ class ThinItem {
   float* sums_;
 };
 
-void thin_conv(const ThinPlan& plan, Context& context) {
-  const Filter& filter = plan.layer.filter;
-  run_items<ThinItem>(plan, context, filter.groups * ceil_div(filter.filters, plan.block_filters));
+void conv_few_filters(const FewFiltersPlan& plan, Context& context) {
+  const FilterBank& bank = plan.layer.bank;
+  run_items<FewFiltersItem>(plan, context,
+                            bank.groups * ceil_div(bank.filters, plan.block_filters));
 }
-ACL_KERNEL(thin_conv);
+ACL_KERNEL(conv_few_filters);
 
 }  // namespace
 }  // namespace acl

@@ -1,4 +1,4 @@
-// Groups so narrow that several fit one vector, as in a ResNeXt. Lanes are the filters of
+// Groups so small that several fit one vector, as in a ResNeXt. Lanes are the filters of
 // neighbouring groups, and a shuffle hands each lane a channel of its own group.
 #pragma once
 
@@ -10,31 +10,31 @@ namespace acl {
 struct GroupVector {
   Range channels, filters;  // of the whole layer
 
-  GroupVector(const Filter& filter, Index index) {
-    const Index begin = index * most_groups(filter);
-    const Index end = std::min(begin + most_groups(filter), filter.groups);
-    channels = {begin * filter.channels, end * filter.channels};
-    filters = {begin * filter.filters, end * filter.filters};
+  GroupVector(const FilterBank& bank, Index index) {
+    const Index begin = index * most_groups(bank);
+    const Index end = std::min(begin + most_groups(bank), bank.groups);
+    channels = {begin * bank.channels, end * bank.channels};
+    filters = {begin * bank.filters, end * bank.filters};
   }
 
-  static Index most_groups(const Filter& filter) {
-    return kLanes / std::max(filter.channels, filter.filters);
+  static Index most_groups(const FilterBank& bank) {
+    return kLanes / std::max(bank.channels, bank.filters);
   }
 
-  static Index count(const Filter& filter) { return ceil_div(filter.groups, most_groups(filter)); }
+  static Index count(const FilterBank& bank) { return ceil_div(bank.groups, most_groups(bank)); }
 
   // For each filter's lane, the lane of its group's first channel.
-  static Ints first_channels(const Filter& filter) {
+  static Ints first_channels(const FilterBank& bank) {
     Ints lanes = {};
-    for (int i = 0; i < most_groups(filter) * filter.filters; ++i)
-      lanes[i] = i / int(filter.filters) * filter.channels;
+    for (int i = 0; i < most_groups(bank) * bank.filters; ++i)
+      lanes[i] = i / int(bank.filters) * bank.channels;
     return lanes;
   }
 
   // Calls body with a compile-time flag for LanePicker.
   template <class Body>
-  ACL_INLINE static void with_nearness(const Filter& filter, const Body& body) {
-    const bool is_near = filter.channels == filter.filters && 4 % filter.channels == 0;
+  ACL_INLINE static void with_nearness(const FilterBank& bank, const Body& body) {
+    const bool is_near = bank.channels == bank.filters && 4 % bank.channels == 0;
     with_constant<kVectorBytes == 16, true>(is_near, body);
   }
 

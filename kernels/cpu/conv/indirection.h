@@ -1,6 +1,6 @@
 // Builds the tables of pointers through which a convolution reads its input and writes its result.
 //
-// A *segment* is the stretch of input that one pointer stands for: the channels of one tap. With
+// A *segment* is the run of input that one pointer stands for: the channels of one tap. With
 // very few channels, as in a first layer, it is a whole row of the window instead.
 #pragma once
 
@@ -11,20 +11,22 @@ namespace acl {
 class Indirection {
  public:
   // Takes room for `max_pixels` outputs from the arena.
-  Indirection(const Image& input, const Filter& filter, bool merges_row, Index max_pixels,
+  Indirection(const Image& input, const FilterBank& bank, bool merges_row, Index max_pixels,
               Arena& arena)
       : input_(input),
-        row_taps_(merges_row ? filter.w : 1),
+        row_taps_(merges_row ? bank.w : 1),
         stride_(max_pixels),
-        table_(arena.take<const float*>(filter.h * filter.w / row_taps_ * max_pixels)),
+        table_(arena.take<const float*>(bank.h * bank.w / row_taps_ * max_pixels)),
         zeros_(arena.take<float>(row_taps_ * input.c)),
-        patches_(arena.take<float>(merges_row ? filter.h * filter.w * input.c * max_pixels : 0)) {}
+        patches_(arena.take<float>(merges_row ? bank.h * bank.w * input.c * max_pixels : 0)) {}
 
   const float* const* segment(Index index) const { return table_ + index * stride_; }
   Index stride() const { return stride_; }
   Index taps_per_segment() const { return row_taps_; }
 
   void build(const float* data, const Phase& rows, const Phase& columns, Range pixels) {
+    ACL_ASSERT(pixels.size() <= stride_ && input_.c_stride == 1);
+    ACL_ASSERT(row_taps_ == 1 || input_.w_stride == input_.c);
     float* patch = patches_;
     bool has_zeros = false;
     const Index per_row = columns.taps / row_taps_, step = columns.stride * input_.w_stride;
@@ -73,13 +75,12 @@ class Indirection {
 };
 
 // Points at the unpacked weights of one filter for each tap of a share, and counts the taps.
-inline Index point_at_taps(const float** taps, const Context& context, const Filter& filter,
+inline Index point_at_taps(const float** taps, const Context& context, const FilterBank& bank,
                            const Share& share, Index group, Index first_filter) {
   const float* weights = buffer<const float>(context, kWeights);
   for (Index y = 0; y < share.rows.taps; ++y) {
     for (Index x = 0; x < share.columns.taps; ++x)
-      *taps++ =
-          weights + filter.at(group, share.rows.tap(y), share.columns.tap(x), 0, first_filter);
+      *taps++ = weights + bank.at(group, share.rows.tap(y), share.columns.tap(x), 0, first_filter);
   }
   return share.rows.taps * share.columns.taps;
 }

@@ -1,4 +1,4 @@
-// Convolution in narrow groups; see group_vector.h. The weights are not packed, but the filters of
+// Convolution in small groups; see group_vector.h. The weights are not packed, but the filters of
 // all groups have to be adjacent.
 #include "kernels/cpu/conv/group_vector.h"
 #include "kernels/cpu/conv/indirection.h"
@@ -9,34 +9,34 @@ namespace {
 constexpr int kMostRows = kVectorRegisters >= 32 ? 8 : 6;  // each has a sum and an input
 constexpr Index kTileLines = kMostRows * kVectorBytes / 64;
 
-struct NarrowPlan {
+struct SmallGroupsPlan {
   Layer layer;
   PhaseGrid phases;
   Index pixel_pieces, max_pixels, block_pieces;
 };
 
 template <bool kIsNear>
-class NarrowItem {
+class SmallGroupsItem {
  public:
-  NarrowItem(const NarrowPlan& plan, const Context& context, Arena& arena)
-      : first_channels_(GroupVector::first_channels(plan.layer.filter)),
+  SmallGroupsItem(const SmallGroupsPlan& plan, const Context& context, Arena& arena)
+      : first_channels_(GroupVector::first_channels(plan.layer.bank)),
         layer_(plan.layer),
         context_(context),
-        indirection_(layer_.input, layer_.filter, false, plan.max_pixels, arena),
+        indirection_(layer_.input, layer_.bank, false, plan.max_pixels, arena),
         destinations_(plan.max_pixels, arena),
-        taps_(arena.take<const float*>(layer_.filter.h * layer_.filter.w)) {}
+        taps_(arena.take<const float*>(layer_.bank.h * layer_.bank.w)) {}
 
   void run(const Share& share) {
-    const Filter& filter = layer_.filter;
+    const FilterBank& bank = layer_.bank;
     indirection_.build(buffer<const float>(context_, kInput), share.rows, share.columns,
                        share.pixels);
     destinations_.build(layer_, context_, share);
-    const Index taps = point_at_taps(taps_, context_, filter, share, 0, 0);
+    const Index taps = point_at_taps(taps_, context_, bank, share, 0, 0);
     const Index pixels = share.pixels.size();
     Lookahead ahead = look_past(layer_.streams, context_, share.item, share.items);
     const Index input_lines = kTileLines * (share.columns.stride > 1 ? 4 : 1);
     for (Index index = share.blocks.begin; index < share.blocks.end; ++index) {
-      const GroupVector vector(filter, index);
+      const GroupVector vector(bank, index);
       for_each_even_tile<kMostRows>(pixels, [&](Range tile) ACL_LAMBDA {
         ahead.input.fetch(input_lines), ahead.output.fetch(kTileLines);
         ahead.residual.fetch(kTileLines);
@@ -46,8 +46,8 @@ class NarrowItem {
       });
     }
     if (!layer_.activation.needs_pass()) return;
-    const Index first = GroupVector(filter, share.blocks.begin).filters.begin;
-    const Index end = GroupVector(filter, share.blocks.end - 1).filters.end;
+    const Index first = GroupVector(bank, share.blocks.begin).filters.begin;
+    const Index end = GroupVector(bank, share.blocks.end - 1).filters.end;
     for (Index i = 0; i < pixels; ++i)
       layer_.activation.apply(destinations_.targets[i] + first, end - first);
   }
@@ -55,7 +55,9 @@ class NarrowItem {
  private:
   template <int kRows>
   __attribute__((noinline)) void compute_tile(Index row, Index taps, const GroupVector& vector) {
-    const Index depth = layer_.filter.channels, channel_stride = layer_.filter.channel_stride;
+    ACL_ASSERT(layer_.bank.filter_stride == 1);
+    ACL_ASSERT(vector.channels.size() <= kLanes && vector.filters.size() <= kLanes);
+    const Index depth = layer_.bank.channels, channel_stride = layer_.bank.channel_stride;
     const Index channel = vector.channels.begin, filter = vector.filters.begin;
     const float* bias = buffer<const float>(context_, kBias);
     vector.with_lanes([&](Index channels, Index filters) ACL_LAMBDA {
@@ -95,13 +97,13 @@ class NarrowItem {
   const float** taps_;
 };
 
-void narrow_conv(const NarrowPlan& plan, Context& context) {
-  GroupVector::with_nearness(plan.layer.filter, [&](auto is_near) {
-    run_items<NarrowItem<decltype(is_near)::value>>(plan, context,
-                                                    GroupVector::count(plan.layer.filter));
+void conv_small_groups(const SmallGroupsPlan& plan, Context& context) {
+  GroupVector::with_nearness(plan.layer.bank, [&](auto is_near) {
+    run_items<SmallGroupsItem<decltype(is_near)::value>>(plan, context,
+                                                         GroupVector::count(plan.layer.bank));
   });
 }
-ACL_KERNEL(narrow_conv);
+ACL_KERNEL(conv_small_groups);
 
 }  // namespace
 }  // namespace acl

@@ -10,7 +10,7 @@ namespace {
 
 struct WeightAdjointPlan {
   Image input;
-  Filter filter;  // dense HWIO; the cotangent is dense too
+  FilterBank bank;  // dense HWIO; the cotangent is dense too
   Index merges_row, block_columns, chunk_pixels;
   Index slabs, depth_pieces, block_pieces;
 };
@@ -21,18 +21,17 @@ struct Workspace {
   float** targets;
 
   Workspace(const WeightAdjointPlan& plan, Index max_rows, Arena& arena)
-      : indirection(plan.input, plan.filter, plan.merges_row, plan.chunk_pixels, arena),
+      : indirection(plan.input, plan.bank, plan.merges_row, plan.chunk_pixels, arena),
         panel(arena.take<float>(plan.chunk_pixels * plan.block_columns)),
         targets(arena.take<float*>(max_rows)) {}
 };
 
 void conv_weight_adjoint(const WeightAdjointPlan& plan, Context& context) {
-  const Filter& filter = plan.filter;
+  const FilterBank& bank = plan.bank;
   const Phase* phases = buffer<const Phase>(context, kWindowPhases);
-  const Index filters = filter.groups * filter.filters;
-  const Index depth = (plan.merges_row ? filter.w : 1) * filter.channels;
-  const Index segments = filter.h * filter.w * filter.channels / depth,
-              size = segments * depth * filters;
+  const Index filters = bank.groups * bank.filters;
+  const Index depth = (plan.merges_row ? bank.w : 1) * bank.channels;
+  const Index segments = bank.h * bank.w * bank.channels / depth, size = segments * depth * filters;
   const Index max_rows = ceil_div(depth, plan.depth_pieces);
   Arena sizing(nullptr);
   const Workspace measured(plan, max_rows, sizing);
@@ -44,7 +43,7 @@ void conv_weight_adjoint(const WeightAdjointPlan& plan, Context& context) {
     const Range pixels =
         piece_of(plan.input.n * phases[0].outputs * phases[1].outputs, plan.slabs, item / pieces);
     const Range rows = piece_of(depth, plan.depth_pieces, item % plan.depth_pieces);
-    const Range blocks = piece_of(Block::count(filter, plan.block_columns), plan.block_pieces,
+    const Range blocks = piece_of(Block::count(bank, plan.block_columns), plan.block_pieces,
                                   item % pieces / plan.depth_pieces);
     float* sum = slab_sum(context, item / pieces, size);
     for (Index r = 0; r < rows.size(); ++r) space.targets[r] = sum + (rows.begin + r) * filters;
@@ -56,13 +55,13 @@ void conv_weight_adjoint(const WeightAdjointPlan& plan, Context& context) {
       product.depth = part.size();
       space.indirection.build(buffer<const float>(context, kImages), phases[0], phases[1], part);
       for (Index index = blocks.begin; index < blocks.end; ++index) {
-        const Block block(filter, plan.block_columns, index);
+        const Block block(bank, plan.block_columns, index);
         const float* cotangent =
             buffer<const float>(context, kCotangent) + part.begin * filters + block.output_channel;
         for (Index p = 0; p < part.size(); ++p)
           pack_row(space.panel + p * block.width, cotangent + p * filters, block.columns);
         product.columns = block.columns;
-        product.input_offset = block.group * filter.channels + rows.begin;
+        product.input_offset = block.group * bank.channels + rows.begin;
         for (Index segment = 0; segment < segments; ++segment) {
           product.inputs = space.indirection.segment(segment);
           product.addend_offset = product.target_offset =

@@ -47,6 +47,8 @@ class WinogradItem {
         sums_(arena.take<float>(kPositions * sum_plane_)) {}
 
   void transform_input(Range tiles) {
+    ACL_ASSERT(tiles.size() <= plan_.max_tiles && layer_.input.c_stride == 1);
+    ACL_ASSERT(layer_.bank.h == 3 && layer_.bank.w == 3 && layer_.bank.groups == 1);
     std::fill_n(zeros_, input_row_, 0.f);
     for (Index i = 0; i < tiles.size(); ++i) {
       input_rows_[i] = inputs_ + i * input_row_;
@@ -68,7 +70,7 @@ class WinogradItem {
     for (Index position = 0; position < kPositions; ++position, panel += size) {
       product.input_offset = position * input_plane_, product.target_offset = position * sum_plane_;
       if (plan_.fetches_weights)
-        lookahead.weights = Stretch::of(panel + size, size * sizeof(float));
+        lookahead.weights = FetchRange::of(panel + size, size * sizeof(float));
       multiply(product, lookahead);
     }
     for (Index i = 0; i < tiles.size(); ++i)
@@ -146,7 +148,7 @@ std::atomic<Index> calls;
 template <int kOutputs>
 void run_winograd(const WinogradPlan& plan, Context& context) {
   const Index total = TileGrid<kOutputs>(plan.layer.output).size();
-  const Index blocks = Block::count(plan.layer.filter, plan.block_columns), call = ++calls;
+  const Index blocks = Block::count(plan.layer.bank, plan.block_columns), call = ++calls;
   Arena sizing(nullptr);
   const WinogradItem<kOutputs> measured(plan, context, sizing);
   parallel_for(
@@ -161,7 +163,7 @@ void run_winograd(const WinogradPlan& plan, Context& context) {
         Lookahead lookahead =
             look_past(plan.layer.streams, context, item, plan.tile_pieces * plan.block_pieces);
         for (Index index = mine.begin; index < mine.end; ++index) {
-          work.run_block(tiles, Block(plan.layer.filter, plan.block_columns, index), lookahead);
+          work.run_block(tiles, Block(plan.layer.bank, plan.block_columns, index), lookahead);
         }
       });
 }
@@ -173,7 +175,7 @@ void winograd(const WinogradPlan& plan, Context& context) {
 ACL_KERNEL(winograd);
 
 struct PackWinogradPlan {
-  Filter filter;
+  FilterBank bank;
   Index block_columns, tile_size;
 };
 
@@ -181,16 +183,16 @@ struct PackWinogradPlan {
 template <int kOutputs>
 void transform_weights(const PackWinogradPlan& plan, Context& context) {
   constexpr Index kSide = kOutputs + 2, kChannels = 16;  // as many as one transposition takes
-  const Filter& filter = plan.filter;
-  const Index pieces = ceil_div(filter.channels, kChannels),
+  const FilterBank& bank = plan.bank;
+  const Index pieces = ceil_div(bank.channels, kChannels),
               tap_size = kChannels * plan.block_columns;
   const auto transform_piece = [&](Index item, void* scratch) {
-    const Block block(filter, plan.block_columns, item / pieces);
-    const Index first = item % pieces * kChannels, plane = filter.channels * block.width;
-    const Range channels{first, std::min(first + kChannels, filter.channels)};
+    const Block block(bank, plan.block_columns, item / pieces);
+    const Index first = item % pieces * kChannels, plane = bank.channels * block.width;
+    const Range channels{first, std::min(first + kChannels, bank.channels)};
     float* taps = static_cast<float*>(scratch);
     for (Index tap = 0; tap < 9; ++tap) {
-      pack_rows(taps + tap * tap_size, buffer<const float>(context, 0), filter, block, tap / 3,
+      pack_rows(taps + tap * tap_size, buffer<const float>(context, 0), bank, block, tap / 3,
                 tap % 3, channels);
     }
     // Through scratch, because that many streams of stores to memory would evict one another.
@@ -202,14 +204,13 @@ void transform_weights(const PackWinogradPlan& plan, Context& context) {
           [&](int y, int x, Floats value)
               ACL_LAMBDA { store(transformed + (y * kSide + x) * (tap_size + 16) + i, value); });
     }
-    float* panel =
-        buffer<float>(context, 1) + block.padded_channel * kSide * kSide * filter.channels;
+    float* panel = buffer<float>(context, 1) + block.padded_channel * kSide * kSide * bank.channels;
     for (Index position = 0; position < kSide * kSide; ++position) {
       std::copy_n(transformed + position * (tap_size + 16), count,
                   panel + position * plane + first * block.width);
     }
   };
-  parallel_for(context, Block::count(filter, plan.block_columns) * pieces,
+  parallel_for(context, Block::count(bank, plan.block_columns) * pieces,
                (9 + kSide * kSide) * (tap_size + 16) * sizeof(float), transform_piece);
 }
 

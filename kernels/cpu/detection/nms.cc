@@ -11,6 +11,7 @@ namespace {
 struct NmsPlan {
   Index boxes, max_output;
   double iou_threshold, score_threshold;  // both are float32 values
+  Index label_bytes;                      // of each class; zero without classes
   Index lists;                            // a power of two; classes are hashed into them
 };
 
@@ -28,8 +29,8 @@ struct Box {
 };
 
 struct Candidate {
-  std::uint32_t key;  // rises as the score falls
-  std::int32_t index;
+  unsigned key;  // rises as the score falls
+  int index;
 };
 
 constexpr Index kShelf = 64, kMaxLists = 256;
@@ -37,7 +38,7 @@ constexpr Index kShelf = 64, kMaxLists = 256;
 // Kept boxes, a field at a time. A place that is all zeros overlaps nothing.
 struct Shelf {
   float x1[kShelf], y1[kShelf], x2[kShelf], y2[kShelf], share[kShelf];
-  std::int32_t label[kShelf];
+  Index label[kShelf];
 };
 
 // A stable radix sort, so that the lower index wins a tie. The result is in `spare`.
@@ -64,7 +65,7 @@ class Suppression {
       : plan_(plan),
         context_(context),
         boxes_(buffer<const Box>(context, 0)),
-        classes_(buffer<const std::int32_t>(context, 2)),
+        classes_(buffer<const Byte>(context, 2)),
         sorted_(buffer<Candidate>(context, 5)),
         threshold_(plan.iou_threshold),
         share_(plan.iou_threshold / (1 + plan.iou_threshold) * (1 - 1e-5)) {}
@@ -99,7 +100,21 @@ class Suppression {
     Index size, screened;
   };
 
-  std::int32_t label_of(Index index) const { return classes_ ? classes_[index] : 0; }
+  Index label_of(Index index) const {
+    switch (plan_.label_bytes) {
+      case 0:
+        return 0;
+      case 1:
+        return classes_[index];
+      case 2:
+        return load<std::int16_t>(classes_ + 2 * index);
+      case 4:
+        return load<std::int32_t>(classes_ + 4 * index);
+      default:
+        return load<std::int64_t>(classes_ + 8 * index);
+    }
+  }
+
   List& list_of(Index index) { return lists_[label_of(index) & (plan_.lists - 1)]; }
 
   Index rank_candidates() {
@@ -176,7 +191,7 @@ class Suppression {
   const NmsPlan& plan_;
   Context& context_;
   const Box* boxes_;
-  const std::int32_t* classes_;
+  const Byte* classes_;
   Candidate* sorted_;
   const float threshold_, share_;
   List lists_[kMaxLists] = {};

@@ -7,7 +7,7 @@
 
 namespace acl {
 
-struct Region {
+struct Roi {
   float image, x1, y1, x2, y2;
 
   // Tested as floats, before any cast. A NaN fails every comparison.
@@ -16,7 +16,7 @@ struct Region {
     return image >= 0 && image < double(images) && near(x1) && near(y1) && near(x2) && near(y2);
   }
 
-  // Unusable regions still need their rows of zeros, which the work for image 0 writes.
+  // Unusable rois still need their rows of zeros, which the work for image 0 writes.
   Index owner(Index images, float scale) const {
     return is_usable(images, scale) ? Index(image) : 0;
   }

@@ -1,5 +1,5 @@
 // roi_align, on one level of features or several. Vectors run over channels, so planar images are
-// transposed first, a block of channels at a time, unless the regions read too little to repay it.
+// transposed first, a block of channels at a time, unless the rois read too little to repay it.
 #include <limits>
 
 #include "kernels/cpu/detection/roi_taps.h"
@@ -8,14 +8,14 @@
 namespace acl {
 namespace {
 
-enum Method { kDirect, kStaged, kPlanes };
+enum Method : Index { kDirect, kStaged, kPlanes };
 constexpr int kStaging = kOrder + 1;
 
 struct RoiAlignPlan {
   Sampling sampling;
-  Index dtype;  // float32, int8, uint8
+  DType dtype;  // float32, int8 or uint8
   Index zero_point;
-  Index method;
+  Method method;
   Index strips_per_item;
 };
 
@@ -129,8 +129,7 @@ class RoiAlign {
   void run() const {
     if (plan_.method != kStaged) {
       return each_strip(table_.strips(), 0, [&](Strip strip, void*) {
-        const Source<T> source =
-            image(table_.level_of(strip.region), table_.image_of(strip.region));
+        const Source<T> source = image(table_.level_of(strip.roi), table_.image_of(strip.roi));
         plan_.method == kDirect ? pool_direct(source, strip) : pool_planes(source, strip);
       });
     }
@@ -191,13 +190,13 @@ class RoiAlign {
     return {staging, in.w * depth, depth, 1, planes.zero_point, planes.multipliers};
   }
 
-  // Pools `count` bins of a region, from bin `first` on, counting along the rows. Meanwhile as
+  // Pools `count` bins of a roi, from bin `first` on, counting along the rows. Meanwhile as
   // many bytes as they take are fetched from `ahead`, which the caller will write next.
   template <int kWidth, int kCount>
-  __attribute__((noinline)) void pool_bins(Group<T, kWidth, kCount> group, Index region,
-                                           Index first, Index count, T* target, Index bin_stride,
+  __attribute__((noinline)) void pool_bins(Group<T, kWidth, kCount> group, Index roi, Index first,
+                                           Index count, T* target, Index bin_stride,
                                            const T* ahead = nullptr) const {
-    const Taps<Weight> taps = table_[region];
+    const Taps<Weight> taps = table_[roi];
     const Index step = kWidth == 1 ? out_.c_stride : kWidth, width = out_.w;
     for (Index y = first / width, x = first % width; count-- > 0; target += bin_stride) {
       Vector<T, kWidth * sizeof(T)> means[kCount];
@@ -233,7 +232,7 @@ class RoiAlign {
   void pool_direct(const Source<T>& source, Strip strip) const {
     for (Index y = strip.first_row; y < strip.end_row; ++y) {
       each_group(source, out_.c, [&](auto group, Index c, Index) {
-        pool_bins(group, strip.region, y * out_.w, out_.w, pooled_ + out_.at(strip.region, y, 0, c),
+        pool_bins(group, strip.roi, y * out_.w, out_.w, pooled_ + out_.at(strip.roi, y, 0, c),
                   out_.w_stride);
       });
     }
@@ -245,8 +244,8 @@ class RoiAlign {
       const Index end = strip.end_row * out_.w, stride = round_up(depth, kLanes);
       for (Index bin = strip.first_row * out_.w; bin < end; bin += kTileBins) {
         const Index bins = std::min(kTileBins, end - bin);
-        T* planes = pooled_ + out_.at(strip.region, 0, bin, channel + c);
-        pool_bins(group, strip.region, bin, bins, tile, stride,
+        T* planes = pooled_ + out_.at(strip.roi, 0, bin, channel + c);
+        pool_bins(group, strip.roi, bin, bins, tile, stride,
                   bins == out_.c_stride ? planes : nullptr);
         transpose_in_order(planes, out_.c_stride, tile, stride, bins, depth);
       }
@@ -255,9 +254,9 @@ class RoiAlign {
 
   void pool_planes(const Source<T>& source, Strip strip) const {
     in_groups<4>(0, out_.c, [&](auto count, Index c) {
-      pool_bins(Group<T, 1, count()>{source.from(c), 1}, strip.region, strip.first_row * out_.w,
+      pool_bins(Group<T, 1, count()>{source.from(c), 1}, strip.roi, strip.first_row * out_.w,
                 (strip.end_row - strip.first_row) * out_.w,
-                pooled_ + out_.at(strip.region, strip.first_row, 0, c), out_.w_stride);
+                pooled_ + out_.at(strip.roi, strip.first_row, 0, c), out_.w_stride);
     });
   }
 
@@ -269,9 +268,9 @@ class RoiAlign {
 };
 
 void roi_align(const RoiAlignPlan& plan, Context& context) {
-  if (plan.dtype == 0) RoiAlign<float>(plan, context).run();
-  if (plan.dtype == 1) RoiAlign<std::int8_t>(plan, context).run();
-  if (plan.dtype == 2) RoiAlign<std::uint8_t>(plan, context).run();
+  if (plan.dtype == kFloat32) RoiAlign<float>(plan, context).run();
+  if (plan.dtype == kInt8) RoiAlign<std::int8_t>(plan, context).run();
+  if (plan.dtype == kUint8) RoiAlign<std::uint8_t>(plan, context).run();
 }
 ACL_KERNEL(roi_align);
 

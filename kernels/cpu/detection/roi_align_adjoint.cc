@@ -1,5 +1,5 @@
 // The adjoint of roi_align. An item owns a block of channels in a band of rows of one image, sums
-// into a buffer that stays in its cache, and takes the regions in order. So no two threads add to
+// into a buffer that stays in its cache, and takes the rois in order. So no two threads add to
 // one pixel, and the sums have the same bits on every run and with any number of threads.
 #include "kernels/cpu/detection/roi_taps.h"
 
@@ -50,9 +50,9 @@ void spread_row(Band band, Slice<Tap<float>> rows, Taps<float> taps, Index bins,
   }
 }
 
-// `change` points at the region's first channel of the block. `tile` has room for all its bins.
-void spread_region(const Band& band, Taps<float> taps, const Image& out, const float* change,
-                   Index channels, float* tile) {
+// `change` points at the roi's first channel of the block. `tile` has room for all its bins.
+void spread_roi(const Band& band, Taps<float> taps, const Image& out, const float* change,
+                Index channels, float* tile) {
   Index first = 0, end = out.h;
   while (first < end && !band.within(taps.row(first)).size()) ++first;
   while (first < end && !band.within(taps.row(end - 1)).size()) --end;
@@ -92,7 +92,7 @@ void write_band(const Band& band, float* target, const Image& in, Index channels
   }
 }
 
-// Everything is dense and float32. The one input is the cotangent, and a strip is a whole region.
+// Everything is dense and float32. The one input is the cotangent, and a strip is a whole roi.
 void roi_align_adjoint(const RoiAlignAdjointPlan& plan, Context& context) {
   const TapTable<float> table(plan.sampling, context);
   const Image &in = plan.sampling.levels[0].features, &out = plan.sampling.pooled;
@@ -108,9 +108,9 @@ void roi_align_adjoint(const RoiAlignAdjointPlan& plan, Context& context) {
                     depth};
     std::fill(band.sums, band.row(band.bottom), 0.f);
     for (const Index k : table.strips(0, image)) {
-      spread_region(band, table[k], out,
-                    buffer<const float>(context, kInputs) + out.at(k, 0, 0, channel), channels,
-                    band.sums + sums);
+      spread_roi(band, table[k], out,
+                 buffer<const float>(context, kInputs) + out.at(k, 0, 0, channel), channels,
+                 band.sums + sums);
     }
     write_band(band, buffer<float>(context, kResult) + in.at(image, top, 0, channel), in, channels);
   };

@@ -1,4 +1,4 @@
-// The plan of roi_pool and its derivatives, and where the bins of a region lie.
+// The plan of roi_pool and its derivatives, and where the bins of a roi lie.
 #pragma once
 
 #include "kernels/cpu/detection/roi.h"
@@ -14,13 +14,14 @@ enum RoiPoolMethod : Index {
 struct RoiPoolPlan {
   Image features, pooled;
   double scale;
-  Index is_torchvision, dtype;
+  Index is_torchvision;
+  DType dtype;
   RoiPoolMethod method;
-  Index staged_vectors, regions_per_item;  // 1 or 4 vectors of channels are staged at once
+  Index staged_vectors, rois_per_item;  // 1 or 4 vectors of channels are staged at once
   Byte fill[16];
 };
 
-// The bins of one region at a time, clipped to the image. All arithmetic is float32, in ACL's or
+// The bins of one roi at a time, clipped to the image. All arithmetic is float32, in ACL's or
 // torchvision's order, because another order moves some edges by a pixel.
 class Bins {
  public:
@@ -35,14 +36,14 @@ class Bins {
         plan_(plan),
         fractions_(fractions) {}
 
-  void place(const Region& region) {
+  void place(const Roi& roi) {
     const Image &in = plan_.features, &out = plan_.pooled;
-    if (!region.is_usable(in.n, plan_.scale)) {
+    if (!roi.is_usable(in.n, plan_.scale)) {
       std::fill_n(rows, out.h + out.w, Range{0, 0});
       return;
     }
-    place_axis(rows, out.h, fractions_, region.y1, region.y2, in.h);
-    place_axis(columns, out.w, fractions_ + out.h + 1, region.x1, region.x2, in.w);
+    place_axis(rows, out.h, fractions_, roi.y1, roi.y2, in.h);
+    place_axis(columns, out.w, fractions_ + out.h + 1, roi.x1, roi.x2, in.w);
   }
 
   Range *const rows, *const columns;

@@ -1,34 +1,55 @@
-// roi_pool: the maximum over each bin of each region, for every real dtype.
+// roi_pool: the maximum over each bin of each roi, for every real dtype.
+#include <limits>
+
 #include "kernels/cpu/detection/roi_bins.h"
 
 namespace acl {
 namespace {
 
 // An order maps stored values to keys whose maximum is the wanted one, and keys back to values.
+// Dtypes of one width share an order, and so one copy of the kernel.
 template <class T>
-struct NativeOrder {
+struct FloatOrder {
   using Stored = T;
   template <class V>
-  ACL_INLINE static V key(V value) {
+  ACL_INLINE V key(V value) const {
     return value;
   }
   template <class V>
-  ACL_INLINE static V value(V key) {
+  ACL_INLINE V value(V key) const {
     return key;
   }
 };
 
-// Sixteen-bit floats compare as integers once the negative ones are flipped.
-template <std::int16_t kInfinity>
-struct HalfOrder {
-  using Stored = std::int16_t;
+// Unsigned integers compare as signed ones once their top bit is flipped.
+template <class T>
+struct IntegerOrder {
+  using Stored = T;
+  T flip;
+
+  explicit IntegerOrder(bool is_unsigned) : flip(is_unsigned ? std::numeric_limits<T>::min() : 0) {}
   template <class V>
-  ACL_INLINE static V key(V bits) {
-    const V magnitude = bits & 0x7fff;
-    return magnitude > kInfinity ? magnitude : value(bits);
+  ACL_INLINE V key(V value) const {
+    return value ^ flip;
   }
   template <class V>
-  ACL_INLINE static V value(V key) {
+  ACL_INLINE V value(V key) const {
+    return key ^ flip;
+  }
+};
+
+// Sixteen-bit floats compare as integers once the negative ones are flipped.
+struct HalfOrder {
+  using Stored = std::int16_t;
+  std::int16_t infinity;
+
+  template <class V>
+  ACL_INLINE V key(V bits) const {
+    const V magnitude = bits & 0x7fff;
+    return magnitude > infinity ? magnitude : value(bits);
+  }
+  template <class V>
+  ACL_INLINE V value(V key) const {
     return key ^ ((key >> 15) & 0x7fff);
   }
 };
@@ -40,18 +61,19 @@ class RoiPool {
   static constexpr Index kWide = kLanesOf<Wide>, kBlock = kLanesOf<BlockRow<T>>;
 
  public:
-  RoiPool(const RoiPoolPlan& plan, Context& context)
-      : plan_(plan),
+  RoiPool(const RoiPoolPlan& plan, Context& context, Order order)
+      : order_(order),
+        plan_(plan),
         in_(plan.features),
         out_(plan.pooled),
         context_(context),
         features_(buffer<const T>(context, 0)),
-        regions_(buffer<const Region>(context, 1)),
+        rois_(buffer<const Roi>(context, 1)),
         pooled_(buffer<T>(context, 3)),
         fill_(load<T>(plan.fill)) {}
 
   void run() const {
-    const Index groups = ceil_div(out_.n, plan_.regions_per_item);
+    const Index groups = ceil_div(out_.n, plan_.rois_per_item);
     const Index width = plan_.staged_vectors * kBlock, blocks = ceil_div(in_.c, width);
     const bool staged = plan_.method == kStaged;
     const Index bins_bytes = Bins::scratch_bytes(plan_);
@@ -59,16 +81,16 @@ class RoiPool {
     const auto pool_group = [&](Index item, void* scratch) {
       Bins bins(plan_, buffer<const float>(context_, 2), scratch);
       T* spare = reinterpret_cast<T*>(static_cast<Byte*>(scratch) + bins_bytes);
-      const Index first = item % groups * plan_.regions_per_item;
-      const Range regions{first, std::min(out_.n, first + plan_.regions_per_item)};
+      const Index first = item % groups * plan_.rois_per_item;
+      const Range rois{first, std::min(out_.n, first + plan_.rois_per_item)};
       if (staged) {
         const Index image = item / groups / blocks, channel = item / groups % blocks * width;
-        return plan_.staged_vectors == 4 ? pool_staged<4>(bins, regions, image, channel, spare)
-                                         : pool_staged<1>(bins, regions, image, channel, spare);
+        return plan_.staged_vectors == 4 ? pool_staged<4>(bins, rois, image, channel, spare)
+                                         : pool_staged<1>(bins, rois, image, channel, spare);
       }
-      for (Index k = regions.begin; k < regions.end; ++k) {
-        bins.place(regions_[k]);
-        const T* image = features_ + in_.at(regions_[k].owner(in_.n, plan_.scale), 0, 0);
+      for (Index k = rois.begin; k < rois.end; ++k) {
+        bins.place(rois_[k]);
+        const T* image = features_ + in_.at(rois_[k].owner(in_.n, plan_.scale), 0, 0);
         plan_.method == kDirect ? pool_direct(bins, image, k) : pool_rows(bins, image, k, spare);
       }
     };
@@ -83,9 +105,8 @@ class RoiPool {
   template <class V, int kCount>
   ACL_INLINE void pool_bin(T* target, PixelGrid<T> pixels, Range rows, Range columns,
                            Index lanes) const {
-    const auto keys = [lanes](const T* pixel, int i) {
-      return Order::key(kCount > 1 ? load<V>(pixel + i * kLanesOf<V>)
-                                   : load_first<V>(pixel, lanes));
+    const auto keys = [lanes, order = order_](const T* pixel, int i) {
+      return order.key(kCount > 1 ? load<V>(pixel + i * kLanesOf<V>) : load_first<V>(pixel, lanes));
     };
     V best[kCount];
     if (rows.empty() || columns.empty()) {
@@ -98,7 +119,7 @@ class RoiPool {
             best[i] = max_keeping_nan(best[i], keys(pixels.at(y, x), i));
         }
       }
-      for (V& key : best) key = Order::value(key);
+      for (V& key : best) key = order_.value(key);
     }
     for (int i = 0; i < kCount; ++i) store_first(target + i * kLanesOf<V>, best[i], lanes);
   }
@@ -122,16 +143,16 @@ class RoiPool {
   }
 
   template <int kCount>
-  void pool_staged(Bins& bins, Range regions, Index image, Index channel, T* spare) const {
+  void pool_staged(Bins& bins, Range rois, Index image, Index channel, T* spare) const {
     constexpr Index kWidth = kCount * kBlock;
     const Index count = std::min(kWidth, in_.c - channel);
     T* maxima = spare + in_.h * in_.w * kWidth;
     PixelGrid<T> pixels{};
-    for (Index k = regions.begin; k < regions.end; ++k) {
-      if (regions_[k].owner(in_.n, plan_.scale) != image) continue;
+    for (Index k = rois.begin; k < rois.end; ++k) {
+      if (rois_[k].owner(in_.n, plan_.scale) != image) continue;
       if (!pixels.first)
         pixels = stage_planes<kCount>(spare, features_ + in_.at(image, 0, 0, channel), in_, count);
-      bins.place(regions_[k]);
+      bins.place(rois_[k]);
       for (Index y = 0; y < out_.h; ++y) {
         for (Index x = 0; x < out_.w; ++x) {
           pool_bin<BlockRow<T>, kCount>(maxima + (y * out_.w + x) * kWidth,
@@ -171,7 +192,7 @@ class RoiPool {
             }
             at += count;
           }
-          for (Index c = 0; c < channels; ++c) target[c] = empty ? fill_ : Order::value(target[c]);
+          for (Index c = 0; c < channels; ++c) target[c] = empty ? fill_ : order_.value(target[c]);
         }
       }
     }
@@ -183,33 +204,47 @@ class RoiPool {
     for (Index y = rows.begin; y < rows.end; ++y) {
       const T* row = pixels.at(y, columns.begin);
       for (Index i = 0; i < count; i += kWide) {
-        const Wide key = Order::key(load_first<Wide>(row + i, count - i));
+        const Wide key = order_.key(load_first<Wide>(row + i, count - i));
         store(strip + i, y == rows.begin ? key : max_keeping_nan(load<Wide>(strip + i), key));
       }
     }
   }
 
+  const Order order_;
   const RoiPoolPlan& plan_;
   const Image in_, out_;
   Context& context_;
   const T* features_;
-  const Region* regions_;
+  const Roi* rois_;
   T* pooled_;
   T fill_;
 };
 
-template <class... Orders>
-void run_with_order(const RoiPoolPlan& plan, Context& context) {
-  Index dtype = 0;
-  ((dtype++ == plan.dtype ? RoiPool<Orders>(plan, context).run() : void()), ...);
-}
-
-// Buffers: features, regions, bin fractions; maxima.
+// Buffers: features, rois, bin fractions; maxima.
 void roi_pool(const RoiPoolPlan& plan, Context& context) {
-  run_with_order<NativeOrder<float>, HalfOrder<0x7c00>, HalfOrder<0x7f80>, NativeOrder<double>,
-                 NativeOrder<std::int8_t>, NativeOrder<std::uint8_t>, NativeOrder<std::int16_t>,
-                 NativeOrder<std::uint16_t>, NativeOrder<std::int32_t>, NativeOrder<std::uint32_t>,
-                 NativeOrder<std::int64_t>, NativeOrder<std::uint64_t>>(plan, context);
+  const auto run = [&](auto order) { RoiPool(plan, context, order).run(); };
+  switch (plan.dtype) {
+    case kFloat16:
+      return run(HalfOrder{0x7c00});
+    case kBfloat16:
+      return run(HalfOrder{0x7f80});
+    case kFloat32:
+      return run(FloatOrder<float>());
+    case kFloat64:
+      return run(FloatOrder<double>());
+    case kInt8:
+    case kUint8:
+      return run(IntegerOrder<std::int8_t>(plan.dtype == kUint8));
+    case kInt16:
+    case kUint16:
+      return run(IntegerOrder<std::int16_t>(plan.dtype == kUint16));
+    case kInt32:
+    case kUint32:
+      return run(IntegerOrder<std::int32_t>(plan.dtype == kUint32));
+    case kInt64:
+    case kUint64:
+      return run(IntegerOrder<std::int64_t>(plan.dtype == kUint64));
+  }
 }
 ACL_KERNEL(roi_pool);
 

@@ -1,5 +1,5 @@
 // The derivatives of roi_pool, which both follow the first maximum of each bin. An item owns some
-// channels of one image and takes the regions in order, so sums have the same bits on every run.
+// channels of one image and takes the rois in order, so sums have the same bits on every run.
 #include "kernels/cpu/detection/roi_bins.h"
 
 namespace acl {
@@ -28,7 +28,7 @@ template <class T, bool kAdjoint>
 void follow_maxima(const RoiPoolPlan& plan, Context& context) {
   const Image &in = plan.features, &out = plan.pooled;
   const T *features = buffer<const T>(context, 0), *change = buffer<const T>(context, 3);
-  const Region* regions = buffer<const Region>(context, 1);
+  const Roi* rois = buffer<const Roi>(context, 1);
   T* result = buffer<T>(context, 4);
   const Index block = plan.method == kRows ? 1 : kLanesOf<BlockRow<T>>;
   const Index blocks = ceil_div(in.c, block), area = in.h * in.w;
@@ -49,8 +49,8 @@ void follow_maxima(const RoiPoolPlan& plan, Context& context) {
       std::fill_n(result + first, lanes * area, T());
     }
     for (Index k = 0; k < out.n; ++k) {
-      if (regions[k].owner(in.n, plan.scale) != image) continue;
-      bins.place(regions[k]);
+      if (rois[k].owner(in.n, plan.scale) != image) continue;
+      bins.place(rois[k]);
       for (Index bin = 0; bin < out.h * out.w; ++bin) {
         const Range rows = bins.rows[bin / out.w], columns = bins.columns[bin % out.w];
         const Index pooled = out.at(k, bin / out.w, bin % out.w, channel);
@@ -74,15 +74,17 @@ void follow_maxima(const RoiPoolPlan& plan, Context& context) {
   parallel_for(context, in.n * blocks, Bins::scratch_bytes(plan) + staging_bytes, follow_block);
 }
 
-// Buffers, all dense and float32 (dtype 0) or float64: features, regions, bin fractions, change;
+// Buffers, all dense and float32 or float64: features, rois, bin fractions, change;
 // result.
 void roi_pool_tangent(const RoiPoolPlan& plan, Context& context) {
-  (plan.dtype == 0 ? follow_maxima<float, false> : follow_maxima<double, false>)(plan, context);
+  (plan.dtype == kFloat32 ? follow_maxima<float, false> : follow_maxima<double, false>)(plan,
+                                                                                        context);
 }
 ACL_KERNEL(roi_pool_tangent);
 
 void roi_pool_adjoint(const RoiPoolPlan& plan, Context& context) {
-  (plan.dtype == 0 ? follow_maxima<float, true> : follow_maxima<double, true>)(plan, context);
+  (plan.dtype == kFloat32 ? follow_maxima<float, true> : follow_maxima<double, true>)(plan,
+                                                                                      context);
 }
 ACL_KERNEL(roi_pool_adjoint);
 

@@ -17,20 +17,20 @@ struct Level {
   Index block_channels;  // how many are transposed, or accumulated, at once
 };
 
-// What both directions start with. A strip is some rows of bins of one region.
+// What both directions start with. A strip is some rows of bins of one roi.
 struct Sampling {
   Level levels[kMaxLevels];
   Index level_count;
   Image pooled;
   Index samples;  // per bin and axis; zero means one for each pixel of the bin
   Index aligned;
-  Index taps_per_region;
+  Index taps_per_roi;
   Index strip_rows;
-  Index sort_by_row;  // otherwise the strips of an image keep their regions' order
+  Index sort_by_row;  // otherwise the strips of an image keep their rois' order
 };
 
-// The buffers of both directions. Unused levels are null, and so is kRegionLevels with one level.
-enum RoiAlignBuffer { kRegions, kRegionLevels, kInputs, kResult = kInputs + kMaxLevels + 1 };
+// The buffers of both directions. Unused levels are null, and so is kRoiLevels with one level.
+enum RoiAlignBuffer { kRois, kRoiLevels, kInputs, kResult = kInputs + kMaxLevels + 1 };
 constexpr int kMultipliers = kResult - 1, kTaps = kResult + 1, kOrder = kResult + 2;
 
 template <class T>
@@ -101,7 +101,7 @@ struct Samples {
   }
 };
 
-// One region's part of the table: where each bin's taps end, rows before columns, then the taps.
+// One roi's part of the table: where each bin's taps end, rows before columns, then the taps.
 template <class Weight>
 struct Taps {
   std::int32_t* ends;
@@ -113,22 +113,22 @@ struct Taps {
 };
 
 struct Strip {
-  Index region, first_row, end_row;
+  Index roi, first_row, end_row;
 };
 
-// Every region's taps, and the strips grouped by level and image.
+// Every roi's taps, and the strips grouped by level and image.
 template <class Weight>
 class TapTable {
  public:
   TapTable(const Sampling& plan, Context& context)
       : plan_(plan),
         out_(plan.pooled),
-        regions_(buffer<const Region>(context, kRegions)),
-        levels_(buffer<const std::int32_t>(context, kRegionLevels)),
+        rois_(buffer<const Roi>(context, kRois)),
+        levels_(buffer<const std::int32_t>(context, kRoiLevels)),
         words_(buffer<std::int32_t>(context, kTaps)),
         order_(buffer<Index>(context, kOrder)),
-        strips_per_region_(ceil_div(out_.h, plan.strip_rows)),
-        starts_(order_ + out_.n * strips_per_region_) {
+        strips_per_roi_(ceil_div(out_.h, plan.strip_rows)),
+        starts_(order_ + out_.n * strips_per_roi_) {
     for (Index l = 0; l < plan.level_count; ++l) {
       first_key_[l + 1] = first_key_[l] + plan.levels[l].features.n * plan.levels[l].features.h;
     }
@@ -138,17 +138,17 @@ class TapTable {
     sort();
   }
 
-  Taps<Weight> operator[](Index region) const {
+  Taps<Weight> operator[](Index roi) const {
     const Index ends = out_.h + out_.w + 1;
-    std::int32_t* first = words_ + region * (ends + 2 * plan_.taps_per_region);
+    std::int32_t* first = words_ + roi * (ends + 2 * plan_.taps_per_roi);
     return {first, reinterpret_cast<Tap<Weight>*>(first + ends), out_.h};
   }
 
-  Index level_of(Index region) const { return levels_ ? levels_[region] : 0; }
+  Index level_of(Index roi) const { return levels_ ? levels_[roi] : 0; }
 
-  Index image_of(Index region) const {
-    const Level& level = plan_.levels[level_of(region)];
-    return regions_[region].owner(level.features.n, level.scale);
+  Index image_of(Index roi) const {
+    const Level& level = plan_.levels[level_of(roi)];
+    return rois_[roi].owner(level.features.n, level.scale);
   }
 
   Slice<Index> strips() const { return {order_, starts_}; }
@@ -158,18 +158,18 @@ class TapTable {
   }
 
   Strip strip(Index number) const {
-    const Index row = number % strips_per_region_ * plan_.strip_rows;
-    return {number / strips_per_region_, row, std::min(out_.h, row + plan_.strip_rows)};
+    const Index row = number % strips_per_roi_ * plan_.strip_rows;
+    return {number / strips_per_roi_, row, std::min(out_.h, row + plan_.strip_rows)};
   }
 
  private:
   void place(Index k) const {
-    const Region& region = regions_[k];
+    const Roi& roi = rois_[k];
     const Level& level = plan_.levels[level_of(k)];
     const float scale = level.scale, shift = plan_.aligned ? 0.5f : 0.f;
     const Taps<Weight> table = (*this)[k];
     std::fill_n(table.ends, out_.h + out_.w + 1, 0);
-    if (!region.is_usable(level.features.n, scale)) return;
+    if (!roi.is_usable(level.features.n, scale)) return;
     const auto place_axis = [&](float from, float to, Index length, Index bins,
                                 std::int32_t* ends) {
       const float start = from * scale - shift, extent = (to * scale - shift) - start;
@@ -177,13 +177,12 @@ class TapTable {
       const Index count = plan_.samples ? plan_.samples : Index(std::ceil(bin));
       for (Index i = 0; i < bins; ++i) {
         const Samples samples{start + float(i) * bin, bin, count};
-        ends[i + 1] =
-            samples.merge(length, table.taps + ends[i], table.taps + plan_.taps_per_region) -
-            table.taps;
+        ends[i + 1] = samples.merge(length, table.taps + ends[i], table.taps + plan_.taps_per_roi) -
+                      table.taps;
       }
     };
-    place_axis(region.y1, region.y2, level.features.h, out_.h, table.ends);
-    place_axis(region.x1, region.x2, level.features.w, out_.w, table.ends + out_.h);
+    place_axis(roi.y1, roi.y2, level.features.h, out_.h, table.ends);
+    place_axis(roi.x1, roi.x2, level.features.w, out_.w, table.ends + out_.h);
   }
 
   Index key(Index level, Index image) const {
@@ -210,11 +209,11 @@ class TapTable {
 
   const Sampling& plan_;
   const Image out_;
-  const Region* regions_;
+  const Roi* rois_;
   const std::int32_t* levels_;
   std::int32_t* words_;
   Index* order_;
-  Index strips_per_region_;
+  Index strips_per_roi_;
   Index* starts_;  // of each key's strips in `order_`
   Index first_key_[kMaxLevels + 1] = {};
 };

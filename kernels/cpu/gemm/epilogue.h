@@ -9,7 +9,6 @@
 
 namespace acl {
 
-// In the order of FUNCTIONS in backends/shapes/conv.py.
 enum Function : Index {
   kNone,
   kClamp,

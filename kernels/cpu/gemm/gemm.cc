@@ -89,7 +89,9 @@ struct Tile {
 };
 
 template <int kRows, int kVectors>
-__attribute__((noinline)) void direct_tile(const Product& product, Index row, Stretch* ahead) {
+__attribute__((noinline)) void direct_tile(const Product& product, Index row, FetchRange* ahead) {
+  ACL_ASSERT(row + kRows <= product.rows && ceil_div(product.columns, kLanes) == kVectors);
+  ACL_ASSERT(product.segments == 0 || (product.inputs && product.panels));
   Tile<kRows, kVectors> tile;
   tile.begin(product, row);
   std::uintptr_t line = ahead ? ahead->next : reinterpret_cast<std::uintptr_t>(kZeroRow);
@@ -123,6 +125,7 @@ __attribute__((noinline)) void direct_tile(const Product& product, Index row, St
 
 template <int kRows, int kVectors>
 __attribute__((noinline)) void transposed_tile(const Product& product, Index row) {
+  ACL_ASSERT(row + kRows <= product.rows && ceil_div(product.columns, kLanes) == kVectors);
   Tile<kRows, kVectors> tile;
   tile.begin(product, row);
   const float* panel = product.panels[0];
@@ -137,6 +140,7 @@ __attribute__((noinline)) void transposed_tile(const Product& product, Index row
 // Calls run(rows, vectors, first row) for each tile.
 template <class Run>
 ACL_INLINE void for_each_tile(const Product& product, const Run& run) {
+  ACL_ASSERT(product.rows > 0 && product.depth >= 0 && product.start && product.targets);
   with_constant<1, kMaxVectors>(ceil_div(product.columns, kLanes), [&](auto vectors) {
     constexpr int kMaxRows = max_rows(decltype(vectors)::value);
     for_each_even_tile<kMaxRows>(product.rows, [&](Range tile) ACL_LAMBDA {

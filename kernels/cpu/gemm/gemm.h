@@ -14,7 +14,7 @@ namespace acl {
 constexpr int kMaxVectors = kVectorRegisters >= 32 ? 4 : 3;
 
 struct Product {
-  // The depth is `segments` stretches of `depth` values. Row r of segment s starts at
+  // The depth is `segments` runs of `depth` values. Row r of segment s starts at
   // inputs[s * inputs_stride + r] + input_offset, and the segment's part of the panel at panels[s].
   const float* const* inputs;
   Index inputs_stride, input_offset;

@@ -26,10 +26,10 @@ class Gather {
   Gather(const GatherPlan& plan, const Context& context)
       : plan_(plan),
         axes_(buffer<const Axis>(context, 1)),
-        runs_(reinterpret_cast<const Run*>(axes_ + plan.axes)),
+        runs_(buffer<const Run>(context, 2)),
         row_axis_(plan.axes - (plan.shuffle.vector_bytes ? 1 : 2)),
         fill_(plan.fill),
-        shuffle_{plan.shuffle, buffer<const Index>(context, 2), buffer<const Byte>(context, 3),
+        shuffle_{plan.shuffle, buffer<const Index>(context, 3), buffer<const Byte>(context, 4),
                  fill_} {}
 
   Index rows_from(Index axis) const {
@@ -85,11 +85,13 @@ class Gather {
   Shuffle shuffle_;
 };
 
-// Buffers: source, axes and runs, shuffle offsets, shuffle masks; destination.
+// Buffers: source, axes, runs, shuffle offsets, shuffle masks; destination.
 void gather(const GatherPlan& plan, Context& context) {
+  ACL_ASSERT(plan.axes >= (plan.shuffle.vector_bytes ? 1 : 2));
+  ACL_ASSERT(plan.unit > 0 && plan.rows_per_item > 0 && plan.rows_per_tile > 0);
   const Gather mover(plan, context);
   const Byte* src = buffer<const Byte>(context, 0) + plan.src_offset;
-  Byte* dst = buffer<Byte>(context, 4) + plan.dst_offset;
+  Byte* dst = buffer<Byte>(context, 5) + plan.dst_offset;
   parallel_ranges(context, mover.rows_from(0), plan.rows_per_item,
                   [&](Index begin, Index end) { mover.move(0, begin, end, dst, src); });
 }

@@ -6,17 +6,17 @@
 
 namespace acl {
 
-constexpr int kMaxWindows = 6;
+constexpr int kMaxLoads = 6;
 
 struct ShufflePlan {
   Index vector_bytes, lane_bytes;
-  Index groups[kMaxWindows + 1];  // how many vectors read 0, 1, 2, ... windows of the source
+  Index groups[kMaxLoads + 1];  // how many vectors read 0, 1, 2, ... loads of the source
 };
 
 struct Shuffle {
   const ShufflePlan& plan;
-  const Index* offsets;  // for each vector: its destination, then each window and its mask
-  const Byte* masks;     // each says which lanes a window supplies
+  const Index* offsets;  // for each vector: its destination, then each load and its mask
+  const Byte* masks;     // each says which lanes a load supplies
   const FillPattern& fill;
 
   // Rearranges `blocks.count` blocks. A null source fills them.
@@ -46,29 +46,28 @@ struct Shuffle {
         continue;
       }
       const Index* offset = offsets;
-      for (int windows = 0; windows <= kMaxWindows; ++windows) {
-        for (Index i = 0; i < plan.groups[windows]; ++i, offset += 1 + 2 * windows) {
+      for (int loads = 0; loads <= kMaxLoads; ++loads) {
+        for (Index i = 0; i < plan.groups[loads]; ++i, offset += 1 + 2 * loads) {
           store(to + *offset, pattern);
         }
       }
     }
   }
 
-  template <class V, int kWindows>
+  template <class V, int kLoads>
   ACL_INLINE void run_groups(Byte* dst, const Byte* src, const Index* offset, const Byte* mask,
                              V pattern) const {
-    for (Index left = plan.groups[kWindows]; left > 0; --left) {
+    for (Index left = plan.groups[kLoads]; left > 0; --left) {
       V value = pattern;
       ACL_UNROLL
-      for (int window = 0; window < kWindows; ++window) {
-        value = take_lanes(value, load<V>(src + offset[1 + 2 * window]),
-                           load<V>(mask + offset[2 + 2 * window]));
+      for (int i = 0; i < kLoads; ++i) {
+        value =
+            take_lanes(value, load<V>(src + offset[1 + 2 * i]), load<V>(mask + offset[2 + 2 * i]));
       }
       store(dst + offset[0], value);
-      offset += 1 + 2 * kWindows;
+      offset += 1 + 2 * kLoads;
     }
-    if constexpr (kWindows < kMaxWindows)
-      run_groups<V, kWindows + 1>(dst, src, offset, mask, pattern);
+    if constexpr (kLoads < kMaxLoads) run_groups<V, kLoads + 1>(dst, src, offset, mask, pattern);
   }
 };
 

@@ -4,13 +4,13 @@
 namespace acl {
 namespace {
 
-struct Rows {
+struct NormalizePlan {
   Index rows, channels, rows_per_item;
   Activation activation;  // a clamp, or none
 };
 
 // Buffers: x, centre, scale, shift, residual or null; the result.
-void normalize(const Rows& plan, Context& context) {
+void normalize(const NormalizePlan& plan, Context& context) {
   const float *x = buffer<float>(context, 0), *centre = buffer<float>(context, 1),
               *scale = buffer<float>(context, 2), *shift = buffer<float>(context, 3),
               *residual = buffer<float>(context, 4);
@@ -32,8 +32,9 @@ void normalize(const Rows& plan, Context& context) {
 }
 
 // Buffers: x, centre, normalize's result or null, its cotangent; each item's sums, as
-// [items, 2, channels rounded up to whole vectors]: the scale's gradient, then the shift's.
-void normalize_adjoint(const Rows& plan, Context& context) {
+// [items, 2, channels rounded up to whole vectors]; their total, as [2, channels]: the scale's
+// gradient, then the shift's.
+void normalize_adjoint(const NormalizePlan& plan, Context& context) {
   const float *x = buffer<float>(context, 0), *centre = buffer<float>(context, 1),
               *result = buffer<float>(context, 2), *cotangent = buffer<float>(context, 3);
   float* sums = buffer<float>(context, 4);
@@ -59,6 +60,22 @@ void normalize_adjoint(const Rows& plan, Context& context) {
         store(of_shift + c, change + load<Floats>(of_shift + c));
       }
     }
+  });
+
+  // In float64, because a large image has thousands of items.
+  constexpr Index kPiece = 64;
+  const Index items = ceil_div(plan.rows, plan.rows_per_item),
+              width = round_up(plan.channels, kLanes);
+  const Index pieces = ceil_div(plan.channels, kPiece);
+  parallel_for(context, 2 * pieces, 0, [&](Index piece, void*) {
+    const Index row = piece / pieces, first = piece % pieces * kPiece;
+    const Index count = std::min(kPiece, plan.channels - first);
+    double totals[kPiece] = {};
+    for (Index item = 0; item < items; ++item) {
+      const float* part = sums + (2 * item + row) * width + first;
+      for (Index c = 0; c < count; ++c) totals[c] += part[c];
+    }
+    std::copy_n(totals, count, buffer<float>(context, 5) + row * plan.channels + first);
   });
 }
 

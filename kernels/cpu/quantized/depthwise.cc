@@ -92,9 +92,9 @@ class DepthwiseBlock {
  public:
   static constexpr int kBand = takes_quads(kDot) ? 4 : 2;
 
-  static Index max_taps(const Filter& filter) { return ceil_div(filter.h, kBand) * filter.w; }
-  static Index scratch_bytes(const Filter& filter) {
-    return max_taps(filter) * (1 + kChunk) * kBlockVectors * kVectorBytes;
+  static Index max_taps(const FilterBank& bank) { return ceil_div(bank.h, kBand) * bank.w; }
+  static Index scratch_bytes(const FilterBank& bank) {
+    return max_taps(bank) * (1 + kChunk) * kBlockVectors * kVectorBytes;
   }
 
   DepthwiseBlock(const Int8DepthwisePlan& plan, const Context& context, const Phase& rows,
@@ -108,16 +108,15 @@ class DepthwiseBlock {
         bands_(ceil_div(rows.taps, kBand)),
         finish_(layer_.stage, context, channel, channels_),
         weights_(static_cast<Ints*>(scratch)),
-        staged_(weights_ + max_taps(layer_.filter) * kBlockVectors),
+        staged_(weights_ + max_taps(layer_.bank) * kBlockVectors),
         padding_(splat<Bytes>(layer_.encoding.zero_point ^ layer_.encoding.flip)) {
     for (Index v = 0; v * kLanes < channels_; ++v) pack_weights(v, plan.weight_flip);
   }
 
   void convolve_row(Index image, Index y) {
     if constexpr (kBand == 4) {
-      if (slides() && layer_.stage.kind == OutputStage::kRounded)
-        return slide<OutputStage::kRounded>(image, y);
-      if (slides()) return slide<OutputStage::kFixedPoint>(image, y);
+      if (slides() && layer_.stage.kind == kRounded) return slide<kRounded>(image, y);
+      if (slides()) return slide<kFixedPoint>(image, y);
     }
     Byte* targets[kChunk];
     const Byte* addends[kChunk];
@@ -149,7 +148,7 @@ class DepthwiseBlock {
     Words total = {};
     for (Index tx = 0; tx < columns_.taps; ++tx) {
       for (Index ty = 0; ty < rows_.taps; ++ty) {
-        const Byte* tap = stored + layer_.filter.at(0, rows_.tap(ty), columns_.tap(tx), 0, 0);
+        const Byte* tap = stored + layer_.bank.at(0, rows_.tap(ty), columns_.tap(tx), 0, 0);
         const Words value = Words((load_as_ints(tap, lanes) ^ int(flip)) - origin);
         Ints& step = weights_[(ty / kBand * columns_.taps + tx) * kBlockVectors + v];
         if (ty % kBand == 0) step = Ints{};
@@ -190,7 +189,7 @@ class DepthwiseBlock {
            columns_.stride <= 2 && layer_.stage.result_bytes() == 1 && !context_.buffers[kResidual];
   }
 
-  template <OutputStage::Kind kKind>
+  template <StageKind kKind>
   __attribute__((noinline)) void slide(Index image, Index y) {
     const Band<4, 3> source(layer_, context_, rows_, image, y, 0, channel_, &padding_);
     const PixelFinisher<kKind, 0, kBlockVectors> finish(finish_);
@@ -232,7 +231,7 @@ void run_items(const Int8DepthwisePlan& plan, Context& context) {
   const Phase* phases = buffer<const Phase>(context, kPhases);
   const Index phase_count = plan.phases.size(), images = plan.layer.output.n;
   const Index items = ceil_div(images * phases[0].outputs, plan.rows_per_item) * phase_count;
-  const Index scratch_bytes = DepthwiseBlock<kDot>::scratch_bytes(plan.layer.filter);
+  const Index scratch_bytes = DepthwiseBlock<kDot>::scratch_bytes(plan.layer.bank);
   parallel_for(context, items, scratch_bytes, [&](Index item, void* scratch) {
     const Phase& rows = plan.phases.row_phase(context, item);
     const Phase& columns = plan.phases.column_phase(context, item);

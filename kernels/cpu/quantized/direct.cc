@@ -16,9 +16,9 @@ struct PanelLayout {
   Index tap_step_y, tap_step_x, max_steps;
 
   // In vectors.
-  Index offset(const Filter& filter, Index first_y, Index first_x, const Block& block) const {
-    const Index set = first_y * std::min(tap_step_x, filter.w) + first_x;
-    const Index channels = filter.groups * round_up(filter.filters, kLanes);
+  Index offset(const FilterBank& bank, Index first_y, Index first_x, const Block& block) const {
+    const Index set = first_y * std::min(tap_step_x, bank.w) + first_x;
+    const Index channels = bank.groups * round_up(bank.filters, kLanes);
     return (set * channels + block.padded_channel) / kLanes * (max_steps + 1);
   }
 };
@@ -57,10 +57,10 @@ class Int8ConvItem {
       const Index step = is_copied ? plan_.patch_stride : columns.stride * layer_.input.w_stride;
       for (Index i = 0; i < xs.size(); ++i) inputs_[first + i] = row + i * step;
     });
-    const Index depth = rows.taps * columns.taps * layer_.filter.channels;
+    const Index depth = rows.taps * columns.taps * layer_.bank.channels;
     for (Index index = blocks.begin; index < blocks.end; ++index) {
-      const Block block(layer_.filter, kBlockColumns, index);
-      const Index offset = plan_.patch_stride ? 0 : block.group * layer_.filter.channels;
+      const Block block(layer_.bank, kBlockColumns, index);
+      const Index offset = plan_.patch_stride ? 0 : block.group * layer_.bank.channels;
       if (index == blocks.begin || block.first == 0) {
         if (plan_.patch_stride && depth) {
           write_patches(patches_, plan_.patch_stride, layer_, data, block.group, rows, columns,
@@ -69,7 +69,7 @@ class Int8ConvItem {
         if (context_.buffers[kWeightZeroPoints]) sum_rows(pixels.size(), offset, depth);
       }
       const Index panel =
-          plan_.panels.offset(layer_.filter, rows.first_tap, columns.first_tap, block);
+          plan_.panels.offset(layer_.bank, rows.first_tap, columns.first_tap, block);
       run_block(block, buffer<const Ints>(context_, kWeights) + panel, pixels.size(), offset,
                 depth);
     }
@@ -126,12 +126,12 @@ class Int8ConvItem {
 };
 
 void int8_conv(const Int8ConvPlan& plan, Context& context) {
-  run_items<Int8ConvItem>(plan, context, Block::count(plan.layer.filter, kBlockColumns));
+  run_items<Int8ConvItem>(plan, context, Block::count(plan.layer.bank, kBlockColumns));
 }
 ACL_KERNEL(int8_conv);
 
 struct Int8PackPlan {
-  Filter filter;
+  FilterBank bank;
   PanelLayout panels;
   Index flip, values_per_step;
 };
@@ -140,21 +140,21 @@ template <int kValues>
 void pack_panel(Ints* panel, const Int8PackPlan& plan, const Context& context, Index first_y,
                 Index first_x, const Block& block) {
   constexpr int kBits = 32 / kValues;
-  const Filter filter = plan.filter;
+  const FilterBank bank = plan.bank;
   const Index vectors = block.width / kLanes;
   const Byte* weights = buffer<const Byte>(context, 0);
   const std::int32_t* origins = buffer<const std::int32_t>(context, 1) + block.output_channel;
   const Ints flip = splat<Ints>(plan.flip);
   Ints totals[kBlockVectors] = {};
   Index y = first_y, x = first_x, channel = 0;
-  for (Ints* row = panel + vectors; y < filter.h; row += vectors) {
+  for (Ints* row = panel + vectors; y < bank.h; row += vectors) {
     const Byte* sources[kValues] = {};
-    for (int i = 0; i < kValues && y < filter.h; ++i) {
-      sources[i] = weights + filter.at(block.group, y, x, channel, block.first);
-      __builtin_prefetch(sources[i] + 16 * filter.channel_stride);
-      if (++channel < filter.channels) continue;
+    for (int i = 0; i < kValues && y < bank.h; ++i) {
+      sources[i] = weights + bank.at(block.group, y, x, channel, block.first);
+      __builtin_prefetch(sources[i] + 16 * bank.channel_stride);
+      if (++channel < bank.channels) continue;
       channel = 0, x += plan.panels.tap_step_x;
-      if (x >= filter.w) x = first_x, y += plan.panels.tap_step_y;
+      if (x >= bank.w) x = first_x, y += plan.panels.tap_step_y;
     }
     for_each_vector(block.columns, [&](Index first, Index lanes) ACL_LAMBDA {
       Words step = {};
@@ -176,16 +176,16 @@ void pack_panel(Ints* panel, const Int8PackPlan& plan, const Context& context, I
 
 // Buffers: weights; what to subtract from each filter's, once they are unsigned; panels.
 void int8_pack(const Int8PackPlan& plan, Context& context) {
-  const Filter& filter = plan.filter;
-  const Index blocks = Block::count(filter, kBlockColumns);
-  const Index sets_x = std::min(plan.panels.tap_step_x, filter.w);
-  const Index sets = std::min(plan.panels.tap_step_y, filter.h) * sets_x;
+  const FilterBank& bank = plan.bank;
+  const Index blocks = Block::count(bank, kBlockColumns);
+  const Index sets_x = std::min(plan.panels.tap_step_x, bank.w);
+  const Index sets = std::min(plan.panels.tap_step_y, bank.h) * sets_x;
   const Index grain = ceil_div(1 << 10, plan.panels.max_steps);
   parallel_ranges(context, sets * blocks, grain, [&](Index begin, Index end) {
     for (Index item = begin; item < end; ++item) {
-      const Block block(filter, kBlockColumns, item % blocks);
+      const Block block(bank, kBlockColumns, item % blocks);
       const Index y = item / blocks / sets_x, x = item / blocks % sets_x;
-      Ints* panel = buffer<Ints>(context, 2) + plan.panels.offset(filter, y, x, block);
+      Ints* panel = buffer<Ints>(context, 2) + plan.panels.offset(bank, y, x, block);
       (plan.values_per_step == 4 ? pack_panel<4> : pack_panel<2>)(panel, plan, context, y, x,
                                                                   block);
     }

@@ -2,7 +2,7 @@
 
 namespace acl {
 
-template <OutputStage::Kind kKind, int kResidualSign, int kVectors>
+template <StageKind kKind, int kResidualSign, int kVectors>
 void Finisher::run(const Finisher& self, const Ints* sums, Pixels pixels, Index count) {
   const PixelFinisher<kKind, kResidualSign, kVectors> finish(self);
   const Index channel = self.channel_, offset = self.offset_;
@@ -16,6 +16,8 @@ Finisher::Finisher(const OutputStage& stage, const Context& context, Index chann
       columns_(columns),
       offset_(channel * stage.result_bytes()),
       has_residual_(context.buffers[kResidual]) {
+  ACL_ASSERT(0 < columns && columns <= kBlockColumns);
+  ACL_ASSERT(channel + kBlockColumns <= stage.factors_stride);  // factors are read in whole blocks
   const std::int32_t* bias = buffer<const std::int32_t>(context, kBias);
   const std::int32_t* factors = buffer<const std::int32_t>(context, kFactors) + channel;
   for (int v = 0; v < kBlockVectors; ++v) {
@@ -38,11 +40,10 @@ Finisher::Finisher(const OutputStage& stage, const Context& context, Index chann
     constexpr int kVectors = decltype(vectors)::value;
     with_constant<-1, 1>(sign, [&](auto residual) {
       constexpr int kSign = decltype(residual)::value;
-      run_ = stage.kind == OutputStage::kReal ? run<OutputStage::kReal, kSign, kVectors>
-                                              : run<OutputStage::kRounded, kSign, kVectors>;
+      run_ = stage.kind == kReal ? run<kReal, kSign, kVectors> : run<kRounded, kSign, kVectors>;
     });
-    if (stage.kind == OutputStage::kSums) run_ = run<OutputStage::kSums, 0, kVectors>;
-    if (stage.kind == OutputStage::kFixedPoint) run_ = run<OutputStage::kFixedPoint, 0, kVectors>;
+    if (stage.kind == kSums) run_ = run<kSums, 0, kVectors>;
+    if (stage.kind == kFixedPoint) run_ = run<kFixedPoint, 0, kVectors>;
   });
 }
 

@@ -21,8 +21,10 @@ struct Encoding {
   }
 };
 
+enum StageKind : Index { kSums, kReal, kRounded, kFixedPoint };
+
 struct OutputStage {
-  enum Kind : Index { kSums, kReal, kRounded, kFixedPoint } kind;
+  StageKind kind;
   Encoding result, residual;
   double residual_scale, low, high;
   Index factors_stride;
@@ -32,7 +34,7 @@ struct OutputStage {
 
 struct Int8Layer {
   Image input, output, residual;
-  Filter filter;
+  FilterBank bank;
   Encoding encoding;  // of the input
   OutputStage stage;
   Dot dot;
@@ -84,10 +86,10 @@ class Finisher {
   const Ints* bias() const { return bias_; }
 
  private:
-  template <OutputStage::Kind, int, int>
+  template <StageKind, int, int>
   friend class PixelFinisher;
 
-  template <OutputStage::Kind kKind, int kResidualSign, int kVectors>
+  template <StageKind kKind, int kResidualSign, int kVectors>
   static void run(const Finisher& self, const Ints* sums, Pixels pixels, Index count);
 
   Ints bias_[kBlockVectors], factors_[kBlockVectors], shifts_[kBlockVectors];
@@ -110,7 +112,7 @@ ACL_INLINE Ints fixed_point(Ints sums, Ints multipliers, Ints shifts) {
 
 // The arithmetic of a Finisher. It holds copies, which stay in registers although stores of bytes
 // might alias anything. kResidualSign is -1 for int8, 1 for uint8 and 0 for no residual.
-template <OutputStage::Kind kKind, int kResidualSign, int kVectors>
+template <StageKind kKind, int kResidualSign, int kVectors>
 class PixelFinisher {
  public:
   ACL_INLINE explicit PixelFinisher(const Finisher& shared)
@@ -140,16 +142,14 @@ class PixelFinisher {
         real += __builtin_convertvector(stored - residual_zero_point_, Floats) * residual_scale_;
       }
       real = real < high_ ? real : high_;
-      if (kKind == OutputStage::kSums) store_first(target + v * kVectorBytes, sums[v], lanes);
-      if (kKind == OutputStage::kReal)
-        store_first(target + v * kVectorBytes, real < low_ ? low_ : real, lanes);
-      if (kKind == OutputStage::kRounded) steps[v] = round_to_ints(real);
-      if (kKind == OutputStage::kFixedPoint)
-        steps[v] = fixed_point(sums[v], factors_[v], shifts_[v]);
+      if (kKind == kSums) store_first(target + v * kVectorBytes, sums[v], lanes);
+      if (kKind == kReal) store_first(target + v * kVectorBytes, real < low_ ? low_ : real, lanes);
+      if (kKind == kRounded) steps[v] = round_to_ints(real);
+      if (kKind == kFixedPoint) steps[v] = fixed_point(sums[v], factors_[v], shifts_[v]);
     }
-    if (kKind == OutputStage::kSums || kKind == OutputStage::kReal) return;
+    if (kKind == kSums || kKind == kReal) return;
     Bytes stored = narrow(steps, zero_point_);
-    if (kKind == OutputStage::kFixedPoint) stored = stored < highest_ ? stored : highest_;
+    if (kKind == kFixedPoint) stored = stored < highest_ ? stored : highest_;
     store_first(target, (stored < lowest_ ? lowest_ : stored) ^ flip_, columns_);
   }
 

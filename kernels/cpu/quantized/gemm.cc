@@ -8,6 +8,8 @@ constexpr int kTileVectors = kVectorRegisters >= 32 ? 4 : 2;
 
 template <Dot kDot, int kRows, int kVectors>
 __attribute__((noinline)) void tile(Int8Product& product, Index row, Index vector, Ints* out) {
+  ACL_ASSERT(vector + kVectors <= product.vectors && product.vectors <= kBlockVectors);
+  ACL_ASSERT(product.steps >= 0 && product.inputs && product.start);
   Ints sums[kRows][kVectors];
   const Byte* inputs[kRows];
   ACL_UNROLL

@@ -19,7 +19,7 @@ class PatchWriter {
         rows_(rows),
         columns_(columns),
         encoding_(layer.encoding),
-        channels_(layer.filter.channels),
+        channels_(layer.bank.channels),
         end_(data + in_.at(in_.n - 1, in_.h - 1, in_.w - 1, in_.c)) {}
 
   // `data` is the input's buffer, moved to the group's first channel.
@@ -97,11 +97,11 @@ class PatchWriter {
 inline void write_patches(Byte* patches, Index stride, const Int8Layer& layer, const Byte* data,
                           Index group, const Phase& rows, const Phase& columns, Range pixels) {
   const auto write = [&](const auto& writer) {
-    writer.write(patches, stride, data + group * layer.filter.channels, pixels);
+    writer.write(patches, stride, data + group * layer.bank.channels, pixels);
   };
   if (!takes_quads(layer.dot)) {
     write(PatchWriter<false, kVectorBytes / 2>(layer, data, rows, columns));
-  } else if (columns.taps * layer.filter.channels <= kVectorBytes / 2) {
+  } else if (columns.taps * layer.bank.channels <= kVectorBytes / 2) {
     write(PatchWriter<true, kVectorBytes / 2>(layer, data, rows, columns));
   } else {
     write(PatchWriter<true, kVectorBytes>(layer, data, rows, columns));

@@ -73,7 +73,7 @@ class Int8WinogradItem {
       transform_input(corners_[t], inputs_ + t * row_vectors_);
     }
     for (Index index = blocks.begin; index < blocks.end; ++index) {
-      const Block block(layer_.filter, kBlockColumns, index);
+      const Block block(layer_.bank, kBlockColumns, index);
       multiply(block, tiles.size());
       const Finisher finish(layer_.stage, context_, block.output_channel, block.columns);
       for (Index t = 0; t < tiles.size(); ++t) transform_output(t, block.width / kLanes, finish);
@@ -166,7 +166,7 @@ class Int8WinogradItem {
 template <int kOutputs>
 void run_items(const Int8WinogradPlan& plan, Context& context) {
   const Index tiles = TileGrid<kOutputs>(plan.layer.output).size();
-  const Index blocks = Block::count(plan.layer.filter, kBlockColumns);
+  const Index blocks = Block::count(plan.layer.bank, kBlockColumns);
   Arena sizing(nullptr);
   const Int8WinogradItem<kOutputs> measured(plan, context, sizing);
   const Index items = plan.tile_pieces * plan.block_pieces;

@@ -37,12 +37,21 @@ struct Maximum {
 };
 
 void max_pool(const SeparablePlan& plan, Context& context) {
-  constexpr decltype(&max_pool) kVariants[] = {
-      Separable<Maximum<float>>::run,         Separable<Maximum<std::int8_t>>::run,
-      Separable<Maximum<std::uint8_t>>::run,  Separable<Maximum<std::int16_t>>::run,
-      Separable<Maximum<std::uint16_t>>::run, Separable<Maximum<std::int32_t>>::run,
-  };
-  kVariants[plan.variant](plan, context);
+  switch (plan.source_type) {
+    case kInt8:
+      return Separable<Maximum<std::int8_t>>::run(plan, context);
+    case kUint8:
+      return Separable<Maximum<std::uint8_t>>::run(plan, context);
+    case kInt16:
+      return Separable<Maximum<std::int16_t>>::run(plan, context);
+    case kUint16:
+      return Separable<Maximum<std::uint16_t>>::run(plan, context);
+    case kInt32:
+      return Separable<Maximum<std::int32_t>>::run(plan, context);
+    default:
+      ACL_ASSERT(plan.source_type == kFloat32);
+      return Separable<Maximum<float>>::run(plan, context);
+  }
 }
 ACL_KERNEL(max_pool);
 

@@ -72,16 +72,18 @@ struct FixedPointSum : WeightedSum<std::int32_t> {
   }
 };
 
+template <class T>
+void resample_bytes(const SeparablePlan& plan, Context& context) {
+  if (plan.result_type == kInt32)
+    return Separable<FixedPointSum<T, std::int32_t>>::run(plan, context);
+  Separable<FixedPointSum<T, T>>::run(plan, context);
+}
+
 void resample(const SeparablePlan& plan, Context& context) {
-  using std::int32_t, std::int8_t, std::uint8_t;
-  constexpr decltype(&resample) kVariants[] = {
-      Separable<FloatSum>::run,
-      Separable<FixedPointSum<int8_t, int8_t>>::run,
-      Separable<FixedPointSum<uint8_t, uint8_t>>::run,
-      Separable<FixedPointSum<int8_t, int32_t>>::run,
-      Separable<FixedPointSum<uint8_t, int32_t>>::run,
-  };
-  kVariants[plan.variant](plan, context);
+  if (plan.source_type == kInt8) return resample_bytes<std::int8_t>(plan, context);
+  if (plan.source_type == kUint8) return resample_bytes<std::uint8_t>(plan, context);
+  ACL_ASSERT(plan.source_type == kFloat32 && plan.result_type == kFloat32);
+  Separable<FloatSum>::run(plan, context);
 }
 ACL_KERNEL(resample);
 

@@ -30,9 +30,10 @@ struct SeparablePlan {
   Image source, result;
   Index source_size, planes, channels;
   Index row_taps, column_taps;  // the most that an output has
-  Index method, tile_rows, tile_columns, tile_channels, tile_inputs, tiles_per_item;
+  Method method;
+  Index tile_rows, tile_columns, tile_channels, tile_inputs, tiles_per_item;
   Index shuffled_vectors;  // of inputs, among which a vector of outputs finds its taps
-  Index variant;           // which Reduction
+  DType source_type, result_type;
 };
 
 constexpr int kMostRows = 16;
@@ -78,6 +79,10 @@ class Separable {
 
  public:
   static void run(const SeparablePlan& plan, Context& context) {
+    ACL_ASSERT(plan.tile_rows <= kMostRows && plan.tiles_per_item > 0);
+    ACL_ASSERT(plan.method != kTransposed || plan.tile_rows == kBlock);
+    ACL_ASSERT((plan.method != kPixels && plan.method != kSparse) ||
+               plan.channels <= kLanesOf<Pixel>);
     const Separable self(plan, context);
     const Index depth = plan.tile_rows;
     const Index rows = plan.result.n * plan.planes * plan.result.h;
@@ -391,13 +396,13 @@ class Separable {
       const Lanes* entries = held_if_few<2>(taps, table, held);
       const Sum* from = lines + (span->first - origin);
       for (Index row = 0; row < rows; ++row, from += pitch) {
-        Lanes window[kVectors];
+        Lanes inputs[kVectors];
         ACL_UNROLL
-        for (int v = 0; v < kVectors; ++v) window[v] = load<Lanes>(from + v * kWide);
+        for (int v = 0; v < kVectors; ++v) inputs[v] = load<Lanes>(from + v * kWide);
         const auto tap = [&](Index k) ACL_LAMBDA {
           const Lanes places = load<Lanes>(entries + 2 * k);
           return Wide(places < 0 ? Lanes(splat<Wide>(Reduction::kIdentity))
-                                 : look_up(window, places));
+                                 : look_up(inputs, places));
         };
         Wide sum = Reduction::first(tap(0), load<Wide>(entries + 1));
         for (Index k = 1; k < taps; ++k)

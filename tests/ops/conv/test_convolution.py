@@ -134,7 +134,7 @@ def test_dense_equals_lax(natives, data, window, channels, filters, groups, seed
 def test_the_thin_kernel_equals_lax(isas, data, window, wide, narrow, groups):
     geometry, size = data.draw(geometries(window, groups))
     x, w = random((*size, wide * groups)), random((*window, wide, narrow * groups), seed=1)
-    with mock.patch.object(conv_weights, "is_thin", return_value=True):  # the gradient too
+    with mock.patch.object(conv_weights, "has_few_filters", return_value=True):  # the gradient too
         check_with_gradients(x, w, geometry, isas)
 
 
@@ -147,7 +147,7 @@ def test_a_layer_that_makes_an_image_takes_the_thin_kernel(isa, activation):
         options = {"stride": 2, "padding": "SAME", "activation": activation, "out": view}
         return acl.conv2d_transpose(x, w, bias, **options, backend=backend)
 
-    assert custom_calls(layer, x) == ["acl_cpu_thin_conv"]
+    assert custom_calls(layer, x) == ["acl_cpu_conv_few_filters"]
     assert_close(layer(x), layer(x, "xla"))
 
 
@@ -174,7 +174,7 @@ def test_narrow_groups_share_vectors_but_not_their_nans(isa, activation):
         options = {"groups": 21, "padding": "SAME", "activation": activation, "out": view}
         return acl.conv2d(source, w, bias, **options, backend=backend)
 
-    assert custom_calls(layer, x, w) == ["acl_cpu_narrow_conv"]
+    assert custom_calls(layer, x, w) == ["acl_cpu_conv_small_groups"]
     assert set(np.nonzero(np.isnan(layer(x, w)))[3]) == {5, 6}
     assert_close(layer(x, w), layer(x, w, "xla"))
 

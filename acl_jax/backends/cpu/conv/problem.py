@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acl_jax.backends.abi.plan import ceil_div, encode
+from acl_jax.backends.abi.declarations import Fields
+from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.cpu.backend import threads
+from acl_jax.backends.cpu.epilogue import activation_fields
 from acl_jax.backends.cpu.isa import Isa
+from acl_jax.backends.cpu.sources import encode_table
 from acl_jax.backends.shapes.conv import (
     FilterBank,
     Phase,
-    activation_fields,
     filter_and_geometry,
     phases,
 )
@@ -22,6 +24,9 @@ from acl_jax.core.call import Call
 from acl_jax.core.geometry import Geometry
 
 _CACHED = 128 << 10  # float32 values that a core's second-level cache can be trusted to keep
+_FEW_CHANNELS = 16  # below this, starting on a tap costs as much as its products
+_LONGEST_MERGED_ROW = 256  # values; a row that hangs over the image's side is copied
+_ITEM_WORK = 1 << 18  # multiply-adds; less is not worth a piece of work of its own
 
 
 class Problem(NamedTuple):
@@ -29,14 +34,14 @@ class Problem(NamedTuple):
 
     input: Image
     output: Image
-    filter: FilterBank
+    bank: FilterBank
     geometry: Geometry
     is_band: bool = False  # a part of a chain, which one thread runs on data in its cache
 
     @classmethod
     def of(cls, call: Call) -> Problem:
         images = Image.of(call.operands[0]), Image.of(call.result)
-        return cls(*images, *filter_and_geometry(call)).flattened()
+        return cls(*images, *filter_and_geometry(call)).flatten()
 
     @property
     def threads(self) -> int:
@@ -50,10 +55,10 @@ class Problem(NamedTuple):
     def merges_row(self) -> bool:
         """Whether a row of the window is contiguous, and so short that it should be one segment."""
         return (
-            self.filter.groups == 1
-            and self.filter.w > 1
-            and self.input.w_stride == self.input.c < 16
-            and self.filter.w * self.input.c <= 256
+            self.bank.groups == 1
+            and self.bank.w > 1
+            and self.input.w_stride == self.input.c < _FEW_CHANNELS
+            and self.bank.w * self.input.c <= _LONGEST_MERGED_ROW
             and self.geometry.dilation[1] == self.geometry.input_dilation[1] == 1
         )
 
@@ -63,22 +68,26 @@ class Problem(NamedTuple):
 
     def phases(self) -> tuple[list[Phase], list[Phase]]:
         return (
-            phases(self.geometry, 0, self.output.h, self.filter.h),
-            phases(self.geometry, 1, self.output.w, self.filter.w),
+            phases(self.geometry, 0, self.output.h, self.bank.h),
+            phases(self.geometry, 1, self.output.w, self.bank.w),
         )
 
     def phase_table(self) -> np.ndarray:
-        return encode(self.phases()).view(np.uint8)
+        rows, columns = self.phases()
+        return encode_table("conv", "Phase", [*rows, *columns])
 
-    def flattened(self) -> Problem:
+    def phase_grid(self) -> Fields:
+        return dict(zip(("rows", "columns"), map(len, self.phases()), strict=True))
+
+    def flatten(self) -> Problem:
         """A pointwise convolution of evenly spaced pixels, as one long row of them."""
         images = self.input, self.output
         if (
-            self.filter.h * self.filter.w > 1
-            or self.geometry != Geometry(dilation=self.geometry.dilation, groups=self.filter.groups)
+            self.bank.h * self.bank.w > 1
+            or self.geometry != Geometry(dilation=self.geometry.dilation, groups=self.bank.groups)
             or any(i.h > 1 and i.h_stride != i.w * i.w_stride for i in images)
             or any(i.n > 1 and i.n_stride != i.h * i.w * i.w_stride for i in images)
-            or self.filter.is_depthwise  # that kernel's threads split rows
+            or self.bank.is_depthwise  # that kernel's threads split rows
         ):
             return self
         source, target = (image._replace(n=1, h=1, w=self.pixels) for image in images)
@@ -90,29 +99,36 @@ class Problem(NamedTuple):
         size = self.pixels * self.output.c + math.prod(self.input[1:5])
         return not self.is_band and size > _CACHED * self.threads
 
-    def layer_fields(self, activation: Any, lead_rows: int) -> list[Any]:
-        """`lead_rows` is how many output rows a piece of work may span beyond its own share."""
+    def tensor_fields(self) -> dict[str, Any]:
+        """What float and 8-bit layers have in common."""
         residual = self.output.interleaved()
-        stride, reach = self.geometry.stride[0], (self.filter.h - 1) * self.geometry.dilation[0]
-        streams = [
-            _stream(image, rows, self.is_streamed and is_read_whole)
-            for image, rows, is_read_whole in (
-                (self.input, lead_rows * stride + reach // 2, stride <= self.filter.h),
-                (self.output, lead_rows, True),
-                (residual, lead_rows, True),
-            )
-        ]
-        tensors = self.input, self.output, residual, self.filter
-        return [*tensors, activation_fields(activation), streams]
+        return {"input": self.input, "output": self.output, "residual": residual, "bank": self.bank}
+
+    def layer_fields(self, activation: Any, lead_rows: int = 0) -> Fields:
+        """`lead_rows` is how many output rows a piece of work may span beyond its own share."""
+        stride, reach = self.geometry.stride[0], (self.bank.h - 1) * self.geometry.dilation[0]
+        is_read_whole = self.is_streamed and stride <= self.bank.h
+        streams = {
+            "input": _stream(self.input, lead_rows * stride + reach // 2, is_read_whole),
+            "output": _stream(self.output, lead_rows, self.is_streamed),
+            "residual": _stream(self.output.interleaved(), lead_rows, self.is_streamed),
+        }
+        activation = activation_fields(activation)
+        return self.tensor_fields() | {"activation": activation, "streams": streams}
 
 
-def _stream(image: Image, lead_rows: int, is_wanted: bool) -> tuple[int, int, int]:
+def _stream(image: Image, lead_rows: int, is_wanted: bool) -> Fields:
+    """How a kernel fetches a float32 tensor ahead. Only one without gaps is fetched."""
     size, row = math.prod(image[1:5]), image.w * image.c
     last = (
         (image.n - 1) * image.n_stride + (image.h - 1) * image.h_stride + image.w * image.w_stride
     )
     is_fetched = is_wanted and last == size and lead_rows * row <= _CACHED
-    return 4 * image.offset, 4 * size * is_fetched, 4 * lead_rows * row
+    return {
+        "first_byte": 4 * image.offset,
+        "bytes": 4 * size * is_fetched,
+        "lead": 4 * lead_rows * row,
+    }
 
 
 def block_columns(filters: int, isa: Isa) -> int:
@@ -125,4 +141,4 @@ def block_columns(filters: int, isa: Isa) -> int:
 
 def pieces_for_threads(work: int, threads: int) -> int:
     """How many items `work` multiply-adds are worth: enough to even out, few enough to be cheap."""
-    return 1 if threads == 1 else max(1, min(4 * threads, work >> 18))
+    return 1 if threads == 1 else max(1, min(4 * threads, work // _ITEM_WORK))

@@ -2,37 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
-from acl_jax.backends.cpu.backend import CPU, launch, scratch
+from acl_jax.backends.cpu.backend import CPU
+from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.detection import why_no_nms
 from acl_jax.core.call import Call
-
-_SHELF_BOXES, _SHELF_BYTES = 64, 64 * 24  # the kernel's unit of kept boxes
-_LISTS = 256  # of kept boxes, so that a box is seldom compared with those of another class
+from acl_jax.core.job import Buffer
 
 
 @CPU.implements("nms", why_unsupported=why_no_nms, views="none")
-def plan_nms(call: Call) -> Any:
+def plan_nms(call: Call) -> Launches:
     boxes, scores, classes = call.operands
-    count, lists = scores.size, 1 if classes is None else _LISTS
+    count, declared = scores.size, declared_for("nms")
+    # With many lists of kept boxes, a box is seldom compared with those of another class.
+    lists = 1 if classes is None else declared.constant("kMaxLists")
     plan = {
         "boxes": count,
         "max_output": call.options["limit"],
         "iou_threshold": call.options["overlap"],
         "score_threshold": call.options["lowest"],
+        "label_bytes": classes.dtype.itemsize if classes else 0,
         "lists": lists,
     }
-    inputs = [boxes.array, scores.array, classes and _labels(classes.array)]
-    shelves = count // _SHELF_BOXES + min(lists, count)
-    results = [*call.results, scratch(16 * count), scratch(shelves * _SHELF_BYTES)]
-    return launch(call, "nms", plan, inputs, results)[:2]
-
-
-def _labels(classes: Any) -> Any:
-    """Int32 labels that are equal only where the classes are."""
-    if classes.dtype.itemsize > 4:
-        classes = classes.sort().searchsorted(classes)
-    return classes.astype(np.int32)
+    shelves = count // declared.constant("kShelf") + min(lists, count)
+    sorting = Buffer(2 * count * declared.size("Candidate"))
+    kept = Buffer(shelves * declared.size("Shelf"))
+    return [Launch("nms", plan, [boxes, scores, classes, *call.results, sorting, kept])]

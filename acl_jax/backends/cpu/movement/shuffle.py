@@ -1,6 +1,6 @@
 """Compiles any small, repeated rearrangement of bytes into vector shuffles.
 
-Each output vector starts as the fill pattern and takes lanes from a few windows of the source.
+Each output vector starts as the fill pattern and takes lanes from a few loads of the source.
 Windows never leave the span of the source bytes, so the kernel reads nothing outside its buffer.
 """
 
@@ -8,28 +8,35 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import Any
 
 import numpy as np
 
+from acl_jax.backends.abi.declarations import Fields
 from acl_jax.backends.cpu.isa import Isa
-
-MAX_WINDOWS = 6  # kMaxWindows in shuffle.h
+from acl_jax.backends.cpu.sources import declared_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Shuffle:
-    """Vectors are grouped by how many windows they read; `groups[k]` of them read `k`."""
+    """Vectors are grouped by how many loads they read; `groups[k]` of them read `k`."""
 
-    vector_bytes: int = 0
-    lane_bytes: int = 0
-    groups: tuple[int, ...] = (0,) * (MAX_WINDOWS + 1)
-    nbytes: int = 0
-    offsets: Any = None  # int64; for each vector, its destination, then each window and its mask
-    masks: Any = None  # the distinct masks: the source lane of each output lane, or -1
+    vector_bytes: int
+    lane_bytes: int
+    groups: tuple[int, ...]
+    nbytes: int
+    offsets: np.ndarray  # int64; for each vector, its destination, then each load and its mask
+    masks: np.ndarray  # the distinct masks: the source lane of each output lane, or -1
 
-    def fields(self) -> list[Any]:
-        return [self.vector_bytes, self.lane_bytes, self.groups]
+
+def _most_loads() -> int:
+    return declared_for("gather").constant("kMaxLoads")
+
+
+def shuffle_fields(shuffle: Shuffle | None) -> Fields:
+    """A `ShufflePlan`, which is all zeros if there is no shuffle."""
+    if shuffle is None:
+        return {"vector_bytes": 0, "lane_bytes": 0, "groups": [0] * (_most_loads() + 1)}
+    return {name: getattr(shuffle, name) for name in ("vector_bytes", "lane_bytes", "groups")}
 
 
 def compile_shuffle(
@@ -64,34 +71,34 @@ def _compile(
     breaks = [0, *(np.flatnonzero(np.diff(dst) != lane_bytes) + 1), len(dst)]
     if fills.all() or min(np.diff(breaks)) < lanes:
         return None
-    last_window = src[~fills].max() + lane_bytes - vector_bytes
-    if last_window < src[~fills].min():
+    last_load = src[~fills].max() + lane_bytes - vector_bytes
+    if last_load < src[~fills].min():
         return None
-    # The last vector of each contiguous stretch overlaps the one before it.
+    # The last vector of each contiguous run overlaps the one before it.
     starts = np.concatenate(
         [np.minimum(np.arange(a, b, lanes), b - lanes) for a, b in itertools.pairwise(breaks)]
     )
     members = starts[:, None] + np.arange(lanes)
     wanted, missing = src[members], ~fills[members]
-    windows: list[np.ndarray] = []
+    loads: list[np.ndarray] = []
     masks, counts = [], np.zeros(len(starts), int)
     while missing.any():
-        if len(windows) == MAX_WINDOWS:
+        if len(loads) == _most_loads():
             return None
-        window = np.where(missing, wanted, last_window).min(1).clip(max=last_window)
-        lane = (wanted - window[:, None]) // lane_bytes
+        load = np.where(missing, wanted, last_load).min(1).clip(max=last_load)
+        lane = (wanted - load[:, None]) // lane_bytes
         taken = missing & (lane < lanes)
         counts += missing.any(1)
         missing &= ~taken
-        windows += [window]
+        loads += [load]
         masks += [np.where(taken, lane, -1).astype(f"i{lane_bytes}")]
 
     distinct, numbers = np.unique(np.stack(masks).view(f"V{vector_bytes}"), return_inverse=True)
-    steps = np.stack([np.stack(windows), numbers.reshape(len(windows), -1) * vector_bytes])
+    steps = np.stack([np.stack(loads), numbers.reshape(len(loads), -1) * vector_bytes])
     table = np.column_stack([dst[starts], steps.T.reshape(len(starts), -1)])
     # Prefetchers do best if the side that is contiguous is walked in order.
-    order = np.argsort(windows[0] if len(breaks) > 2 else starts, kind="stable")
-    groups = [table[order[counts[order] == k], : 1 + 2 * k] for k in range(MAX_WINDOWS + 1)]
+    order = np.argsort(loads[0] if len(breaks) > 2 else starts, kind="stable")
+    groups = [table[order[counts[order] == k], : 1 + 2 * k] for k in range(_most_loads() + 1)]
     return Shuffle(
         vector_bytes,
         lane_bytes,

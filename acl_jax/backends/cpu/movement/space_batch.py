@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from acl_jax.backends.abi.plan import ceil_div, fill_pattern
-from acl_jax.backends.cpu.backend import CPU, launch
-from acl_jax.backends.cpu.movement.gather import Axis, Run, gather, whole_axis
+from acl_jax.backends.cpu.backend import CPU
+from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.movement.gather import Axis, Run, plan_gather, whole_axis
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.permutations import SPACE_BATCH, TRACED_SPACE_BATCH, space_and_blocks
 from acl_jax.backends.shapes.refusals import unless_whole_bytes
@@ -15,13 +14,13 @@ from acl_jax.tensor.layout import in_layout
 
 
 @CPU.implements(*SPACE_BATCH, why_unsupported=unless_whole_bytes)
-def plan_static(call: Call) -> Any:
+def plan_static(call: Call) -> Launches:
     space, blocks, to_batch = space_and_blocks(call)
     axes = _to_batch(call, space, blocks)
-    return gather(call, axes if to_batch else list(map(_reversed, axes)))
+    return [plan_gather(call, axes if to_batch else list(map(_reverse, axes)))]
 
 
-def _reversed(axis: Axis) -> Axis:
+def _reverse(axis: Axis) -> Axis:
     return [Run(r.length, r.src, r.src_step, r.dst, r.dst_step) for r in axis if not r.fills]
 
 
@@ -67,7 +66,7 @@ def _phases(
 
 
 @CPU.implements(*TRACED_SPACE_BATCH, why_unsupported=unless_whole_bytes)
-def plan_traced(call: Call) -> Any:
+def plan_traced(call: Call) -> Launches:
     (source, geometry), (space, blocks, to_batch) = call.operands, space_and_blocks(call)
     plan = {
         "space": space,
@@ -76,4 +75,4 @@ def plan_traced(call: Call) -> Any:
         "element_bytes": source.dtype.itemsize,
         "fill": fill_pattern(call.options["fill"]),
     }
-    return launch(call, "traced_space_batch", plan, [source.array, geometry.array])
+    return [Launch("traced_space_batch", plan, [source, geometry, call.result])]

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from acl_jax.backends.abi.plan import ceil_div, round_up
-from acl_jax.backends.cpu.backend import CPU, launch
-from acl_jax.backends.cpu.sampling.resample import weighted_sums
+from acl_jax.backends.cpu.backend import CPU
+from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.sampling.resample import plan_weighted_sums
 from acl_jax.backends.shapes import sampling
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 
 _ITEM_VALUES = 3072  # two buffers of this many floats share L1 with the input
+_LINE_VALUES = 16  # in a cache line
 
 
 @CPU.implements(
     "local_response_norm", why_unsupported=unless_dtype(*FLOATS), views="none", widen=True
 )
-def plan_response_norm(call: Call) -> Any:
+def plan_response_norm(call: Call) -> Launches:
     x = call.operands[0]
     (outer, middle, inner), radii = x.shape[-3:], call.options["radii"]
     if radii[2]:  # a window never covers all three axes
@@ -25,7 +25,7 @@ def plan_response_norm(call: Call) -> Any:
     else:
         stack, stack_radius, length, step, radius = outer, radii[0], middle * inner, inner, radii[1]
     longest = max(_ITEM_VALUES, 4 * step * radius)
-    piece = min(length, round_up(ceil_div(length, ceil_div(length, longest)), 16))
+    piece = min(length, round_up(ceil_div(length, ceil_div(length, longest)), _LINE_VALUES))
     plan = {
         "lines": x.size // length,
         "length": length,
@@ -35,9 +35,9 @@ def plan_response_norm(call: Call) -> Any:
         "radius": radius,
         "piece": piece,
         "lines_per_item": max(1, _ITEM_VALUES // (length + step * radius)),
-        **{name: float(call.options[name]) for name in ("alpha", "beta", "kappa")},
+        **{name: call.options[name] for name in ("alpha", "beta", "kappa")},
     }
-    return launch(call, "local_response_norm", plan, [x.array])
+    return [Launch("local_response_norm", plan, [x, call.result])]
 
 
 @CPU.implements(
@@ -46,5 +46,5 @@ def plan_response_norm(call: Call) -> Any:
     why_unsupported=sampling.unless_short_centred_windows,
     widen=True,
 )
-def plan_window_sums(call: Call) -> Any:
-    return weighted_sums(call, *sampling.centred_taps(call))
+def plan_window_sums(call: Call) -> Launches:
+    return plan_weighted_sums(call, *sampling.centred_taps(call))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from acl_jax.backends.cpu.backend import CPU, launch
+from acl_jax.backends.cpu.backend import CPU
+from acl_jax.backends.cpu.launch import Launch, Launches
 from acl_jax.core.call import Call
 
 
 @CPU.implements("lookup", views="none")
-def plan_lookup(call: Call) -> Any:
+def plan_lookup(call: Call) -> Launches:
     plan = {"count": call.result.size, "table": call.options["table"]}
-    return launch(call, "lookup", plan, [call.operands[0].array])
+    return [Launch("lookup", plan, [call.operands[0], call.result])]

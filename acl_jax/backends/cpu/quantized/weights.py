@@ -10,17 +10,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div, round_up
-from acl_jax.backends.cpu.backend import isa_of, launch, run_now
+from acl_jax.backends.cpu.backend import isa_of, run_now
 from acl_jax.backends.cpu.conv.problem import Problem
-from acl_jax.backends.cpu.conv.weights import DIRECT, tile_sizes
+from acl_jax.backends.cpu.conv.weights import (
+    DIRECT,
+    WIDE_LAYER,
+    WINOGRAD_HANDICAP,
+    Arranged,
+    tile_sizes,
+)
 from acl_jax.backends.cpu.isa import Isa
+from acl_jax.backends.cpu.launch import Launch
 from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
 
 
-class Dot(enum.IntEnum):
-    """The dot products of `kernels/cpu/simd/integer.h`."""
+class Dot(enum.Enum):
+    """The dot products of `kernels/cpu/simd/integer.h`, which plans give by name.
+
+    The numbers are those in pickles of prepared weights.
+    """
 
     PAIRS = 0
     QUADS = 1
@@ -43,6 +53,7 @@ _STEP = dict.fromkeys(Dot, 1.0) | {Dot.PAIRS: 1.2, Dot.QUADS: 2.1}
 _NEON_PAIRS_STEP = 2.3
 _FETCH = 12  # of a vector of weights from main memory, which overlaps with the products
 _TRANSFORM = 5  # of one position of one vector of a tile, on the way in or out
+_PREPARED_WINOGRAD_CHANNELS = 32  # the fewest at which it pays whatever the image's size
 
 # Winograd's weight transforms, scaled to integers, and how many bits of a sum survive them.
 _TRANSFORMS = {
@@ -52,7 +63,7 @@ _TRANSFORMS = {
 
 
 class Method(NamedTuple):
-    """Also the name of a layout of the weights."""
+    """How a convolution multiplies, which also names the layout of its weights."""
 
     isa: str
     dot: Dot
@@ -85,9 +96,15 @@ def tap_steps(geometry: Geometry) -> tuple[int, ...]:
     return tuple(spacing // math.gcd(spacing, dilation) for spacing, dilation in gaps)
 
 
-def channel_table(values: Any, filter: FilterBank, isa: Isa) -> np.ndarray:
+def channel_table(values: Any, bank: FilterBank, isa: Isa) -> np.ndarray:
     """One value for each output channel, and padding so that kernels can read whole blocks."""
-    return np.pad(np.broadcast_to(values, filter.groups * filter.filters), (0, block_columns(isa)))
+    return np.pad(np.broadcast_to(values, bank.groups * bank.filters), (0, block_columns(isa)))
+
+
+class PanelLayout(NamedTuple):
+    tap_step_y: int
+    tap_step_x: int
+    max_steps: int
 
 
 class Weights:
@@ -96,7 +113,7 @@ class Weights:
     def __init__(self, call: Call) -> None:
         self.call, self.operand, self.isa = call, call.operands[1], isa_of(call)
         self.geometry: Geometry = call.options["geometry"]
-        self.filter = FilterBank.of(self.operand.shape, self.geometry.groups)
+        self.bank = FilterBank.of(self.operand.shape, self.geometry.groups)
         self.zero_points = np.asarray(call.options["zero_points"][1], np.int16)
         self.flip = sign_flip(self.operand.dtype)
 
@@ -113,7 +130,7 @@ class Weights:
         elif self.isa.name in ("avx2", "avx512"):
             dots.append(Dot.QUADS)
         steps = tap_steps(self.geometry)
-        for size in tile_sizes(self.filter, self.geometry, winograd=True):
+        for size in tile_sizes(self.bank, self.geometry, winograd=True):
             for dot in dots if size == DIRECT else [pairs(self.isa)]:
                 yield Method(self.call.device, dot, size, steps)
 
@@ -123,7 +140,7 @@ class Weights:
             return True
         if self.operand.value is None:
             return False
-        centred = self._centred().reshape(self.filter.depth, -1)
+        centred = self._centre().reshape(self.bank.depth, -1)
         halves = np.maximum(centred, 0), np.maximum(-centred, 0)
         if method.tile_size == DIRECT:
             if np.any(self.quad_zero_points) or method.tap_steps != (1, 1):
@@ -137,43 +154,49 @@ class Weights:
             for half in halves
         )
 
-    def layout(self, method: Method) -> tuple[int, ...]:
-        """A direct method's `PanelLayout`."""
-        rows, columns = map(ceil_div, (self.filter.h, self.filter.w), method.tap_steps)
-        return *method.tap_steps, ceil_div(rows * columns * self.filter.channels, method.dot.size)
+    def layout(self, method: Method) -> PanelLayout:
+        """Of a direct method's panels."""
+        (down, across), bank = method.tap_steps, self.bank
+        depth = ceil_div(bank.h, down) * ceil_div(bank.w, across) * bank.channels
+        return PanelLayout(down, across, ceil_div(depth, method.dot.size))
 
-    def packed(self, method: Method) -> Any:
-        """The panels: a constant if the weights are known, and otherwise a kernel's result."""
+    def pack(self, method: Method) -> Arranged:
+        """The panels: a table if the weights are known, and otherwise a kernel's result."""
         if method.tile_size != DIRECT:
-            return self._transformed(method.tile_size)
-        filter, layout = self.filter, self.layout(method)
-        sets = min(layout[0], filter.h) * min(layout[1], filter.w)
-        size = sets * filter.groups * round_up(filter.filters, self.isa.lanes) * (layout[2] + 1)
+            return Arranged(self._transform(method.tile_size))
+        bank, layout = self.bank, self.layout(method)
+        sets = min(layout.tap_step_y, bank.h) * min(layout.tap_step_x, bank.w)
+        size = sets * bank.groups * round_up(bank.filters, self.isa.lanes) * (layout.max_steps + 1)
         origins = self.origins(method.dot)
-        plan = {"filter": filter, "panels": layout, "flip": self.flip, "values": method.dot.size}
+        plan = {
+            "bank": bank,
+            "panels": layout,
+            "flip": self.flip,
+            "values_per_step": method.dot.size,
+        }
         if self.operand.value is None:
             result = Operand.fresh((size,), np.int32)
-            return launch(self.call, "int8_pack", plan, [self.operand.array, origins], [result])
+            return Arranged(result, [Launch("int8_pack", plan, [self.operand, origins, result])])
         panels = np.zeros(size, np.int32)
         arrays = [np.ascontiguousarray(self.operand.value), origins, panels]
         run_now(self.call, "int8_pack", plan, arrays)
-        return panels
+        return Arranged(panels)
 
     def origins(self, dot: Dot) -> np.ndarray:
         """What kernels subtract from each filter's weights, once those are unsigned."""
         origin = 128 if dot.size == 4 else self.zero_points + self.flip
-        return channel_table(origin, self.filter, self.isa).astype(np.int32)
+        return channel_table(origin, self.bank, self.isa).astype(np.int32)
 
     def depthwise_dot(self) -> Dot:
         quads = exact_quads(self.isa)
         return quads if quads and not np.any(self.quad_zero_points) else pairs(self.isa)
 
-    def _centred(self) -> np.ndarray:
+    def _centre(self) -> np.ndarray:
         return np.asarray(self.operand.value, np.int16) - self.zero_points
 
-    def _transformed(self, tile_size: int) -> np.ndarray:
+    def _transform(self, tile_size: int) -> np.ndarray:
         matrix, (channels, filters) = _TRANSFORMS[tile_size][0], self.operand.shape[2:]
-        taps = self._centred().reshape(9, -1).astype(np.float32)  # which holds them exactly
+        taps = self._centre().reshape(9, -1).astype(np.float32)  # which holds them exactly
         values = (
             (np.kron(matrix, matrix).astype(np.float32) @ taps)
             .astype(np.int16)
@@ -186,27 +209,29 @@ class Weights:
 
 
 def cost(problem: Problem, method: Method, isa: Isa) -> float:
-    filter, size = problem.filter, method.tile_size
-    vectors, steps = ceil_div(filter.filters, isa.lanes), filter.channels / method.dot.size
+    bank, size = problem.bank, method.tile_size
+    vectors, steps = ceil_div(bank.filters, isa.lanes), bank.channels / method.dot.size
     step = _NEON_PAIRS_STEP if (isa.name, method.dot) == ("neon", Dot.PAIRS) else _STEP[method.dot]
     if size == DIRECT:
-        return filter.h * filter.w * steps * vectors * max(problem.pixels * step, _FETCH)
+        return bank.h * bank.w * steps * vectors * max(problem.pixels * step, _FETCH)
     tiles = problem.tiles(size)
     products = steps * vectors * max(tiles * step, _FETCH)
-    transforms = _TRANSFORM * tiles * (ceil_div(filter.channels, 2 * isa.lanes) + vectors)
-    return 1.1 * (size + 2) ** 2 * (products + transforms)
+    transforms = _TRANSFORM * tiles * (ceil_div(bank.channels, 2 * isa.lanes) + vectors)
+    return WINOGRAD_HANDICAP * (size + 2) ** 2 * (products + transforms)
 
 
 def pack_ahead(call: Call) -> tuple[Hashable, Any] | None:
     """Packs for `prepare`, which does not know the image's size. Wide layers have small images."""
     weights = Weights(call)
-    filter = weights.filter
-    if filter.is_depthwise or weights.operand.size == 0:
+    bank = weights.bank
+    if bank.is_depthwise or weights.operand.size == 0:
         return None
-    wants_tiles = filter.channels >= 32 and filter.channels * filter.filters < 512 * 512
+    wants_tiles = (
+        bank.channels >= _PREPARED_WINOGRAD_CHANNELS and bank.channels * bank.filters < WIDE_LAYER
+    )
     wants_tiles &= exact_quads(weights.isa) != Dot.SIGNED_QUADS  # four times as dense as pairs
     ranked = sorted(weights.methods(), key=lambda m: (-m.tile_size, -m.dot.size))
     method = next(
         m for m in ranked if (wants_tiles or m.tile_size == DIRECT) and weights.is_exact(m)
     )
-    return method, weights.packed(method)
+    return method, weights.pack(method).buffer

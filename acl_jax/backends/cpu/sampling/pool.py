@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div, round_up
-from acl_jax.backends.cpu.backend import CPU, isa_of, launch, threads
-from acl_jax.backends.cpu.sampling.resample import weighted_sums
-from acl_jax.backends.cpu.sampling.separable import separable
+from acl_jax.backends.cpu.backend import CPU, isa_of, threads
+from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.sampling.resample import plan_weighted_sums
+from acl_jax.backends.cpu.sampling.separable import plan_separable
 from acl_jax.backends.shapes import sampling
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 
-_MAX_VARIANTS = ("float32", *sampling.MAX_POOL_INTEGERS)  # as in the kernel's table
 _BAND_BYTES = 128 << 10  # of the image, in one piece of work
 _SMALL_PLANE = 4096  # pixels; larger ones are as fast row by row, and round less that way
 _STAGING_LIMIT = 8 << 20  # bytes of the image in a thread's scratch
+_ROWS_PER_REPEAT = 8  # a band's own rows, for each one that it computes again
+_BLOCK_CHANNELS = 64  # threads share out channels in multiples of this
 
 
 @CPU.implements(
@@ -27,22 +28,21 @@ _STAGING_LIMIT = 8 << 20  # bytes of the image in a thread's scratch
     why_unsupported=sampling.unless_poolable(*FLOATS, *sampling.MAX_POOL_INTEGERS),
     widen=True,
 )
-def plan_max_pool(call: Call) -> Any:
+def plan_max_pool(call: Call) -> Launches:
     if _is_global(call):
-        return _global(call, weight=None)
-    variant = _MAX_VARIANTS.index(call.result.dtype.name)
+        return _plan_global(call, weight=None)
     taps = [sweep.taps() for sweep in sampling.sweeps(call)]
-    return separable(call, "max_pool", variant, taps, None, call.options["layout"])
+    return plan_separable(call, "max_pool", taps, None, call.options["layout"])
 
 
 @CPU.implements(
     "avg_pool", "avg_pool_adjoint", why_unsupported=sampling.unless_poolable(*FLOATS), widen=True
 )
-def plan_avg_pool(call: Call) -> Any:
+def plan_avg_pool(call: Call) -> Launches:
     taps = sampling.mean_taps(call)
     if call.name == "avg_pool" and _is_global(call):
-        return _global(call, weight=math.prod(float(each.weights[0, 0]) for each in taps))
-    return weighted_sums(call, taps, call.options["layout"])
+        return _plan_global(call, weight=math.prod(float(each.weights[0, 0]) for each in taps))
+    return plan_weighted_sums(call, taps, call.options["layout"])
 
 
 def _is_global(call: Call) -> bool:
@@ -57,7 +57,7 @@ def _is_global(call: Call) -> bool:
     )
 
 
-def _global(call: Call, weight: float | None) -> Any:
+def _plan_global(call: Call, weight: float | None) -> Launches:
     """A mean with this `weight` for each pixel, or without one the maximum."""
     x = call.operands[0]
     size = x.shape[-2] * x.shape[-1]
@@ -68,14 +68,14 @@ def _global(call: Call, weight: float | None) -> Any:
         "is_max": weight is None,
         "weight": weight or 0.0,
     }
-    return launch(call, "global_pool", plan, [x.array])
+    return [Launch("global_pool", plan, [x, call.result])]
 
 
 @CPU.implements("sum_pool", why_unsupported=sampling.unless_poolable("int8", "uint8"))
-def plan_sum_pool(call: Call) -> Any:
+def plan_sum_pool(call: Call) -> Launches:
     taps = [sweep.taps() for sweep in sampling.sweeps(call)]
     ones = [each.weights.astype(np.int32) for each in taps]
-    return weighted_sums(call, taps, call.options["layout"], ones)
+    return plan_weighted_sums(call, taps, call.options["layout"], ones)
 
 
 @CPU.implements(
@@ -85,7 +85,7 @@ def plan_sum_pool(call: Call) -> Any:
     views="none",
     widen=True,
 )
-def plan_max_pool_derivative(call: Call) -> Any:
+def plan_max_pool_derivative(call: Call) -> Launches:
     (x, change), (rows, columns), isa = call.operands, sampling.sweeps(call), isa_of(call)
     image = Image.of(x, call.options["layout"])
     images, channels = (
@@ -95,7 +95,9 @@ def plan_max_pool_derivative(call: Call) -> Any:
 
     def band(pixel_bytes: int) -> tuple[int, int]:
         wanted = _BAND_BYTES // (rows.stride * columns.inputs * pixel_bytes)
-        count = min(rows.outputs, max(wanted, 1, 8 * ((rows.window - 1) // rows.stride)))
+        count = min(
+            rows.outputs, max(wanted, 1, _ROWS_PER_REPEAT * ((rows.window - 1) // rows.stride))
+        )
         reach = (count + shared + 1) * rows.stride + rows.window
         return count, min(rows.inputs, reach)
 
@@ -112,6 +114,6 @@ def plan_max_pool_derivative(call: Call) -> Any:
         "staged": staged,
         "band_rows": band_rows,
         "band_inputs": band_inputs,
-        "block_channels": round_up(ceil_div(channels, blocks), 64),
+        "block_channels": round_up(ceil_div(channels, blocks), _BLOCK_CHANNELS),
     }
-    return launch(call, call.name, plan, [x.array, change.array])
+    return [Launch(call.name, plan, [x, change, call.result])]

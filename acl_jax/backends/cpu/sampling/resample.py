@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from acl_jax.backends.cpu.backend import CPU
-from acl_jax.backends.cpu.movement.gather import Axis, Run, gather, whole_axis
-from acl_jax.backends.cpu.sampling.separable import separable
+from acl_jax.backends.cpu.launch import Launches
+from acl_jax.backends.cpu.movement.gather import Axis, Run, plan_gather, whole_axis
+from acl_jax.backends.cpu.sampling.separable import plan_separable
 from acl_jax.backends.shapes import sampling
 from acl_jax.backends.shapes.image import source_and_result
 from acl_jax.backends.shapes.refusals import unless_whole_bytes
@@ -18,47 +18,39 @@ from acl_jax.core.call import Call
 from acl_jax.tensor.layout import in_layout
 from acl_jax.tensor.taps import Taps
 
-_VARIANTS = (  # the source's dtype and the result's, in the order of the kernel's table
-    ("float32", "float32"),
-    ("int8", "int8"),
-    ("uint8", "uint8"),
-    ("int8", "int32"),
-    ("uint8", "int32"),
-)
 _NARROW_PIXEL_BYTES = 32  # gather shuffles pixels narrower than this
 
 
-def weighted_sums(
+def plan_weighted_sums(
     call: Call, taps: Sequence[Taps], layout: str, weights: Sequence[np.ndarray] | None = None
-) -> Any:
-    """Filters the first operand. 8-bit images take int32 `weights`, by default fixed-point."""
+) -> Launches:
+    """Reduces the first operand. 8-bit images take int32 `weights`, by default fixed-point."""
     dtype = call.operands[0].dtype
     if weights is None:
         weights = [
             t.weights.astype(dtype) if dtype == np.float32 else t.fixed_point() for t in taps
         ]
-    variant = _VARIANTS.index((dtype.name, call.result.dtype.name))
-    return separable(call, "resample", variant, taps, weights, layout)
+    return plan_separable(call, "resample", taps, weights, layout)
 
 
 @CPU.implements(*sampling.WEIGHTED_SUMS, why_unsupported=sampling.unless_summable, widen=True)
-def plan_sums(call: Call) -> Any:
-    return weighted_sums(call, sampling.resampling_taps(call), call.options["layout"])
+def plan_sums(call: Call) -> Launches:
+    return plan_weighted_sums(call, sampling.resampling_taps(call), call.options["layout"])
 
 
 @CPU.implements("pick_pixels", why_unsupported=unless_whole_bytes)
-def plan_picks(call: Call) -> Any:
+def plan_picks(call: Call) -> Launches:
     layout, (rows, columns) = call.options["layout"], sampling.resampling_taps(call)
     source, result = source_and_result(call)
     is_narrow = result.w_stride * call.result.dtype.itemsize < _NARROW_PIXEL_BYTES
     across = _phases(columns) if is_narrow else _runs(columns)
     image = in_layout(
-        [run.scaled(result.h_stride, source.h_stride) for run in _runs(rows)],
-        [run.scaled(result.w_stride, source.w_stride) for run in across],
+        [run.scale(result.h_stride, source.h_stride) for run in _runs(rows)],
+        [run.scale(result.w_stride, source.w_stride) for run in across],
         whole_axis(source.c, result.c_stride, source.c_stride),
         layout,
     )
-    return gather(call, [whole_axis(source.n, result.n_stride, source.n_stride), *image])
+    return [plan_gather(call, [whole_axis(source.n, result.n_stride, source.n_stride), *image])]
 
 
 def _runs(taps: Taps) -> Axis:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div, round_up
-from acl_jax.backends.cpu.backend import isa_of, launch, threads
+from acl_jax.backends.cpu.backend import isa_of, threads
 from acl_jax.backends.cpu.isa import Isa
+from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.image import Image
 from acl_jax.core.call import Call
 from acl_jax.tensor.taps import Taps
 
-_CHANNELS, _PIXELS, _SPARSE, _SHUFFLED, _TRANSPOSED = range(5)
 _LINE_BYTES = 8 << 10  # a tile's inputs and outputs; they stay in L1 beside the rows being read
 _ITEM_BYTES = 96 << 10  # read and written by one piece of work
-_PIXEL_BYTES = 16
+_PIXEL_BYTES = 16  # the widest pixel that fits the kernel's `Pixel` vector
+_TILE_START_BYTES = 512  # starting a tile costs as much as moving these
+_BLOCK_BYTES = 256  # channels are split in multiples of this
 # How many vectors of inputs a vector of outputs may draw on; see kernels/cpu/simd/look_up.h.
 _SHUFFLED_VECTORS = {"neon": (1, 2, 3, 4), **dict.fromkeys(["avx2", "avx512"], (1, 2, 3, 4, 6, 9))}
 _TABLE_BYTES = 256 << 10  # a shuffle's tables are read for every row, and should stay in L2
@@ -30,14 +33,13 @@ class _Tiling(NamedTuple):
     spans: np.ndarray  # the first input column of each tile, and how many it reads
 
 
-def separable(
+def plan_separable(
     call: Call,
     kernel: str,
-    variant: int,
     taps: Sequence[Taps],
     weights: Sequence[np.ndarray] | None,
     layout: str,
-) -> Any:
+) -> Launches:
     """Runs a kernel with the rows' and the columns' `taps`. Weights are summed in four bytes."""
     x, (rows, columns), isa = call.operands[0], taps, isa_of(call)
     source, result = Image.of(x, layout), Image.of(call.result, layout)
@@ -46,21 +48,24 @@ def separable(
     lines = result.n * planes * result.h
     is_dense = source.w_stride == result.w_stride == channels
     shuffled = _shuffled_vectors(columns, channels, size, isa)
-    method = _method(rows, columns, channels, size, lines, shuffled, isa) if is_dense else _CHANNELS
-    depth = _transposed_rows(size, isa) if method == _TRANSPOSED else 1
-    if method == _SHUFFLED:  # rows share the tables, and short ones the cost of starting
+    method = (
+        _method(rows, columns, channels, size, lines, shuffled, isa) if is_dense else "channels"
+    )
+    depth = _transposed_rows(size, isa) if method == "transposed" else 1
+    if method == "shuffled":  # rows share the tables, and short ones the cost of starting
         depth = min(
-            16, max(4, _LINE_BYTES // (max(columns.inputs, columns.outputs) * channels * size))
+            declared_for(kernel).constant("kMostRows"),
+            max(4, _LINE_BYTES // (max(columns.inputs, columns.outputs) * channels * size)),
         )
     tiling = _tiling(columns, channels, size, method, depth, lines, isa)
 
     inputs = int(tiling.spans[:, 1].max())
     moved = inputs * rows.width * x.dtype.itemsize + tiling.columns * size
-    tile_bytes = moved * tiling.channels * depth + 512  # starting a tile has a cost too
+    tile_bytes = moved * tiling.channels * depth + _TILE_START_BYTES
     plan = {
         "source": source,
         "result": result,
-        "source_size": math.prod(x.array.shape),
+        "source_size": x.whole.size,
         "planes": planes,
         "channels": channels,
         "row_taps": rows.width,
@@ -72,14 +77,15 @@ def separable(
         "tile_inputs": inputs,
         "tiles_per_item": ceil_div(_ITEM_BYTES, tile_bytes),
         "shuffled_vectors": shuffled,
-        "variant": variant,
+        "source_type": x.dtype.name,
+        "result_type": call.result.dtype.name,
     }
     row_weights, column_weights = weights or (np.zeros(t.weights.shape, np.int32) for t in taps)
     across = _spans(columns), column_weights
-    if method == _SHUFFLED:
+    if method == "shuffled":
         across = _shuffle_tables(columns, column_weights, channels, isa.lanes)
     tables = [_spans(rows), row_weights, *across, tiling.spans]
-    return launch(call, kernel, plan, [x.array, *tables])
+    return [Launch(kernel, plan, [x, *tables, call.result])]
 
 
 def _spans(taps: Taps) -> np.ndarray:
@@ -122,54 +128,60 @@ def _shuffle_tables(
 
 
 def _transposed_rows(size: int, isa: Isa) -> int:
+    """The side of a `BlockRow`'s square."""
     return min(16, isa.vector_bytes // size)
 
 
 def _method(
     rows: Taps, columns: Taps, channels: int, size: int, lines: int, shuffled: int, isa: Isa
-) -> int:
-    """The method with the fewest cycles per output pixel, as measured on Zen 4."""
+) -> str:
+    """The kernel's `Method` with the fewest cycles per output pixel.
+
+    The numbers in each estimate are cycles for a loop's start, a load, a tap or a store, fitted to
+    measurements on Zen 4.
+    """
     shrink, taps = columns.inputs / columns.outputs, float(columns.count.mean())
     vectors = channels * size / isa.vector_bytes
     along_rows = shrink * vectors * (1 + rows.width / 2)
     depth = _transposed_rows(size, isa)
     transposed = (channels * (5 * shrink + 8 + taps) + 3) / min(depth, lines)
     costs = {
-        _CHANNELS: along_rows + 4 + math.ceil(vectors) * (1 + taps) + 4 * (vectors % 1 > 0),
-        _TRANSPOSED: along_rows + transposed if vectors < 1 else math.inf,
+        "channels": along_rows + 4 + math.ceil(vectors) * (1 + taps) + 4 * (vectors % 1 > 0),
+        "transposed": along_rows + transposed if vectors < 1 else math.inf,
     }
     if shuffled:
         permutes = shuffled if isa.name == "avx2" else ceil_div(shuffled, 2)
         each = 1 + shuffled + columns.width * (1 + permutes)
         per_row = math.ceil(columns.outputs * vectors) * each
-        costs[_SHUFFLED] = along_rows + per_row / columns.outputs
+        costs["shuffled"] = along_rows + per_row / columns.outputs
     if channels * size <= _PIXEL_BYTES:
-        costs[_PIXELS] = along_rows + 1.5 + taps + vectors
+        costs["pixels"] = along_rows + 1.5 + taps + vectors
         if rows.width <= 2 and rows.count.all():
-            costs[_SPARSE] = 1.5 + 2 * taps + vectors
+            costs["sparse"] = 1.5 + 2 * taps + vectors
     return min(costs, key=costs.__getitem__)
 
 
 def _tiling(
-    columns: Taps, channels: int, size: int, method: int, depth: int, lines: int, isa: Isa
+    columns: Taps, channels: int, size: int, method: str, depth: int, lines: int, isa: Isa
 ) -> _Tiling:
-    budget = _LINE_BYTES * {_SPARSE: 16, _TRANSPOSED: 4}.get(method, 1) // (size * depth)
-    if method == _CHANNELS:
+    # The sparse method holds no line of inputs, and the transposed one needs whole square blocks.
+    budget = _LINE_BYTES * {"sparse": 16, "transposed": 4}.get(method, 1) // (size * depth)
+    if method == "channels":
         # Split the channels if a few outputs would overflow L1, or if there are few other tiles.
         pixels = min(columns.inputs, 4 * columns.width)
         blocks = ceil_div(pixels * channels, 2 * budget)
         if lines * columns.outputs < threads():
             blocks = max(blocks, ceil_div(threads(), lines))
-        channels = min(channels, round_up(ceil_div(channels, blocks), 256 // size))
+        channels = min(channels, round_up(ceil_div(channels, blocks), _BLOCK_BYTES // size))
     shrink = columns.inputs / columns.outputs
-    per_column = channels * (shrink if method == _CHANNELS else max(shrink, 1))
+    per_column = channels * (shrink if method == "channels" else max(shrink, 1))
     most = max(
         int(budget / max(per_column, 1)), min(8, ceil_div(4 * columns.width, int(shrink + 1)))
     )
     count = ceil_div(columns.outputs, ceil_div(columns.outputs, most))
-    if method == _TRANSPOSED and shrink * columns.width < 64:
+    if method == "transposed" and shrink * columns.width < 64:
         count = round_up(count, depth)
-    if method == _SHUFFLED:
+    if method == "shuffled":
         count = round_up(count, isa.lanes)  # tiles start at whole vectors of the tables
     count = min(count, columns.outputs)
 

@@ -1,0 +1,62 @@
+"""What a CPU planner returns: launches of the kernels in `kernels/cpu`, as data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from acl_jax.backends.abi.declarations import Fields
+from acl_jax.core.call import Operand
+from acl_jax.core.job import Buffer
+
+# An operand that is neither one of the call's nor a result of it is a temporary, as a `Buffer` is.
+Memory = Operand | Buffer | np.ndarray | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Launch:
+    """One kernel, spread over the threads. A buffer that is None becomes a null pointer."""
+
+    kernel: str
+    plan: Fields
+    buffers: Sequence[Memory]
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+class Place(NamedTuple):
+    """Where a buffer of a `BandLaunch` starts, in bytes. By default it is a null pointer.
+
+    It is in the thread's own "bands", or in the buffer of the `Banded` that has this number.
+    """
+
+    within: int | Literal["bands"] | None = None
+    offset: int = 0
+    image_stride: int = 0
+
+
+class BandLaunch(NamedTuple):
+    kernel: str
+    plan: Fields
+    places: Sequence[Place]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Banded:
+    """Lists of launches. One thread runs a whole list on one image, in its own `band_bytes`."""
+
+    lists: Sequence[Sequence[BandLaunch]]
+    images: int
+    band_bytes: int
+    buffers: Sequence[Memory]
+    kernel = "chain"  # as reports and profiles name it
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+Launches = list[Launch | Banded]
