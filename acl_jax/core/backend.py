@@ -56,6 +56,8 @@ class Implementation:
 
 
 class Backend(abc.ABC):
+    """A set of implementations, and the devices that run them. Making one registers it."""
+
     # Who runs the operators that are plain `lax`, when this back end is asked for them by keyword:
     # XLA, on the same device; the back end, which is then a `GlueBackend`; or nobody.
     plain_lax: Literal["xla", "region", "none"] = "none"
@@ -86,7 +88,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def devices(self) -> list[Device]:
-        """What is usable. Raises `BackendError`, with the remedy, if nothing is."""
+        """The usable devices. Raises `BackendError`, with the remedy, if there is none."""
 
     @abc.abstractmethod
     def resolve(self, request: str) -> str:
@@ -156,6 +158,8 @@ def default_platform() -> str:
 
 
 class Selection(NamedTuple):
+    """The back end, implementation and device that `select` chose for a call."""
+
     backend: Backend
     implementation: Implementation
     device: str
@@ -163,7 +167,7 @@ class Selection(NamedTuple):
     run: Callable[[Implementation, Call], Any] | None = None  # in place of the back end's own
 
 
-def wrong_platform(backend: Backend, platform: str) -> str | None:
+def why_wrong_platform(backend: Backend, platform: str) -> str | None:
     if platform == backend.platform:
         return None
     return f"it needs arrays on a {backend.platform} device, and these are on {platform}"
@@ -171,7 +175,7 @@ def wrong_platform(backend: Backend, platform: str) -> str | None:
 
 def why_cannot_run(backend: Backend, call: Call, platform: str) -> str | None:
     implementation = backend.implementations.get(call.name)
-    return wrong_platform(backend, platform) or (
+    return why_wrong_platform(backend, platform) or (
         implementation.why_unsupported(call) if implementation else NO_KERNEL
     )
 
@@ -188,7 +192,7 @@ def has_regions(choice: Choice) -> bool:
 
 
 def select(choice: Choice, call: Call, platform: str | None = None) -> Selection | None:
-    """The kernel that runs `call` on `platform`, or None for the definition in `lax`."""
+    """The implementation that runs `call` on `platform`, or None for the definition in `lax`."""
     if choice.name == "xla":
         return None
     if choice.name != "auto":

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from acl_jax.core.axes import argument_labels
 from acl_jax.core.invocation import Constant, Invocation
+from acl_jax.core.labels import argument_labels
 
 
 def batching_rule(

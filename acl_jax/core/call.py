@@ -5,12 +5,23 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.tensor.cutout import Cutout
+
+
+class Shaped(Protocol):
+    """An array, or a description of one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -25,11 +36,12 @@ class Operand:
     dtype: np.dtype
     strides: tuple[int, ...]
     offset: int = 0
-    array: Any = None  # the buffer: a view's parent; None for a result that is not written in place
+    # The buffer, which for a view is its parent. None for a result that is not written in place.
+    array: Any = None
     value: np.ndarray | None = None  # the contents, if they were known while tracing
 
     @classmethod
-    def of(cls, array: Any, cutout: Cutout | None = None) -> Operand:
+    def of(cls, array: jax.Array | np.ndarray, cutout: Cutout | None = None) -> Operand:
         shape, strides = tuple(array.shape), dense_strides(tuple(array.shape))
         if cutout is None:
             return cls(shape, array.dtype, strides, 0, array)
@@ -37,12 +49,12 @@ class Operand:
         return cls(cutout.shape(shape), array.dtype, strides, offset, array)
 
     @classmethod
-    def fresh(cls, shape: tuple[int, ...], dtype: Any) -> Operand:
+    def fresh(cls, shape: tuple[int, ...], dtype: DTypeLike) -> Operand:
         return cls(tuple(shape), np.dtype(dtype), dense_strides(tuple(shape)))
 
     @property
-    def whole(self) -> Any:
-        """What has the shape and dtype of the buffer."""
+    def whole(self) -> Operand | jax.Array | np.ndarray:
+        """The underlying array, or the operand itself if it is a result that has none yet."""
         return self if self.array is None else self.array
 
     @property

@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from acl_jax.core.invocation import Invocation, as_list, overlaid
-from acl_jax.core.sharding import typed_like
+from acl_jax.core.invocation import Invocation, as_list, overlay
+from acl_jax.core.sharding import cast_like
 
 
 def _apply(invocation: Invocation, args: Sequence[Any]) -> list[jax.Array]:
@@ -83,7 +83,7 @@ def jvp_where_given(
     """`jax.jvp`, in the arguments whose tangent is not None."""
     free = [index for index, tangent in enumerate(tangents) if tangent is not None]
     return jax.jvp(
-        lambda *values: function(*overlaid(primals, free, values)),
+        lambda *values: function(*overlay(primals, free, values)),
         [primals[index] for index in free],
         [tangents[index] for index in free],
     )
@@ -96,7 +96,7 @@ def transpose_rule(cotangents: Sequence[Any], *args: Any, invocation: Invocation
     known = [None if i in wanted else arg for i, arg in enumerate(args)]
     shapes = {i: aval.shape for i, aval in wanted.items()}
     found = _transpose(invocation, shapes, cotangents[0], known)
-    return [typed_like(found[i], wanted[i]) if i in wanted else None for i in range(len(args))]
+    return [cast_like(found[i], wanted[i]) if i in wanted else None for i in range(len(args))]
 
 
 def _transpose(
@@ -112,7 +112,7 @@ def _transpose(
     if invocation.has_cutouts:
         types = [jax.typeof(cotangent).update(shape=shape) for shape in shapes.values()]
         transposed = jax.linear_transpose(
-            lambda *free: invocation.without_cutouts(_apply, overlaid(known, list(shapes), free)),
+            lambda *free: invocation.without_cutouts(_apply, overlay(known, list(shapes), free)),
             *types,
         )
         return dict(zip(shapes, transposed([cotangent]), strict=True))
@@ -122,7 +122,7 @@ def _transpose(
     slot = invocation.slots.index(index)
     if others or slot not in op.linear or not op.is_linear(invocation):
         raise TypeError(f"{op.name} is not linear in these operands, so it has no transpose")
-    transposed_op, operands = op.transposed(slot, invocation.operands(known), cotangent)
+    transposed_op, operands = op.transpose(slot, invocation.operands(known), cotangent)
     value = transposed_op.bind(
         *operands,
         backend=invocation.backend.lenient(),

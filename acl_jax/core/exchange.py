@@ -1,7 +1,7 @@
 """Moves shards between the two ways of splitting a batch that holds several runs of images.
 
 `space_to_batch` lays out `runs` copies of the batch one after another. The device that owns some
-images computes their part of *every* run, but a sharded array gives it one contiguous stretch.
+images computes their part of *every* run, but a sharded array gives it one contiguous range.
 Both are made of the same chunks, so one all-to-all converts between them.
 """
 
@@ -16,7 +16,7 @@ from jax import lax
 def regroup(
     shard: jax.Array, axis: int, runs: int, mesh_axes: tuple[str, ...], devices: int, to_runs: bool
 ) -> jax.Array:
-    """From a contiguous stretch to a part of every run if `to_runs`, otherwise back."""
+    """From a contiguous range to a part of every run if `to_runs`, otherwise back."""
     if runs == 1:
         return shard
     chunk = np.arange(runs * devices)

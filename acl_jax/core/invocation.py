@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike, DTypeLike
 
+from acl_jax.core.axes import Batch
+from acl_jax.core.call import Shaped
 from acl_jax.core.choice import Choice
 from acl_jax.tensor.cutout import Cutout
 
-if TYPE_CHECKING:
-    from acl_jax.core.operator import Operator
-
 Struct = jax.ShapeDtypeStruct
+_T = TypeVar("_T")
 
 
 class Options(Mapping[str, Any]):
@@ -48,13 +50,15 @@ class Options(Mapping[str, Any]):
 class Constant:
     """An operand whose value is known while tracing, so that a back end can pack it once."""
 
-    def __init__(self, shape: Sequence[int], dtype: Any, load: Callable[[], Any]) -> None:
+    def __init__(
+        self, shape: Sequence[int], dtype: DTypeLike, load: Callable[[], ArrayLike]
+    ) -> None:
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         # Not a value, so that derived weights need not be kept beside their source.
         self.load = load
 
     @classmethod
-    def of(cls, array: Any) -> Constant:
+    def of(cls, array: np.ndarray | jax.Array) -> Constant:
         return cls(array.shape, array.dtype, lambda: array)
 
     @property
@@ -65,15 +69,45 @@ class Constant:
         return f"constant {self.dtype}{list(self.shape)}"
 
 
-def materialized(operand: Any) -> Any:
+def materialize(operand: _T | Constant) -> _T | jax.Array:
+    """A `Constant` as a JAX array. Anything else is returned as it is."""
     return jnp.asarray(operand.load()) if isinstance(operand, Constant) else operand
+
+
+class OperatorRules(Protocol):
+    """What the transformation and lowering rules use of an `Operator`, which documents it."""
+
+    name: str
+    primitive: Primitive
+    shape_rule: Callable[..., Any]
+    definition: Callable[..., Any]
+    batch: Batch
+    image_index: int | None
+    linear: dict[int, str]
+    jvp: Callable[..., Any] | None
+    is_linear: Callable[[Invocation], bool]
+    takes_result_shape: bool
+
+    def bind(
+        self,
+        *operands: Any,
+        backend: str | Choice | None,
+        result_shape: tuple[int, ...] | None = None,
+        **options: Any,
+    ) -> Any: ...
+
+    def apply(self, invocation: Invocation, args: Sequence[jax.Array]) -> list[jax.Array]: ...
+
+    def transpose(
+        self, slot: int, operands: Sequence[Any], cotangent: jax.Array
+    ) -> tuple[OperatorRules, list[Any]]: ...
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Invocation:
     """Everything about one use of an operator but its traced arguments."""
 
-    operator: Operator
+    operator: OperatorRules
     options: Options
     backend: Choice
     # For each operand: the index of its argument, a Constant, or None if it was left out.
@@ -103,7 +137,8 @@ class Invocation:
     def has_cutouts(self) -> bool:
         return self.view is not None or self.out is not None
 
-    def operands(self, args: Sequence[Any]) -> list[Any]:
+    def operands(self, args: Sequence[_T]) -> list[_T | Constant | None]:
+        """The operator's operands, given the primitive's arguments."""
         return [args[slot] if isinstance(slot, int) else slot for slot in self.slots]
 
     def inner(self) -> Invocation:
@@ -114,9 +149,7 @@ class Invocation:
         """The outermost vmap axis, as `jax.vmap` takes it."""
         return [0 if mapped else None for mapped in self.vmap_axes[0]]
 
-    def without_cutouts(
-        self, run: Callable[[Invocation, Sequence[Any]], Sequence[Any]], args: Sequence[Any]
-    ) -> list[Any]:
+    def without_cutouts(self, run: Runner, args: Sequence[jax.Array]) -> list[jax.Array]:
         """Calls `run` on a copy of the view, and copies its result into `out`."""
         dense = [self.view.read(args[0]) if self.view else args[0], *args[1:]]
         slots, dense = into_slots(self.operands(dense))
@@ -125,7 +158,7 @@ class Invocation:
             return list(results)
         return [self.out.write(args[self.parent], results[0])]
 
-    def operand_types(self, args: Sequence[Any]) -> list[Any]:
+    def operand_types(self, args: Sequence[Shaped]) -> list[Struct | None]:
         """The shape and dtype of each operand as the operator sees it."""
         for has_axis in self.vmap_axes:
             args = [
@@ -136,11 +169,12 @@ class Invocation:
             types[0] = Struct(self.view.shape(args[0].shape), args[0].dtype)
         return types
 
-    def dense_result_types(self, args: Sequence[Any]) -> list[Struct]:
+    def dense_result_types(self, args: Sequence[Shaped]) -> list[Struct]:
         """What the operator's shape rule gives. This is where bad configurations are refused."""
         return as_list(self.operator.shape_rule(*self.operand_types(args), **self.keywords))
 
-    def result_types(self, args: Sequence[Any]) -> list[Struct]:
+    def result_types(self, args: Sequence[Shaped]) -> list[Struct]:
+        """The types of the primitive's results, with their vmap axes, or of `out`'s parent."""
         if self.vmap_axes:
             has_axis = self.vmap_axes[0]
             inner = [Struct(a.shape[m:], a.dtype) for a, m in zip(args, has_axis, strict=True)]
@@ -152,14 +186,19 @@ class Invocation:
         return [Struct(args[self.parent].shape, args[self.parent].dtype)]
 
 
+Runner = Callable[[Invocation, Sequence[jax.Array]], list[jax.Array]]
+
+
 def as_list(results: Any) -> list[Any]:
     return list(results) if isinstance(results, (tuple, list)) else [results]
 
 
-def into_slots(operands: Sequence[Any]) -> tuple[tuple[int | Constant | None, ...], list[Any]]:
+def into_slots(
+    operands: Sequence[_T | Constant | None],
+) -> tuple[tuple[int | Constant | None, ...], list[_T]]:
     """Splits operands into `Invocation.slots` and the primitive's arguments."""
     slots: list[int | Constant | None] = []
-    args: list[Any] = []
+    args: list[_T] = []
     for operand in operands:
         if operand is None or isinstance(operand, Constant):
             slots.append(operand)
@@ -169,7 +208,7 @@ def into_slots(operands: Sequence[Any]) -> tuple[tuple[int | Constant | None, ..
     return tuple(slots), args
 
 
-def overlaid(base: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
+def overlay(base: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
     """`base`, with `values` in place of the items at `indices`."""
     given = dict(zip(indices, values, strict=True))
     return [given.get(index, item) for index, item in enumerate(base)]

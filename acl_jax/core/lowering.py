@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import mlir
 
 from acl_jax.core.backend import Selection, select
-from acl_jax.core.call import Call, Operand
-from acl_jax.core.invocation import Constant, Invocation, as_list, into_slots, materialized
-from acl_jax.core.sharding import partitioned
+from acl_jax.core.call import Call, Operand, Shaped
+from acl_jax.core.invocation import Constant, Invocation, as_list, into_slots, materialize
+from acl_jax.core.sharding import run_partitioned
 from acl_jax.ir.jaxprs import no_mesh
 
 _HALVES = (jnp.float16, jnp.bfloat16)
@@ -31,7 +32,7 @@ def lowering_rule(ctx: Any, *values: Any, invocation: Invocation) -> Any:
     # XLA splits a definition's plain batch axes well enough without help.
     needs_partitioning = selection is not None or not invocation.operator.batch.is_plain
     if platform and needs_partitioning and is_partitioned(ctx):
-        run = functools.partial(partitioned, run)
+        run = functools.partial(run_partitioned, run)
     elif selection is not None:  # shards are planned while compiling, which a cache hit skips
         run = functools.partial(
             emit_operator, selection._replace(keep=ctx.module_context.add_keepalive)
@@ -39,15 +40,17 @@ def lowering_rule(ctx: Any, *values: Any, invocation: Invocation) -> Any:
     return lower_bare(lambda *args: run(invocation, args), ctx, ctx.avals_in, values)
 
 
-def lower_bare(function: Any, ctx: Any, types: Sequence[Any], values: Sequence[Any]) -> Any:
-    """Shape rules have settled sharding, so the function is traced with bare shapes."""
+def lower_bare(
+    function: Callable[..., Any], ctx: Any, types: Sequence[Shaped], values: Sequence[Any]
+) -> Any:
+    """Lowers `function` on `values`, traced without the sharding that shape rules have settled."""
     bare = [jax.core.ShapedArray(each.shape, each.dtype) for each in types]
     with no_mesh():
         return mlir.lower_fun(function)(ctx.replace(avals_in=bare), *values)
 
 
 def only_platform(ctx: Any) -> str | None:
-    """None if the program has to be portable."""
+    """The one platform that is being lowered for, or None if the result has to be portable."""
     module = ctx.module_context
     platforms = ctx.platforms or module.platforms
     return None if module.lowering_parameters.for_export or len(platforms) != 1 else platforms[0]
@@ -62,7 +65,7 @@ def is_partitioned(ctx: Any) -> bool:
     )
 
 
-def abstract_call(invocation: Invocation, args: Sequence[Any]) -> Call:
+def abstract_call(invocation: Invocation, args: Sequence[Shaped]) -> Call:
     """The call with shapes and dtypes only: enough to choose a kernel."""
     operands = [
         None if operand is None else Operand.fresh(operand.shape, operand.dtype)
@@ -77,7 +80,8 @@ def planned(selection: Selection, invocation: Invocation, args: Sequence[Any]) -
     return trace_bare(lambda *arrays: emit_operator(selection, invocation, arrays), args)
 
 
-def trace_bare(function: Any, args: Sequence[Any]) -> Any:
+def trace_bare(function: Callable[..., Any], args: Sequence[Shaped]) -> ClosedJaxpr:
+    """The function's jaxpr for arguments of these shapes and dtypes, without sharding."""
     with no_mesh():
         return jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args])
 
@@ -85,7 +89,7 @@ def trace_bare(function: Any, args: Sequence[Any]) -> Any:
 def emit_operator(
     selection: Selection | None, invocation: Invocation, args: Sequence[Any]
 ) -> list[Any]:
-    """The operator, as the selected kernel's calls and whatever `lax` they need around them."""
+    """Emits the selected back end's calls with the `lax` around them, or else the definition."""
     run = functools.partial(emit_operator, selection)
     if invocation.vmap_axes:
         return _emit_vmap_loop(selection, invocation, args)
@@ -98,10 +102,10 @@ def emit_operator(
     if invocation.has_cutouts and not _handles_cutouts(selection, invocation, args):
         return invocation.without_cutouts(run, args)
     if selection is None:
-        operands = map(materialized, invocation.operands(args))
+        operands = map(materialize, invocation.operands(args))
         return as_list(invocation.operator.definition(*operands, **invocation.keywords))
     if _must_widen(selection, invocation, args):
-        slots, wide = into_slots([_widened(operand) for operand in invocation.operands(args)])
+        slots, wide = into_slots([_widen(operand) for operand in invocation.operands(args)])
         computed = run(invocation.replace(slots=slots), wide)
         return [value.astype(r.dtype) for value, r in zip(computed, results, strict=True)]
     call = _describe(invocation, args, results, selection)
@@ -141,7 +145,7 @@ def _must_widen(selection: Selection, invocation: Invocation, args: Sequence[Any
     return selection.implementation.widen and any(operand.dtype in _HALVES for operand in operands)
 
 
-def _widened(operand: Any) -> Any:
+def _widen(operand: Any) -> Any:
     if operand is None or operand.dtype not in _HALVES:
         return operand
     if isinstance(operand, Constant):
@@ -152,14 +156,14 @@ def _widened(operand: Any) -> Any:
 def _describe(
     invocation: Invocation, args: Sequence[Any], results: Sequence[Any], selection: Selection
 ) -> Call:
-    def described(operand: Any, slot: int) -> Operand | None:
+    def describe_operand(operand: Any, slot: int) -> Operand | None:
         if isinstance(operand, Constant):
             value = np.asarray(operand.load())
             return dataclasses.replace(Operand.of(value), value=value)
         cutout = invocation.view if slot == 0 else None
         return None if operand is None else Operand.of(operand, cutout)
 
-    operands = tuple(described(a, slot) for slot, a in enumerate(invocation.operands(args)))
+    operands = tuple(describe_operand(a, slot) for slot, a in enumerate(invocation.operands(args)))
     outputs = tuple(Operand.fresh(result.shape, result.dtype) for result in results)
     if invocation.parent is not None:
         outputs = (Operand.of(args[invocation.parent], invocation.out),)

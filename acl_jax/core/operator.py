@@ -22,10 +22,10 @@ from acl_jax.core.invocation import (
     Options,
     Struct,
     into_slots,
-    materialized,
+    materialize,
 )
 from acl_jax.core.lowering import abstract_call, lowering_rule
-from acl_jax.core.sharding import agreeing, result_avals
+from acl_jax.core.sharding import align_types, result_avals
 from acl_jax.tensor.limits import require_addressable
 from acl_jax.tensor.view import Parts
 
@@ -99,14 +99,14 @@ class Operator:
         if invocation.backend.strict:
             select(invocation.backend, abstract_call(invocation, args))
         if out is not None:
-            invocation, args = _writing_into(out, results[0], invocation, args)
+            invocation, args = _direct_into(out, results[0], invocation, args)
         values = self.apply(invocation, args)
         return values[0] if len(values) == 1 else tuple(values)
 
     def apply(self, invocation: Invocation, args: Sequence[Any]) -> list[jax.Array]:
-        return list(self.primitive.bind(*agreeing(invocation, args), invocation=invocation))
+        return list(self.primitive.bind(*align_types(invocation, args), invocation=invocation))
 
-    def transposed(
+    def transpose(
         self, slot: int, operands: Sequence[Any], cotangent: Any
     ) -> tuple[Operator, list[Any]]:
         """The operator and operands that give the cotangent of operand `slot`."""
@@ -125,7 +125,7 @@ class _Adjoint(Operator):
             forward.linear[slot],
             lambda *operands, result_shape, **_: Struct(result_shape, operands[slot].dtype),
             self._transposed_definition,
-            forward.batch.swapped(slot),
+            forward.batch.swap(slot),
             linear=forward.linear,
             image_index=forward.image_index,
             takes_result_shape=True,
@@ -150,16 +150,16 @@ class _Adjoint(Operator):
         )
         return pull_back(cotangent)[0]
 
-    def transposed(
+    def transpose(
         self, slot: int, operands: Sequence[Any], cotangent: Any
     ) -> tuple[Operator, list[Any]]:
         restored = [*operands[: self.slot], cotangent, *operands[self.slot + 1 :]]
         if slot == self.slot:
             return self.forward, restored
-        return self.forward.transposed(slot, restored, operands[self.slot])
+        return self.forward.transpose(slot, restored, operands[self.slot])
 
 
-def _writing_into(
+def _direct_into(
     out: Parts, result: Struct, invocation: Invocation, args: list[Any]
 ) -> tuple[Invocation, list[Any]]:
     out.require_room_for(result)
@@ -194,7 +194,7 @@ def _run_eagerly(*args: Any, invocation: Invocation) -> Any:
     for index, slot in enumerate(slots):
         if isinstance(slot, Constant):
             slots[index] = len(arguments)
-            arguments.append(materialized(slot))
+            arguments.append(materialize(slot))
     arguments += parent
     if added := len(arguments) - len(args):
         split = len(args) - len(parent)
@@ -205,11 +205,11 @@ def _run_eagerly(*args: Any, invocation: Invocation) -> Any:
         invocation = invocation.replace(slots=tuple(slots), vmap_axes=vmap_axes)
         invocation = invocation.replace(parent=len(arguments) - 1) if parent else invocation
     with jax.disable_jit(False):
-        return _compiled(invocation)(*arguments)
+        return _compile(invocation)(*arguments)
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(invocation: Invocation) -> Callable[..., Any]:
+def _compile(invocation: Invocation) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         return invocation.operator.apply(invocation, args)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,12 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from acl_jax.core.axes import Labels, axis_labels
 from acl_jax.core.exchange import regroup
-from acl_jax.core.invocation import Invocation
+from acl_jax.core.invocation import Invocation, Runner
+from acl_jax.core.labels import Labels, axis_labels
 from acl_jax.ir.jaxprs import no_mesh
 
 MeshAxes = tuple[str, ...]
-Runner = Callable[[Invocation, Sequence[Any]], list[Any]]
 
 
 class _Split:
@@ -56,7 +55,7 @@ class _Split:
     def sharding(self, labels: Labels) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*[self.over(x) or None for x in labels]))
 
-    def summed_over(self, labels: Labels) -> MeshAxes:
+    def reduction_axes(self, labels: Labels) -> MeshAxes:
         kept = {label.lower() for label in labels if label}
         return tuple(a for label, axes in self.axes.items() if label not in kept for a in axes)
 
@@ -80,7 +79,7 @@ def result_avals(invocation: Invocation, avals: Sequence[Any]) -> list[Any]:
     ]
 
 
-def agreeing(invocation: Invocation, args: Sequence[Any]) -> Sequence[Any]:
+def align_types(invocation: Invocation, args: Sequence[Any]) -> Sequence[Any]:
     """The arguments, cast so that their types agree on how the work is split."""
     avals = [jax.typeof(arg) for arg in args]
     mesh = _explicit_mesh(avals)
@@ -89,29 +88,29 @@ def agreeing(invocation: Invocation, args: Sequence[Any]) -> Sequence[Any]:
     split = _Split(invocation, avals, invocation.result_types(avals), mesh)
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
     return [
-        _varying(_resharded(arg, split.sharding(labels)), varying)
+        _make_varying(_reshard(arg, split.sharding(labels)), varying)
         for arg, labels in zip(args, split.inputs, strict=True)
     ]
 
 
-def typed_like(value: Any, aval: Any) -> Any:
+def cast_like(value: Any, aval: Any) -> Any:
     """A cotangent with the sharding of the operand that it belongs to."""
-    return _varying(_resharded(value, aval.sharding), aval.manual_axis_type.varying)
+    return _make_varying(_reshard(value, aval.sharding), aval.manual_axis_type.varying)
 
 
-def _resharded(array: Any, sharding: NamedSharding) -> Any:
+def _reshard(array: Any, sharding: NamedSharding) -> Any:
     if tuple(jax.typeof(array).sharding.spec) == tuple(sharding.spec):
         return array
     with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         return jax.sharding.reshard(array, sharding.spec)
 
 
-def _varying(array: Any, axes: frozenset[str]) -> Any:
+def _make_varying(array: Any, axes: frozenset[str]) -> Any:
     missing = axes - jax.typeof(array).manual_axis_type.varying
     return lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
 
 
-def partitioned(run: Runner, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
+def run_partitioned(run: Runner, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
     """Calls `run` on the shards that XLA's partitioner settles on."""
     # The partitioner's callback is named by its address, which would defeat the persistent cache.
     jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
@@ -165,7 +164,7 @@ def _sharding_rule(invocation: Invocation, args: Sequence[Any]) -> tuple[str, di
 def _run_shard(
     run: Runner, invocation: Invocation, split: _Split, shards: Sequence[Any]
 ) -> list[Any]:
-    def regrouped(array: Any, labels: Labels, *, to_runs: bool) -> Any:
+    def regroup_labelled(array: Any, labels: Labels, *, to_runs: bool) -> Any:
         for axis, label in enumerate(labels):
             if label and label.isupper() and split.over(label):
                 runs = split.sizes[label] // split.sizes[label.lower()]
@@ -173,7 +172,7 @@ def _run_shard(
                 array = regroup(array, axis, runs, axes, split.count(axes), to_runs=to_runs)
         return array
 
-    args = [regrouped(a, x, to_runs=True) for a, x in zip(shards, split.inputs, strict=True)]
+    args = [regroup_labelled(a, x, to_runs=True) for a, x in zip(shards, split.inputs, strict=True)]
     op = invocation.operator
     if op.image_index is not None and split.over("n"):
         images = split.sizes["n"] // split.count(split.over("n"))
@@ -187,12 +186,16 @@ def _run_shard(
             result_shape=tuple(size // split.count(split.over(label)) for size, label in sizes)
         )
     return [
-        _summed(regrouped(result, labels, to_runs=False), split.summed_over(labels), invocation)
+        _sum_shards(
+            regroup_labelled(result, labels, to_runs=False),
+            split.reduction_axes(labels),
+            invocation,
+        )
         for result, labels in zip(run(invocation, args), split.outputs, strict=True)
     ]
 
 
-def _summed(partial: Any, axes: MeshAxes, invocation: Invocation) -> Any:
+def _sum_shards(partial: Any, axes: MeshAxes, invocation: Invocation) -> Any:
     if not axes:
         return partial
     if not invocation.options.get("fill"):

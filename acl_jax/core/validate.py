@@ -44,7 +44,7 @@ def validate(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Status:
     described = [i for i, leaf in enumerate(leaves) if isinstance(leaf, _DESCRIPTIONS)]
 
     def call(*arrays: Any) -> Any:
-        given = {i: _rebuilt(leaves[i], a) for i, a in zip(described, arrays, strict=True)}
+        given = {i: _rebuild(leaves[i], a) for i, a in zip(described, arrays, strict=True)}
         positional, keywords = jax.tree.unflatten(
             structure, [given.get(i, x) for i, x in enumerate(leaves)]
         )
@@ -75,9 +75,9 @@ def _storage(description: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(description.shape, description.dtype)
 
 
-def _rebuilt(description: Any, array: jax.Array) -> Any:
+def _rebuild(description: Any, array: jax.Array) -> Any:
     if isinstance(description, SubTensorInfo):
-        parent = _rebuilt(description.parent, array)
+        parent = _rebuild(description.parent, array)
         return sub_tensor(parent, description.coords, description.shape)
     quantization = getattr(description, "quantization", None)
     return array if quantization is None else QTensor(array, quantization)

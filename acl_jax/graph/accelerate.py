@@ -1,4 +1,4 @@
-"""`accelerate`."""
+"""`accelerate`: traces a function, rewrites its graph to use our kernels, and runs that."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from acl_jax.core.backend import choose, has_regions, use_backend
 from acl_jax.core.choice import Choice
 from acl_jax.errors import ValidationError
 from acl_jax.graph.int8.calibration import Calibration
-from acl_jax.graph.int8.rewrite import in_int8, parse_keep_float
+from acl_jax.graph.int8.rewrite import parse_keep_float, rewrite_in_int8
 from acl_jax.graph.layers import has_layers
 from acl_jax.graph.nnx import with_modules
 from acl_jax.graph.nodes import Graph
-from acl_jax.graph.pipeline import in_floats, placed
+from acl_jax.graph.pipeline import place, rewrite_in_floats
 from acl_jax.graph.tracing import Traced, trace
 from acl_jax.regions.steps import Request
 from acl_jax.tensor.arguments import entry_point, one_of
@@ -68,8 +68,10 @@ class Settings:
     def graph(self, traced: Traced) -> Graph:
         request = self.request()
         if self.calibration:
-            return placed(in_int8(traced.graph(), self.calibration, self.keep_float), request)
-        return placed(in_floats(traced.graph(), request.backend), request)
+            return place(
+                rewrite_in_int8(traced.graph(), self.calibration, self.keep_float), request
+            )
+        return place(rewrite_in_floats(traced.graph(), request.backend), request)
 
 
 _accelerated: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()
@@ -100,7 +102,7 @@ def accelerate(
     """
     require_callable(fn)
     kept = parse_keep_float(calibration, keep_float)
-    if calibration and (earlier := _accelerated_as(fn)):  # `calibrate` looked inside it too
+    if calibration and (earlier := _find_settings(fn)):  # `calibrate` looked inside it too
         fn, backend = earlier.fn, backend or earlier.backend
     settings = Settings(fn, backend, calibration, kept, one_of("storage", storage, _STORAGES))
     # A bad name is refused now. The ambient back end may yet change.
@@ -125,11 +127,11 @@ def require_callable(fn: Any) -> None:
 
 
 def settings_of(fn: Callable[..., Any]) -> Settings:
-    """For what `accelerate` returned, even under `jit`; any other function gets the defaults."""
-    return _accelerated_as(fn) or Settings(_without_jit(fn))
+    """The settings of a function that `accelerate` returned, even under `jit`; else defaults."""
+    return _find_settings(fn) or Settings(_without_jit(fn))
 
 
-def _accelerated_as(fn: Any) -> Settings | None:
+def _find_settings(fn: Any) -> Settings | None:
     inner = _without_jit(fn)
     return _accelerated.get(inner) if inspect.isfunction(inner) else None  # others may not hash
 

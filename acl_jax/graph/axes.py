@@ -11,7 +11,7 @@ def rearrangement(node: Node) -> Axes | None:
     """The axes of a node that only reorders axes, adds or drops unit ones, or broadcasts."""
     if node.kind not in ("transpose", "squeeze", "broadcast_in_dim", "reshape"):
         return None
-    x, result, params = node.inputs[0], node.output, node.op.params
+    x, result, params = node.operands[0], node.output, node.params
     axes: list[int | None] = [None] * result.ndim
     if node.kind == "transpose":
         axes = list(params["permutation"])
@@ -31,6 +31,6 @@ def rearrangement(node: Node) -> Axes | None:
     return None if reshards else tuple(axes)
 
 
-def composed(outer: Axes, inner: Axes) -> Axes:
+def compose(outer: Axes, inner: Axes) -> Axes:
     """The axes of rearranging by `inner`, then by `outer`."""
     return tuple(None if axis is None else inner[axis] for axis in outer)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from acl_jax.graph.axes import Axes
 from acl_jax.graph.constants import recipe_of_result
-from acl_jax.graph.nodes import Equation, Graph, Node, Origin, Shape, Value
+from acl_jax.graph.nodes import Equation, Graph, Node, Op, Origin, Shape, Value
 from acl_jax.ir.folding import Recipe
 
-_Group = TypeVar("_Group", bound=Any)
+
+class _HasNodes(Protocol):
+    nodes: list[Node]
+
+
+_Group = TypeVar("_Group", bound=_HasNodes)
 
 
 class Builder:
@@ -23,7 +29,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self._replacements: dict[Value | None, Value] = {}
+        self._replacements: dict[Value, Value] = {}
         self._arranged: dict[tuple[Value, Axes], Value] = {}
 
     def visit(self, graph: Graph) -> Iterator[Node]:
@@ -32,29 +38,31 @@ class Builder:
             yield node
 
     def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
-        return Graph(tuple(inputs), tuple(self.nodes), self._current(outputs)).pruned()
+        return Graph(tuple(inputs), tuple(self.nodes), tuple(map(self._current, outputs))).prune()
 
     def replace(self, old: Value, new: Value) -> None:
-        self._replacements[old] = self._replacements.get(new, new)
+        self._replacements[old] = self._current(new)
 
-    def _current(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(self._replacements.get(value, value) for value in values)
+    def _current(self, value: Value) -> Value:
+        return self._replacements.get(value, value)
 
     def keep(self, node: Node) -> None:
-        self.nodes.append(node.replace(inputs=self._current(node.inputs)))
+        self.nodes.append(node.replace(inputs=tuple(x and self._current(x) for x in node.inputs)))
 
     def add(
         self,
-        op: Any,
-        inputs: Sequence[Any],
+        op: Op,
+        inputs: Sequence[Value | None],
         shape: Sequence[int],
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         sharded: Sequence[int] | None = None,
         note: str = "",
     ) -> Value:
-        """The result of a new node. By default its dtype and sharding are the first input's."""
-        shape, dtype = tuple(shape), inputs[0].dtype if dtype is None else np.dtype(dtype)
-        sharded = inputs[0].sharded if sharded is None else tuple(sharded)
+        """Adds a node and returns its result, whose dtype and sharding default to input 0's."""
+        first = inputs[0]
+        assert first is not None
+        shape, dtype = tuple(shape), first.dtype if dtype is None else np.dtype(dtype)
+        sharded = first.sharded if sharded is None else tuple(sharded)
         result = Value(shape, dtype, sharded, recipe_of_result(op, inputs, shape, dtype))
         self.keep(Node(op, tuple(inputs), (result,), self.origin, note=note))
         return result
@@ -65,7 +73,7 @@ class Builder:
         sharded = sorted({axis for operand in operands for axis in operand.sharded})
         return self.add(Equation(function, {}), operands, shape, sharded=sharded)
 
-    def convert(self, x: Value, dtype: Any) -> Value:
+    def convert(self, x: Value, dtype: DTypeLike) -> Value:
         if x.dtype == dtype:
             return x
         op = Equation(lax.convert_element_type, {"new_dtype": np.dtype(dtype)})
@@ -77,7 +85,7 @@ class Builder:
         return self.add(Equation(lax.reshape, {"new_sizes": shape}), [x], shape, sharded=sharded)
 
     def broadcast(self, x: Value, shape: Shape) -> Value:
-        """For a scalar, or a value of the same rank."""
+        """Broadcasts a scalar, or a value of the same rank, to `shape`."""
         if x.shape == shape:
             return x
         params = {"shape": shape, "broadcast_dimensions": tuple(range(x.ndim))}
@@ -97,7 +105,7 @@ class Builder:
         return self._arranged[x, axes]
 
 
-def collapsed(
+def collapse(
     graph: Graph, groups: Mapping[Node, _Group], layer: Callable[[Builder, _Group], Value]
 ) -> Graph:
     """The graph with a `layer` in place of each group's `nodes`."""
@@ -122,6 +130,6 @@ def inverse(axes: Axes, rank: int) -> Axes:
     return tuple(axes.index(axis) if axis in axes else None for axis in range(rank))
 
 
-def number(value: float, dtype: Any) -> Value:
+def number(value: float, dtype: DTypeLike) -> Value:
     array = np.asarray(value, dtype)
     return Value((), array.dtype, known=Recipe((), array.dtype, array), held=array)

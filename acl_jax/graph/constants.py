@@ -55,3 +55,9 @@ def known_scalar(value: Value) -> float | None:
     if recipe is None or np.prod(recipe.shape) != 1 or recipe.dtype.kind == "c":
         return None
     return float(evaluate(recipe).reshape(()))
+
+
+def evaluate_constant(value: Value) -> np.ndarray:
+    """The contents of a value that the caller has found to be known."""
+    assert value.known is not None
+    return evaluate(value.known)

@@ -72,7 +72,7 @@ class Control(Op):
             if self.kind == "shard_map":
                 return self._run_on_shards(inputs, backend)
             places = slots(self.eqn)
-            jaxprs = list(map(functools.partial(_retraced, backend), places, self.graphs))
+            jaxprs = list(map(functools.partial(_retrace, backend), places, self.graphs))
         if self.kind == "cond":
             params["branches"] = tuple(jaxprs)
         else:
@@ -96,7 +96,7 @@ def with_bodies(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
     return node.replace(op=Control(node.op.eqn, tuple(map(rewrite, node.op.graphs))))
 
 
-def _retraced(backend: Choice, slot: Slot, graph: Graph) -> compat.AnyJaxpr:
+def _retrace(backend: Choice, slot: Slot, graph: Graph) -> compat.AnyJaxpr:
     if not has_layers(graph):
         return slot.jaxpr
     # A body may have no constants of its own, so an inner jit holds them.

@@ -53,7 +53,7 @@ def enclose_operators(graph: Graph, request: Request) -> Graph:
             nodes += body
             continue
         made = dict.fromkeys(value for node in body for value in node.outputs)
-        read = dict.fromkeys(value for node in body for value in node.inputs)
+        read = dict.fromkeys(value for node in body for value in node.operands)
         inputs = tuple(value for value in read if value not in made and _is_operand(value))
         outputs = tuple(v for v in made if any(user not in members for user in users[v]))
         origin = Origin(body[0].origin.position, source_info_util.new_name_stack(), None)
@@ -63,5 +63,5 @@ def enclose_operators(graph: Graph, request: Request) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
-def _is_operand(value: Value | None) -> bool:
-    return value is not None and (value.held is None or isinstance(value.held, jax.core.Tracer))
+def _is_operand(value: Value) -> bool:
+    return value.held is None or isinstance(value.held, jax.core.Tracer)

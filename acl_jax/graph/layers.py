@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 
 from acl_jax.core.choice import Choice
 from acl_jax.core.derivatives import jvp_where_given
 from acl_jax.core.geometry import Geometry
-from acl_jax.core.invocation import Constant, overlaid
+from acl_jax.core.invocation import Constant, overlay
 from acl_jax.graph.nodes import Graph, Node, Op, Shape
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.chain import convolve_chain
@@ -31,7 +32,7 @@ from acl_jax.tensor.view import SubTensor, sub_tensor
 
 
 class Layer(Op):
-    """Has one result. `out` is a view to write it into, and is allowed if `writes_views`."""
+    """An operation on our kernels, with one result. If `writes_views`, `apply` takes `out`."""
 
     is_ours = True
     # The fields with one entry for each axis, and the entry that leaves an axis alone.
@@ -44,7 +45,7 @@ class Layer(Op):
     def describe(self) -> str:
         return self.kind
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
         raise NotImplementedError
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
@@ -53,10 +54,10 @@ class Layer(Op):
     @property
     def axes(self) -> list[int]:
         """The axes that the fields in `per_axis` act on."""
-        return acted_on(vars(self), self.per_axis)
+        return active_axes(vars(self), self.per_axis)
 
 
-def acted_on(fields: Any, neutral: dict[str, Any]) -> list[int]:
+def active_axes(fields: Any, neutral: dict[str, Any]) -> list[int]:
     entries = ((name, *item) for name in neutral for item in enumerate(fields.get(name) or ()))
     return sorted({axis for name, axis, entry in entries if entry != neutral[name]})
 
@@ -65,7 +66,7 @@ def has_layers(graph: Graph) -> bool:
     return any(node.op.is_ours for node in graph.walk())
 
 
-def _by(sizes: Sequence[int]) -> str:
+def _format_size(sizes: Sequence[int]) -> str:
     return "x".join(map(str, sizes))
 
 
@@ -80,7 +81,7 @@ class Convolution(Layer):
     geometry: Geometry
     window: Pair
     is_dense: bool = False
-    declared_dtype: Any = np.float32  # the dtype of the user's convolution
+    declared_dtype: DTypeLike = np.float32  # the dtype of the user's convolution
     absorbed: tuple[str, ...] = ()  # what was folded or fused, in order
     activation: Activation | None = None
     written_activation: Graph | None = None
@@ -96,12 +97,12 @@ class Convolution(Layer):
     def describe(self) -> str:
         stride, _, dilation, input_dilation, groups = self.geometry
         steps = {"stride": stride, "dilation": dilation, "transposed by": input_dilation}
-        words = [self.kind] if self.is_dense else [self.kind, _by(self.window)]
-        words += [f"{name} {_by(step)}" for name, step in steps.items() if max(step) > 1]
+        words = [self.kind] if self.is_dense else [self.kind, _format_size(self.window)]
+        words += [f"{name} {_format_size(step)}" for name, step in steps.items() if max(step) > 1]
         words += [f"in {groups} groups"] * (groups > 1)
         return " + ".join([" ".join(words), *self.absorbed])
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
         layer = functools.partial(convolve, geometry=self.geometry, backend=backend)
         return layer(*inputs[:4], activation=self.activation, out=out)
 
@@ -115,7 +116,7 @@ class Convolution(Layer):
             arguments = [total.astype(written.inputs[0].dtype), *operands[4:]]
             return jnp.asarray(written.run(arguments, backend)[0], total.dtype)
 
-        return [_differentiated_as(unfused, lambda given: self.apply(given, backend), inputs)]
+        return [_differentiate_as(unfused, lambda given: self.apply(given, backend), inputs)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -129,22 +130,22 @@ class Normalization(Layer):
     def describe(self) -> str:
         return " + ".join(["normalization by batch statistics", *self.absorbed])
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
         return normalize(*inputs, clamp=self.clamp, backend=backend)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WeightGradient(Layer):
-    """Takes a convolution's NHWC input and the cotangent of its result, and gives HWIO."""
+    """A convolution's gradient in its HWIO weights, from its NHWC input and its cotangent."""
 
     geometry: Geometry
     window: Pair
     kind = "conv_gradient"
 
     def describe(self) -> str:
-        return f"weight gradient of conv {_by(self.window)}"
+        return f"weight gradient of conv {_format_size(self.window)}"
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
         x, cotangent = map(jnp.asarray, inputs)
         return weight_gradient(x, cotangent, self.window, geometry=self.geometry, backend=backend)
 
@@ -164,8 +165,8 @@ class Pad(Layer):
     def describe(self) -> str:
         return f"{self.mode} pad"
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
-        options = {"constant_values": self.fill, "out": out, "backend": backend}
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+        options: dict[str, Any] = {"constant_values": self.fill, "out": out, "backend": backend}
         return pad(inputs[0], self.widths, self.mode, **options)
 
 
@@ -184,7 +185,7 @@ class _ImageLayer(Layer):
         entries = [self.per_axis[field], *(vars(self)[field][axis] for axis in self.axes)]
         return entries[-2], entries[-1]
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
         x, axes = jnp.asarray(inputs[0]), self.axes
         if out is not None:
             return self.on_images(x, layout="NHWC", backend=backend, out=out)
@@ -214,7 +215,9 @@ class Pool(_ImageLayer):
     per_axis: ClassVar[dict[str, Any]] = {"window": 1, "stride": 1, "padding": (0, 0)}
 
     def describe(self) -> str:
-        window, stride = (_by(self.rows_and_columns(field)) for field in ("window", "stride"))
+        window, stride = (
+            _format_size(self.rows_and_columns(field)) for field in ("window", "stride")
+        )
         return f"{self.reduction} pool {window}" + f" stride {stride}" * (stride != "1x1")
 
     def on_images(self, image: jax.Array, **options: Any) -> Any:
@@ -224,7 +227,7 @@ class Pool(_ImageLayer):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PoolGradient(Layer):
-    """Takes the cotangent of a pool's result and the pool's input."""
+    """A pool's gradient, from the cotangent of its result and its input."""
 
     pool: Pool
     kind = "pool_gradient"
@@ -232,7 +235,7 @@ class PoolGradient(Layer):
     def describe(self) -> str:
         return f"gradient of {self.pool.describe()}"
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
         cotangent, x = map(jnp.asarray, inputs)
         return jax.vjp(lambda image: self.pool.apply([image], backend), x)[1](cotangent)[0]
 
@@ -257,7 +260,7 @@ class Copy(Layer):
 
     kind = "copy"
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
         return inputs[0] if out is None else copy_into(inputs[0], out, backend=backend)
 
 
@@ -273,19 +276,20 @@ class Concatenation(Layer):
         return "concatenation of " + ", ".join(node.name or "a copy" for node in self.branches)
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
-        def joined(operands: Sequence[Any]) -> jax.Array:
-            shares = _shares(self.branches, operands)
-            parts = [node.op.run(own, backend)[0] for node, own in shares]
+        def join(operands: Sequence[Any]) -> jax.Array:
+            dealt = _deal_inputs(self.branches, operands)
+            parts = [node.op.run(own, backend)[0] for node, own in dealt]
             return jnp.concatenate(parts, self.axis)
 
-        return [_differentiated_as(joined, lambda given: self.apply(given, backend), inputs)]
+        return [_differentiate_as(join, lambda given: self.apply(given, backend), inputs)]
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
         first = self.branches[0].output
         shape, corner = list(first.shape), [0] * first.ndim
         shape[self.axis] = sum(node.output.shape[self.axis] for node in self.branches)
         whole = jax.lax.empty(tuple(shape), first.dtype)
-        for node, own in _shares(self.branches, inputs):
+        for node, own in _deal_inputs(self.branches, inputs):
+            assert isinstance(node.op, Layer)
             whole = node.op.apply(own, backend, sub_tensor(whole, corner, node.output.shape))
             corner[self.axis] += node.output.shape[self.axis]
         return whole
@@ -304,20 +308,21 @@ class Chain(Layer):
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
         def one_by_one(operands: Sequence[Any]) -> jax.Array:
             x = operands[0]
-            for link, own in _shares(self.links, operands, skip=1):
+            for link, own in _deal_inputs(self.links, operands, skip=1):
                 (x,) = link.op.run([x, *own], backend)
             return x
 
-        return [_differentiated_as(one_by_one, lambda given: self.apply(given, backend), inputs)]
+        return [_differentiate_as(one_by_one, lambda given: self.apply(given, backend), inputs)]
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
-        shares = [own for _, own in _shares(self.links, inputs, skip=1)]
-        weights = [operand for own in shares for operand in own[:2]]
-        links = tuple((link.op.geometry, link.op.activation) for link in self.links)
-        return convolve_chain(inputs[0], shares[-1][2], weights, links, backend)
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+        dealt = [own for _, own in _deal_inputs(self.links, inputs, skip=1)]
+        weights = [operand for own in dealt for operand in own[:2]]
+        layers = [link.op_as(Convolution) for link in self.links]
+        links = tuple((layer.geometry, layer.activation) for layer in layers)
+        return convolve_chain(inputs[0], dealt[-1][2], weights, links, backend)
 
 
-def _shares(
+def _deal_inputs(
     nodes: Sequence[Node], inputs: Sequence[Any], skip: int = 0
 ) -> list[tuple[Node, list[Any]]]:
     """Deals `inputs` out to the nodes. The first `skip` of all, and of each, are not dealt."""
@@ -325,7 +330,7 @@ def _shares(
     return [(node, [next(remaining) for _ in node.inputs[skip:]]) for node in nodes]
 
 
-def _differentiated_as(
+def _differentiate_as(
     plain: Callable[[Sequence[Any]], Any], fused: Callable[[Sequence[Any]], Any], inputs: Any
 ) -> Any:
     """`fused(inputs)`, except under differentiation, where it is `plain(inputs)`."""
@@ -336,9 +341,9 @@ def _differentiated_as(
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         given = [None if isinstance(tangent, SymbolicZero) else tangent for tangent in tangents]
         return jvp_where_given(
-            lambda *arrays: plain(overlaid(fixed, traced, arrays)), primals, given
+            lambda *arrays: plain(overlay(fixed, traced, arrays)), primals, given
         )
 
-    function = jax.custom_jvp(lambda *arrays: fused(overlaid(fixed, traced, arrays)))
+    function = jax.custom_jvp(lambda *arrays: fused(overlay(fixed, traced, arrays)))
     function.defjvp(rule, symbolic_zeros=True)
     return function(*[inputs[i] for i in traced])

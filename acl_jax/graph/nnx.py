@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from acl_jax.core.invocation import overlaid
+from acl_jax.core.invocation import overlay
 
 Runner = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
 
@@ -35,7 +35,7 @@ def with_modules(
     def pure(state: Any, others: Sequence[Any]) -> tuple[Any, Any]:
         with nnx.merge_context(tag, True) as context:
             modules = context.merge(definition, state)
-        own_args, own_kwargs = jax.tree.unflatten(structure, overlaid(others, places, modules))
+        own_args, own_kwargs = jax.tree.unflatten(structure, overlay(others, places, modules))
         layout, values = contents(modules)
         result = fn(*own_args, **own_kwargs)
         new_layout, new_values = contents(modules)
@@ -48,7 +48,7 @@ def with_modules(
     with nnx.update_context(tag):
         with nnx.split_context(tag) as context:
             definition, state = context.split([leaves[index] for index in places])
-        result, changed = run(pure, (state, overlaid(leaves, places, [None] * len(places))), {})
+        result, changed = run(pure, (state, overlay(leaves, places, [None] * len(places))), {})
         if changed:
             with nnx.merge_context(tag, False) as context:
                 context.merge(*changed)

@@ -13,13 +13,16 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
 from acl_jax.core.choice import Choice
+from acl_jax.core.invocation import Constant
 from acl_jax.ir.dead_code import remove_dead_code
 from acl_jax.ir.folding import Recipe
 from acl_jax.ir.jaxprs import rebind
@@ -29,14 +32,16 @@ Shape = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
+    """An array in a graph. `known` is set if it is a constant."""
+
     shape: Shape
-    dtype: Any
+    dtype: np.dtype
     sharded: tuple[int, ...] = ()  # the axes that its type splits over an explicit mesh
     known: Recipe | None = None
-    held: Any = None  # for a value that no node computes and no argument gives: the thing itself
+    held: ArrayLike | Constant | None = None  # itself, if no node computes it and it is no argument
 
     @classmethod
-    def of(cls, aval: Any, **fields: Any) -> Value:
+    def of(cls, aval: jax.core.AbstractValue, **fields: Any) -> Value:
         if not isinstance(aval, jax.core.ShapedArray):  # a token or a mutable reference
             return cls((), jax.dtypes.float0, held=fields.get("held"))
         sharded = tuple(axis for axis, entry in enumerate(aval.sharding.spec) if entry)
@@ -55,6 +60,8 @@ class Value:
 
 
 class Op(abc.ABC):
+    """What a node does."""
+
     is_ours = False  # a graph with such a node no longer is the jaxpr that it was read from
 
     @property
@@ -73,6 +80,9 @@ class Op(abc.ABC):
     @abc.abstractmethod
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
         """The results, under whatever JAX transformation is active."""
+
+
+_OpT = TypeVar("_OpT", bound=Op)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -110,18 +120,22 @@ class Origin:
     """The equation that a node came from. `position` counts through the whole function."""
 
     position: int
-    scope: Any  # JAX's name stack, where Flax and Equinox put their modules' names
-    traceback: Any
+    scope: (
+        source_info_util.NameStack
+    )  # JAX's name stack, where Flax and Equinox put their modules' names
+    traceback: object
 
-    def context(self) -> Any:
+    def context(self) -> contextlib.AbstractContextManager[Any]:
         scope = source_info_util.current_name_stack() + self.scope
         return source_info_util.user_context(self.traceback, name_stack=scope)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    op: Any
-    inputs: tuple[Any, ...]  # values; None for a layer's operand that is left out
+    """One operation of a graph, with the values that it reads and makes."""
+
+    op: Op
+    inputs: tuple[Value | None, ...]  # None for a layer's operand that is left out
     outputs: tuple[Value, ...]
     origin: Origin
     name: str = ""  # of a layer, such as "conv3"
@@ -129,7 +143,22 @@ class Node:
 
     @property
     def kind(self) -> str:
-        return str(self.op.kind)
+        return self.op.kind
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The inputs that are given: all of an equation's, and at least a layer's first."""
+        return tuple(value for value in self.inputs if value is not None)
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        """The parameters of a node that is an `Equation`."""
+        return self.op_as(Equation).params
+
+    def op_as(self, kind: type[_OpT]) -> _OpT:
+        """The operation, which the caller knows to be of this class."""
+        assert isinstance(self.op, kind)
+        return self.op
 
     @property
     def output(self) -> Value:
@@ -159,20 +188,20 @@ class Graph:
         """One entry for each use of a value. None stands for being an output."""
         found: dict[Value, list[Node | None]] = collections.defaultdict(list)
         for node in self.nodes:
-            for value in node.inputs:
+            for value in node.operands:
                 found[value].append(node)
         for value in self.outputs:
             found[value].append(None)
         return found
 
-    def pruned(self) -> Graph:
-        """Without the nodes that neither the outputs nor an effect depend on."""
+    def prune(self) -> Graph:
+        """The graph without the nodes that neither the outputs nor an effect depend on."""
         kept = remove_dead_code(self.nodes, self.outputs, lambda node: node.op.has_effects)
         return Graph(self.inputs, tuple(kept), self.outputs)
 
     def run(self, args: Sequence[Any], backend: Choice) -> list[Any]:
         arrays: dict[Value, Any] = dict(zip(self.inputs, args, strict=True))
-        last_use = {value: node for node in self.nodes for value in node.inputs}
+        last_use = {value: node for node in self.nodes for value in node.operands}
         for value in self.outputs:
             last_use.pop(value, None)
 
@@ -185,7 +214,7 @@ class Graph:
             with node.origin.context():
                 results = node.op.run([read(value) for value in node.inputs], backend)
             arrays.update(zip(node.outputs, results, strict=True))
-            for value in node.inputs:  # outside `jit`, these are real buffers
+            for value in node.operands:  # outside `jit`, these are real buffers
                 if last_use.get(value) is node:
                     arrays.pop(value, None)
         return [read(value) for value in self.outputs]

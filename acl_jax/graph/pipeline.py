@@ -27,17 +27,17 @@ from acl_jax.regions.steps import Request
 Pass = Callable[[Graph], Graph]
 
 
-def in_floats(graph: Graph, choice: Choice) -> Graph:
-    """`fused_layers`, for the layers that gain by it where `choice` will run them."""
+def rewrite_in_floats(graph: Graph, choice: Choice) -> Graph:
+    """Finds and fuses the layers that are faster on our kernels where `choice` will run them."""
     if has_regions(choice):
-        return fused_layers(graph, Scope.ALL)
+        return fuse_layers(graph, Scope.ALL)
     platform = default_platform()
     if choice.name != "auto" or platform == "cpu":
-        return fused_layers(graph)
-    return fused_layers(graph, Scope.DEPTHWISE) if platform == "cuda" else graph
+        return fuse_layers(graph)
+    return fuse_layers(graph, Scope.DEPTHWISE) if platform == "cuda" else graph
 
 
-def fused_layers(graph: Graph, scope: Scope = Scope.MOST) -> Graph:
+def fuse_layers(graph: Graph, scope: Scope = Scope.MOST) -> Graph:
     """The graph with one named node for each fused layer, and its weights still plain values."""
     passes = (
         find_resampling,
@@ -47,26 +47,26 @@ def fused_layers(graph: Graph, scope: Scope = Scope.MOST) -> Graph:
         fuse,
         fuse_normalization,
     )
-    return _named(rewritten(graph, passes))
+    return _name_layers(apply_passes(graph, passes))
 
 
-def placed(graph: Graph, request: Request) -> Graph:
-    """The graph that is run, from one whose layers are fused."""
-    graph = rewritten(graph, (pack_weights, concatenate_in_place))
+def place(graph: Graph, request: Request) -> Graph:
+    """Readies a graph of fused layers to run: packs weights, and joins what runs together."""
+    graph = apply_passes(graph, (pack_weights, concatenate_in_place))
     if has_regions(request.backend):
         return enclose_operators(graph, request)
-    return rewritten(graph, (chain_depthwise,))
+    return apply_passes(graph, (chain_depthwise,))
 
 
-def rewritten(graph: Graph, passes: Sequence[Pass]) -> Graph:
+def apply_passes(graph: Graph, passes: Sequence[Pass]) -> Graph:
     """Applies the passes to the graph and to every body in it."""
     for rewrite in passes:
         graph = rewrite(graph)
-    nodes = (with_bodies(node, lambda body: rewritten(body, passes)) for node in graph.nodes)
+    nodes = (with_bodies(node, lambda body: apply_passes(body, passes)) for node in graph.nodes)
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
-def _named(graph: Graph) -> Graph:
+def _name_layers(graph: Graph) -> Graph:
     """Numbers each kind of layer in the order of the user's equations, which fusion cannot move."""
     counts, names = collections.Counter[str](), {}
     for node in sorted(graph.walk(), key=lambda node: node.origin.position):

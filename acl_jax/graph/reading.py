@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 from jax import lax
@@ -27,7 +26,7 @@ MAX_UNROLLED_STEPS = 32
 
 
 def read(jaxpr: compat.AnyJaxpr, recipes: Sequence[Recipe | None] = ()) -> Graph:
-    """`recipes` are for the first inputs, where they are known."""
+    """The jaxpr's graph. `recipes` say which of the first inputs are constants."""
     return _Reader(itertools.count()).graph(jaxpr, recipes, source_info_util.new_name_stack())
 
 
@@ -35,26 +34,34 @@ class _Reader:
     def __init__(self, positions: Iterator[int]) -> None:
         self.positions, self.builder = positions, Builder()
 
-    def graph(self, jaxpr: compat.AnyJaxpr, recipes: Sequence[Recipe | None], scope: Any) -> Graph:
-        inputs = [
-            # A shard has a smaller shape than the operand, and is not known.
-            Value.of(var.aval, known=recipe if recipe and recipe.shape == var.aval.shape else None)
-            for var, recipe in itertools.zip_longest(compat.open_jaxpr(jaxpr)[0].invars, recipes)
-        ]
+    def graph(
+        self,
+        jaxpr: compat.AnyJaxpr,
+        recipes: Sequence[Recipe | None],
+        scope: source_info_util.NameStack,
+    ) -> Graph:
+        inputs = [Value.of(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
+        for index, recipe in enumerate(recipes):
+            if recipe and recipe.shape == inputs[index].shape:  # a shard is smaller, and not known
+                inputs[index] = dataclasses.replace(inputs[index], known=recipe)
         return self.builder.finish(inputs, self._inline(jaxpr, inputs, scope))
 
-    def _inline(self, closed: compat.AnyJaxpr, inputs: Sequence[Value], scope: Any) -> list[Value]:
+    def _inline(
+        self, closed: compat.AnyJaxpr, inputs: Sequence[Value], scope: source_info_util.NameStack
+    ) -> list[Value]:
         def read_equation(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
             return self._equation(eqn, operands, scope + eqn.source_info.name_stack)
 
         return inline(closed, inputs, _constant, read_equation)
 
-    def _equation(self, eqn: JaxprEqn, operands: list[Value], scope: Any) -> list[Value]:
+    def _equation(
+        self, eqn: JaxprEqn, operands: list[Value], scope: source_info_util.NameStack
+    ) -> list[Value]:
         if eqn.primitive.name == "jit" and compat.is_plain_jit(eqn.params):
             return self._inline(eqn.params["jaxpr"], operands, scope)
         origin = Origin(next(self.positions), scope, eqn.source_info.traceback)
-        if eqn.primitive.name == "scan" and _scans_known_kernels(eqn, operands):
-            return self._unrolled(eqn, operands, origin)
+        if eqn.primitive.name == "scan" and _scans_known_weights(eqn, operands):
+            return self._unroll(eqn, operands, origin)
 
         inner = source_info_util.new_name_stack()
         bodies = tuple(
@@ -73,7 +80,7 @@ class _Reader:
         self.builder.keep(Node(op, tuple(operands), tuple(results), origin))
         return results
 
-    def _unrolled(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
+    def _unroll(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
         builder, (fixed, carried) = self.builder, compat.scan_counts(eqn.params)
         carry, stacks = operands[fixed : fixed + carried], operands[fixed + carried :]
         length, rows = eqn.params["length"], {}
@@ -102,16 +109,16 @@ def _constant(aval: jax.core.AbstractValue, array: jax.Array) -> Value:
     return Value.of(aval, known=recipe_of_array(array, aval), held=array)
 
 
-def _scans_known_kernels(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
+def _scans_known_weights(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
     fixed, carried = compat.scan_counts(eqn.params)
     stacks = operands[fixed + carried :]
     if not 0 < eqn.params["length"] <= MAX_UNROLLED_STEPS or not any(s.known for s in stacks):
         return False
 
-    def known_kernels(recipes: Sequence[Recipe | None]) -> int:
+    def count_known_weights(recipes: Sequence[Recipe | None]) -> int:
         nodes = read(eqn.params["jaxpr"], recipes).walk()
-        return sum(n.kind == "conv_general_dilated" and bool(n.inputs[1].known) for n in nodes)
+        return sum(n.kind == "conv_general_dilated" and bool(n.operands[1].known) for n in nodes)
 
     in_loop = [operand.known for operand in operands[:fixed]] + [None] * carried
     rows = [stack.known and Recipe(stack.shape[1:], stack.dtype) for stack in stacks]
-    return known_kernels(in_loop + rows) > known_kernels(in_loop)
+    return count_known_weights(in_loop + rows) > count_known_weights(in_loop)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from acl_jax.compat import open_jaxpr
 from acl_jax.graph.constants import recipe_of_array
@@ -24,7 +25,7 @@ class Arrays:
         self._static = [None if is_array(leaf) else leaf for leaf in leaves]
         self.arrays = [leaf for leaf in leaves if is_array(leaf)]
 
-    def rebuilt(self, arrays: Sequence[Any]) -> Any:
+    def rebuild(self, arrays: Sequence[Any]) -> Any:
         given = iter(arrays)
         leaves = zip(self._is_array, self._static, strict=True)
         return jax.tree.unflatten(
@@ -40,9 +41,9 @@ def is_array(leaf: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """`finish` turns the jaxpr's results into the function's."""
+    """A traced call and its array arguments. `finish` rebuilds its result from the jaxpr's."""
 
-    jaxpr: Any
+    jaxpr: ClosedJaxpr
     arrays: list[Any]
     finish: Callable[[Sequence[Any]], Any]
 
@@ -53,7 +54,7 @@ class Traced:
         return not any(map(jax.export.is_symbolic_dim, sizes))
 
     def graph(self) -> Graph:
-        """Beside a traced argument, a concrete one is as good as closed over."""
+        """Reads the graph. If any argument is a tracer, the concrete ones count as constants."""
         if not any(isinstance(array, jax.core.Tracer) for array in self.arrays):
             return read(self.jaxpr)
         return read(self.jaxpr, list(map(recipe_of_array, self.arrays, self.jaxpr.in_avals)))
@@ -63,14 +64,14 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     given, returned = Arrays((args, kwargs)), list[Arrays]()
 
     def flat(*arrays: Any) -> list[Any]:
-        own_args, own_kwargs = given.rebuilt(arrays)
+        own_args, own_kwargs = given.rebuild(arrays)
         returned.append(Arrays(fn(*own_args, **own_kwargs)))
         outputs, returned[0].arrays = returned[0].arrays, []
         return outputs
 
     def finish(outputs: Sequence[Any]) -> Any:
         arrays = [x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in outputs]
-        return returned[0].rebuilt(arrays)
+        return returned[0].rebuild(arrays)
 
     flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
     return Traced(jax.make_jaxpr(flat)(*given.arrays), given.arrays, finish)

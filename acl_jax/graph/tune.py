@@ -1,4 +1,4 @@
-"""`tune`."""
+"""`tune`: finds the fastest GPU launch settings for a function's operators."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def tune(
 
 def _planned_calls(fn: Callable[..., Any], given: Arrays) -> dict[tuple[str, str], Any]:
     def flat(*arrays: Any) -> Any:
-        args, kwargs = given.rebuilt(arrays)
+        args, kwargs = given.rebuild(arrays)
         return Arrays(fn(*args, **kwargs)).arrays
 
     jax.clear_caches()  # an operator that was lowered before would not be planned again

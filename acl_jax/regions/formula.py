@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.core.call import dense_strides
 from acl_jax.core.job import Buffer
@@ -51,15 +52,15 @@ class Formula:
     terms: tuple[Term, ...]  # the last is the value
 
     @classmethod
-    def dense(cls, buffer: Buffer, shape: Shape, dtype: Any) -> Formula:
+    def dense(cls, buffer: Buffer, shape: Shape, dtype: DTypeLike) -> Formula:
         return cls(shape, (_access(np.dtype(dtype), buffer, 0, dense_strides(shape), shape),))
 
     @classmethod
-    def fresh(cls, shape: Shape, dtype: Any) -> Formula:
+    def fresh(cls, shape: Shape, dtype: DTypeLike) -> Formula:
         return cls.dense(Buffer(math.prod(shape) * np.dtype(dtype).itemsize), shape, dtype)
 
     @classmethod
-    def number(cls, value: Any, dtype: Any, shape: Shape = ()) -> Formula:
+    def number(cls, value: Any, dtype: DTypeLike, shape: Shape = ()) -> Formula:
         wide = np.int32 if np.dtype(dtype).kind in "biu" else np.float32
         bits = None if value is None else np.asarray(value, dtype).astype(wide).tobytes()
         return cls(shape, (Number(np.dtype(dtype), bits),))
@@ -94,7 +95,7 @@ class Formula:
     def is_undefined(self) -> bool:
         return self == Formula.number(None, self.dtype, self.shape)
 
-    def convert(self, dtype: Any) -> Formula:
+    def convert(self, dtype: DTypeLike) -> Formula:
         last = self.terms[-1]
         if self.dtype == dtype:
             return self
@@ -106,7 +107,7 @@ class Formula:
         return apply_elementwise("convert", dtype, self)
 
     def _move(self, shape: Sequence[int], move: Callable[[Shape], tuple[int, Any]]) -> Formula:
-        """`move` takes an access's strides, and gives what to add to its offset, and new ones."""
+        """Changes every access: `move(strides)` gives a shift of its offset, and new strides."""
 
         def move_term(term: Term) -> Term:
             if not isinstance(term, Access):
@@ -117,13 +118,13 @@ class Formula:
         return Formula(tuple(map(int, shape)), tuple(map(move_term, self.terms)))
 
     def arrange(self, axes: Sequence[int | None], shape: Sequence[int] | None = None) -> Formula:
-        """With these axes in this order. New axes, which are None, and unit axes fill `shape`."""
+        """Puts these axes in this order. New axes (None) and unit axes broadcast to `shape`."""
         if shape is None:
             shape = [1 if axis is None else self.shape[axis] for axis in axes]
         return self._move(shape, lambda old: (0, [0 if a is None else old[a] for a in axes]))
 
     def broadcast(self, shape: Shape) -> Formula:
-        """For a scalar, or a formula of the same rank."""
+        """Broadcasts a scalar, or a formula of the same rank, to `shape`."""
         return self.arrange(range(len(shape)) if self.shape else [None] * len(shape), shape)
 
     def slice(
@@ -136,7 +137,7 @@ class Formula:
         return self._move(shape, move)
 
     def reshape(self, shape: Shape) -> Formula | None:
-        """None if strides cannot express it."""
+        """The formula with another shape, or None if strides cannot express that."""
         found = {a.strides: _restride(self.shape, a.strides, shape) for a in self.accesses}
         return None if None in found.values() else self._move(shape, lambda old: (0, found[old]))
 
@@ -148,7 +149,7 @@ def _access(
     return Access(dtype, buffer, offset, tuple(settled))
 
 
-def apply_elementwise(name: str, dtype: Any, *operands: Formula) -> Formula:
+def apply_elementwise(name: str, dtype: DTypeLike, *operands: Formula) -> Formula:
     """An operation on scalars, and on formulas of one rank whose unit axes are broadcast."""
     shape = np.broadcast_shapes(*(operand.shape for operand in operands))
     places: dict[Term, int] = {}

@@ -6,20 +6,19 @@ The conversions on either side are glue. Between two operators they cancel.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
 
-from acl_jax.core.axes import argument_labels
 from acl_jax.core.backend import Implementation
-from acl_jax.core.invocation import Constant, Invocation, Options, Struct
+from acl_jax.core.invocation import Constant, Invocation, Options, Runner, Struct
+from acl_jax.core.labels import argument_labels
 from acl_jax.core.lowering import abstract_call
-from acl_jax.core.sharding import Runner
 
 
 def run_in_float16(
-    implementation: Implementation, run: Runner, invocation: Invocation, args: Sequence[Any]
-) -> list[Any]:
+    implementation: Implementation, run: Runner, invocation: Invocation, args: Sequence[jax.Array]
+) -> list[jax.Array]:
     """`run(invocation, args)`, through float16 where the kernel has that."""
     narrow = _narrow(invocation) if _applies(implementation, invocation, args) else None
     if narrow is None:
@@ -34,7 +33,9 @@ def run_in_float16(
     return [result.astype(np.float32)]
 
 
-def _applies(implementation: Implementation, invocation: Invocation, args: Sequence[Any]) -> bool:
+def _applies(
+    implementation: Implementation, invocation: Invocation, args: Sequence[jax.Array]
+) -> bool:
     return (
         implementation.float16_storage
         and not implementation.widen
@@ -45,7 +46,7 @@ def _applies(implementation: Implementation, invocation: Invocation, args: Seque
 
 
 def _narrow(invocation: Invocation) -> Invocation | None:
-    """None if a weight or a fill is too large for float16."""
+    """The invocation with float16 weights and fill, or None if they are too large for that."""
     slots, options = list(invocation.slots), dict(invocation.options)
     for index, slot in enumerate(slots):
         if isinstance(slot, Constant) and slot.ndim == 4:

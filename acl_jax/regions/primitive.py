@@ -20,8 +20,8 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from acl_jax import compat
 from acl_jax.compat import open_jaxpr
-from acl_jax.core.backend import backends, cannot_run, wrong_platform
-from acl_jax.core.invocation import overlaid
+from acl_jax.core.backend import backends, cannot_run, why_wrong_platform
+from acl_jax.core.invocation import overlay
 from acl_jax.core.job import JobBackend
 from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
 from acl_jax.ir.jaxprs import rebind
@@ -38,7 +38,7 @@ def enclose(request: Request, function: Callable[..., Any], *args: Any) -> Any:
     operands = [leaves[index] for index in places]
 
     def of_operands(*arrays: Any) -> Any:
-        return function(*jax.tree.unflatten(structure, overlaid(leaves, places, arrays)))
+        return function(*jax.tree.unflatten(structure, overlay(leaves, places, arrays)))
 
     jaxpr, result = trace_flat(of_operands, *operands)
     results = _region.bind(*operands, jaxpr=jaxpr, request=request)
@@ -81,7 +81,7 @@ def _for_derivatives(request: Request) -> Request:
 def _function_of(
     jaxpr: ClosedJaxpr, args: Sequence[Any], free: Sequence[int]
 ) -> Callable[..., Any]:
-    return lambda *values: jaxpr_as_fun(jaxpr)(*overlaid(args, free, values))
+    return lambda *values: jaxpr_as_fun(jaxpr)(*overlay(args, free, values))
 
 
 def _jvp(
@@ -91,7 +91,7 @@ def _jvp(
     free = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     given, request = [tangents[index] for index in free], _for_derivatives(request)
 
-    def linearized(*args: Any) -> Any:
+    def linearize(*args: Any) -> Any:
         return jax.linearize(_function_of(jaxpr, args, free), *[args[index] for index in free])
 
     def changes(linear: Any, values: Sequence[Any]) -> dict[int, Any]:
@@ -99,10 +99,10 @@ def _jvp(
         every = jaxpr_as_fun(closed)(*values)
         return {index: every[index] for index in _dependent_results(closed, range(len(values)))}
 
-    results, linear = enclose(request, linearized, *primals)
+    results, linear = enclose(request, linearize, *primals)
     found = enclose(request, changes, linear, given)
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-    return results, overlaid(zeros, list(found), list(found.values()))
+    return results, overlay(zeros, list(found), list(found.values()))
 
 
 def _transpose(
@@ -110,19 +110,19 @@ def _transpose(
 ) -> list[Any]:
     free = [index for index, arg in enumerate(args) if ad.is_undefined_primal(arg)]
     given = {i: value for i, value in enumerate(cotangents) if not isinstance(value, ad.Zero)}
-    types, known = [args[index].aval for index in free], overlaid(args, free, [None] * len(free))
+    types, known = [args[index].aval for index in free], overlay(args, free, [None] * len(free))
 
-    def transposed(known: Sequence[Any], given: dict[int, Any]) -> Any:
-        def chosen(*values: Any) -> dict[int, Any]:
+    def transpose(known: Sequence[Any], given: dict[int, Any]) -> Any:
+        def given_results(*values: Any) -> dict[int, Any]:
             results = _function_of(jaxpr, known, free)(*values)
             return {index: results[index] for index in given}
 
-        return jax.linear_transpose(chosen, *types)(given)
+        return jax.linear_transpose(given_results, *types)(given)
 
     found = list(map(ad.Zero, types))
     if given:
-        found = enclose(_for_derivatives(request), transposed, known, given)
-    return overlaid([None] * len(args), free, found)
+        found = enclose(_for_derivatives(request), transpose, known, given)
+    return overlay([None] * len(args), free, found)
 
 
 def _batch(
@@ -150,7 +150,7 @@ def _without_dead_code(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]
 
 def _lower(ctx: Any, *values: Any, jaxpr: ClosedJaxpr, request: Request) -> Any:
     backend, platform = backends()[request.backend.name], only_platform(ctx)
-    if platform and request.backend.strict and (reason := wrong_platform(backend, platform)):
+    if platform and request.backend.strict and (reason := why_wrong_platform(backend, platform)):
         raise cannot_run(backend, request.operator, reason)
     if platform != backend.platform or is_partitioned(ctx):
         return mlir.lower_fun(jaxpr_as_fun(jaxpr))(ctx, *values)
@@ -185,7 +185,7 @@ def _lower_step(ctx: Any, step: Step, lowered: dict[Variable, Any]) -> Any:
     def run(*arrays: jax.Array) -> list[jax.Array]:
         origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
         with origin, eqn.ctx.manager:
-            return rebind(eqn, overlaid(constants, places, arrays), eqn.params)
+            return rebind(eqn, overlay(constants, places, arrays), eqn.params)
 
     with eqn.ctx.manager:
         return mlir.lower_fun(run)(own, *[lowered[step.inputs[index]] for index in places])

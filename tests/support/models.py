@@ -17,7 +17,7 @@ import optax
 import pytest
 from jax import lax
 
-from acl_jax.core.compat import OLDEST_JAXLIB
+from acl_jax.compat import OLDEST_JAXLIB
 from examples.resnet import ResNet
 
 LEARNING_RATE = 0.01

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from acl_jax.compat import open_jaxpr
+from acl_jax.compat import AnyJaxpr, open_jaxpr
 from acl_jax.core.backend import backends, default_platform, select, why_cannot_run
+from acl_jax.core.call import Shaped
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.lowering import abstract_call, planned
@@ -20,7 +21,7 @@ from acl_jax.graph.enclosure import is_operator
 from acl_jax.graph.explain.report import LayerRow, Report, XlaRow
 from acl_jax.graph.explain.survey import Survey
 from acl_jax.graph.layers import Chain, Concatenation, Layer, has_layers
-from acl_jax.graph.nodes import Graph, Node, Value
+from acl_jax.graph.nodes import Graph, Node
 from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, IDENTITIES, REDUCTIONS
 from acl_jax.regions.reading import REGION
 from acl_jax.tensor.arguments import entry_point
@@ -51,7 +52,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     nodes, survey = list(_working_nodes(graph)), Survey(graph, traced.jaxpr.in_avals, backend)
     ours = list(filter(is_operator, nodes))
     left = [n for n in nodes if not is_operator(n) and n.kind not in _FREE and survey.is_in_xla(n)]
-    weights = {node.inputs[1] for node in ours if node.kind in ("conv", "dense")}
+    weights = {node.operands[1] for node in ours if node.kind in ("conv", "dense")}
     return Report(
         tuple(_layer_row(node, backend, survey.regions_of(node)) for node in ours),
         _xla_rows(left, survey),
@@ -83,12 +84,12 @@ def _layer_row(node: Node, backend: Choice, regions: tuple[int, ...]) -> LayerRo
     if isinstance(node.op, Layer):
         computes, choices = node.op.describe(), [_kernel(*call) for call in _calls(node, backend)]
     elif node.kind == REGION:
-        request = node.op.params["request"]
+        request = node.params["request"]
         computes = f"{request.operator or 'an accelerated function'}, called directly"
         choices = [(repr(request.backend), "")]
     else:
         computes = f"{node.kind.removeprefix('acl_')}, called directly"
-        choices = [_kernel(node.op.params["invocation"], node.inputs)]
+        choices = [_kernel(node.params["invocation"], node.operands)]
     if isinstance(node.op, Concatenation):  # its layers have rows of their own
         choices = [("in place", "")]
     kernels = ", ".join(dict.fromkeys(kernel for kernel, _ in choices))
@@ -107,15 +108,15 @@ def _calls(node: Node, backend: Choice) -> list[tuple[Invocation, Sequence[Any]]
     return [(eqn.params["invocation"], [var.aval for var in eqn.invars]) for eqn in ours]
 
 
-def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+def _equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
     for eqn in open_jaxpr(jaxpr)[0].eqns:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from _equations(inner)
 
 
-def _kernel(invocation: Invocation, types: Sequence[Any]) -> tuple[str, str]:
-    """Where an operator runs, and if that is not where it was asked to, why."""
+def _kernel(invocation: Invocation, types: Sequence[Shaped]) -> tuple[str, str]:
+    """An operator's back end and kernel, and why it is not on the one asked for, if so."""
     call, choice, platform = (
         abstract_call(invocation, types),
         invocation.backend,
@@ -139,8 +140,7 @@ def _kernel(invocation: Invocation, types: Sequence[Any]) -> tuple[str, str]:
 
 def _xla_rows(nodes: Sequence[Node], survey: Survey) -> tuple[XlaRow, ...]:
     def elements(node: Node) -> int:
-        values: list[Value] = [*node.inputs, *node.outputs]
-        return max(value.size for value in values)
+        return max(value.size for value in (*node.operands, *node.outputs))
 
     groups = collections.defaultdict(list)
     for node in nodes:

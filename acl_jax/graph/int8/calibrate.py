@@ -1,4 +1,4 @@
-"""`calibrate`."""
+"""`calibrate`: measures the ranges of a model's tensors, for running it in int8."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ import numpy as np
 
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import Settings, require_callable, settings_of
-from acl_jax.graph.int8.calibration import Calibration, LayerRecord, rounded
+from acl_jax.graph.int8.calibration import Calibration, LayerRecord, round_as_stored
 from acl_jax.graph.int8.model import Model, activation_name, signature
-from acl_jax.graph.int8.observation import Observation, Observer, layer_errors, observer
+from acl_jax.graph.int8.observation import Observation, Observer, layer_errors, make_observer
 from acl_jax.graph.nodes import Node
 from acl_jax.graph.tracing import is_array
 from acl_jax.tensor.arguments import entry_point, flag, is_traced
 
-_PROGRAMS_KEPT = 2  # each holds packed weights; two serve a full batch and a short one
+_OBSERVERS_KEPT = 2  # each holds packed weights; two serve a full batch and a short one
 
 
 @entry_point
@@ -47,7 +47,7 @@ def calibrate(
     with _Progress(flag("progress", progress), batches) as report:
         for batch in batches:
             stream.add(tuple(batch) if type(batch) in (tuple, list) else (batch,))
-            report.counted(stream.batches)
+            report.update(stream.batches)
         return stream.calibration()
 
 
@@ -55,7 +55,7 @@ class _Stream:
     def __init__(self, settings: Settings) -> None:
         self.batches = 0
         self._settings = settings
-        self._programs: list[tuple[Any, Model, Observer]] = []
+        self._observers: list[tuple[Any, Model, Observer]] = []
         self._totals: dict[str, Observation] = {}
         self._latest: tuple[Model, list[Any]] | None = None
 
@@ -69,7 +69,7 @@ class _Stream:
             raise ValidationError(f"batch {self.batches} has no NumPy or JAX array; got ({kinds})")
         if not any(array.size for array in arrays):
             return
-        model, observe = self._program(arguments)
+        model, observe = self._observer(arguments)
         observed = observe(arrays)
         for name in model.layers:
             if not all(summary.is_finite() for summary in observed[name].tensors.values()):
@@ -78,13 +78,13 @@ class _Stream:
                     "check that batch and the weights"
                 )
             total = self._totals.get(name)
-            self._totals[name] = total.merged(observed[name]) if total else observed[name]
+            self._totals[name] = total.merge(observed[name]) if total else observed[name]
         self._latest = model, arrays
 
-    def _program(self, arguments: tuple[Any, ...]) -> tuple[Model, Observer]:
+    def _observer(self, arguments: tuple[Any, ...]) -> tuple[Model, Observer]:
         leaves, structure = jax.tree.flatten(arguments)
         key = structure, [jax.typeof(leaf) if is_array(leaf) else leaf for leaf in leaves]
-        for known_key, model, observe in self._programs:
+        for known_key, model, observe in self._observers:
             if known_key == key:
                 return model, observe
         model = Model.of(self._settings.trace(arguments, {}).graph())
@@ -93,18 +93,18 @@ class _Stream:
                 f"batch {self.batches} runs other layers than the batches before it; "
                 "calibrate each variant of the model separately"
             )
-        observe = observer(model, self._settings.choice())
-        self._programs = [(key, model, observe), *self._programs][:_PROGRAMS_KEPT]
+        observe = make_observer(model, self._settings.choice())
+        self._observers = [(key, model, observe), *self._observers][:_OBSERVERS_KEPT]
         return model, observe
 
     def calibration(self) -> Calibration:
         if self._latest is None:
             raise ValidationError("batches is empty; give at least one batch of typical inputs")
-        self._programs.clear()
+        self._observers.clear()
         model, arrays = self._latest
         records = {name: _record(node, self._totals[name]) for name, node in model.layers.items()}
         for name, error in layer_errors(model, records, arrays, self._settings.choice()).items():
-            records[name] = dataclasses.replace(records[name], error=rounded(error)[0])
+            records[name] = dataclasses.replace(records[name], error=round_as_stored(error)[0])
         return Calibration(model.fingerprint(), self.batches, records)
 
 
@@ -113,7 +113,7 @@ def _record(node: Node, seen: Observation) -> LayerRecord:
     return LayerRecord(
         signature(node),
         seen.tensors["input"].range(),
-        rounded(np.divide(seen.tap_sums, seen.pixels)),
+        round_as_stored(np.divide(seen.tap_sums, seen.pixels)),
         activation_name(node),
         node.inputs[3] is not None,
         output.range() if output else None,
@@ -133,7 +133,7 @@ class _Progress:
     def __enter__(self) -> _Progress:
         return self
 
-    def counted(self, count: int) -> None:
+    def update(self, count: int) -> None:
         self._count, now = count, time.monotonic()
         if count == 1 or now - self._last > (0.1 if self._redraws else 5):
             self._last = now

@@ -21,8 +21,8 @@ VERSION = 1
 _NUMBER = (int, float)
 
 
-def rounded(values: Any) -> tuple[float, ...]:
-    """To the five digits that are stored, so that a saved calibration computes the same bits."""
+def round_as_stored(values: Any) -> tuple[float, ...]:
+    """Rounds to the five digits of the file, so that a saved calibration gives the same bits."""
     return tuple(float(f"{value:.5g}") + 0.0 for value in np.ravel(values).tolist())
 
 
@@ -85,7 +85,7 @@ class Calibration:
         try:
             fields = json.loads(data)
         except (ValueError, RecursionError) as error:
-            raise _damaged(path, f"it is not valid JSON: {error}") from None
+            raise _damage_error(path, f"it is not valid JSON: {error}") from None
         if not isinstance(fields, dict) or fields.get("format") != FORMAT:
             raise ValidationError(f'{path} is not a calibration: its "format" is not "{FORMAT}"')
         version = fields.get("version")
@@ -95,14 +95,14 @@ class Calibration:
                 "this acl_jax reads; upgrade acl_jax, or run acl.calibrate again"
             )
         try:
-            return cls._parsed(fields)
+            return cls._parse(fields)
         except KeyError as error:
-            raise _damaged(path, f"{error} is missing") from None
+            raise _damage_error(path, f"{error} is missing") from None
         except (ValueError, TypeError, AttributeError, OverflowError) as error:
-            raise _damaged(path, str(error)) from None
+            raise _damage_error(path, str(error)) from None
 
     @classmethod
-    def _parsed(cls, fields: dict[str, Any]) -> Calibration:
+    def _parse(cls, fields: dict[str, Any]) -> Calibration:
         if fields["version"] != VERSION:
             raise ValueError(f"there is no format version {fields['version']!r}")
         listed = _field(fields, "layers", dict)
@@ -115,7 +115,7 @@ class Calibration:
         return calibration
 
     def _checksum(self) -> str:
-        """Of the values and not of the text, which an editor may lay out differently."""
+        """A digest of the values, not of the text, which an editor may lay out differently."""
         layers = sorted((name, _json(layer)) for name, layer in self.layers.items())
         return digest([self.fingerprint, self.batches, layers])
 
@@ -130,7 +130,7 @@ def _path(path: Any) -> Path:
     return Path(path)
 
 
-def _damaged(path: Any, reason: str) -> ValidationError:
+def _damage_error(path: Any, reason: str) -> ValidationError:
     return ValidationError(f"{path} is damaged ({reason}); restore it, or run acl.calibrate again")
 
 
@@ -160,7 +160,7 @@ def _range(layer: dict[str, Any], key: str) -> Range:
 def _numbers(fields: dict[str, Any], key: str) -> tuple[float, ...]:
     if not all(isinstance(value, _NUMBER) for value in _field(fields, key, list)):
         raise ValueError(f"{key!r} holds something other than numbers")
-    return rounded(fields[key])
+    return round_as_stored(fields[key])
 
 
 def _field(fields: dict[str, Any], key: str, kind: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.errors import ValidationError
 from acl_jax.graph.int8.calibration import Range
@@ -28,21 +29,21 @@ class Encoding:
     """
 
     quantization: QuantizationInfo
-    shares: Any = 1.0
+    shares: np.ndarray | float = 1.0
 
     @classmethod
-    def spanning(cls, low: float, high: float) -> Encoding:
+    def from_bounds(cls, low: float, high: float) -> Encoding:
         scale = (high - low if high - low > _DEAD else 1) / 255
         return cls(QuantizationInfo(scale, round(-low / scale), np.uint8))
 
     @classmethod
-    def covering(
+    def from_ranges(
         cls, ranges: Sequence[Range], bounds: tuple[float, float], per_channel: bool
     ) -> Encoding:
-        """For a tensor that is known to lie within `bounds`."""
+        """The encoding that covers all of `ranges`, for a tensor that lies within `bounds`."""
         low = max(min(each.low for each in ranges), min(bounds[0], 0))
         high = min(max(each.high for each in ranges), max(bounds[1], 0))
-        whole = cls.spanning(low, high)
+        whole = cls.from_bounds(low, high)
         if not per_channel or not all(each.shares for each in ranges):
             return whole
         shares = np.max([each.shares for each in ranges], 0).astype(np.float32)
@@ -50,33 +51,35 @@ class Encoding:
 
 
 def quantize(x: jax.Array, *, encoding: Encoding) -> jax.Array:
-    steps = without_derivative(x) * _against(x, 1 / encoding.shares)
+    steps = without_derivative(x) * _per_channel(x, 1 / encoding.shares)
     return quantize_values(steps, encoding.quantization)
 
 
 def remainder(x: jax.Array, stored: jax.Array, *, encoding: Encoding) -> jax.Array:
     """A second byte, for what `quantize` rounded away."""
     left = x - dequantize(stored, encoding=encoding, dtype=x.dtype)
-    return quantize(left, encoding=Encoding(finer(encoding.quantization), encoding.shares))
+    return quantize(
+        left, encoding=Encoding(remainder_quantization(encoding.quantization), encoding.shares)
+    )
 
 
-def finer(quantization: QuantizationInfo) -> QuantizationInfo:
-    """That of a `remainder`."""
+def remainder_quantization(quantization: QuantizationInfo) -> QuantizationInfo:
+    """The quantization of a `remainder`, whose bytes span one of `quantization`'s steps."""
     return QuantizationInfo(parameters(quantization)[0] / 254, 128, np.uint8)
 
 
-def dequantize(stored: jax.Array, *, encoding: Encoding, dtype: Any) -> jax.Array:
+def dequantize(stored: jax.Array, *, encoding: Encoding, dtype: DTypeLike) -> jax.Array:
     real = dequantize_values(stored, encoding.quantization)
-    return (real * _against(real, encoding.shares)).astype(dtype)
+    return (real * _per_channel(real, encoding.shares)).astype(dtype)
 
 
-def _against(x: jax.Array, factors: Any) -> jax.Array:
+def _per_channel(x: jax.Array, factors: np.ndarray | float) -> jax.Array:
     return jnp.asarray(np.reshape(factors, (1,) * (x.ndim - 1) + (-1,)), jnp.float32)
 
 
 @jax.custom_jvp
 def without_derivative(x: jax.Array) -> jax.Array:
-    """Rounding has a slope of zero, which would pass for a gradient."""
+    """Returns `x`, but raises if differentiated: rounding's zero slope would pass unnoticed."""
     return x
 
 

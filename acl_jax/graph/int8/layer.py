@@ -10,13 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Constant
+from acl_jax.graph.constants import evaluate_constant
 from acl_jax.graph.int8.calibration import LayerRecord, Range
-from acl_jax.graph.int8.encoding import Encoding, finer, without_derivative
+from acl_jax.graph.int8.encoding import Encoding, remainder_quantization, without_derivative
 from acl_jax.graph.int8.model import has_fixed_bias
 from acl_jax.graph.layers import Convolution, Layer
 from acl_jax.graph.nodes import Node, Value
-from acl_jax.ir.folding import Recipe, evaluate
+from acl_jax.ir.folding import Recipe
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.quantized.activation import activate_quantized
 from acl_jax.ops.quantized.convolution import convolve_quantized
@@ -26,9 +28,10 @@ from acl_jax.tensor.view import SubTensor
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Int8Convolution(Layer):
-    """Takes stored `x`, `w` and bias, then a residual and the remainder of `x`, if there are any.
+    """A convolution or dense layer on bytes.
 
-    What has no quantization is float32.
+    Its inputs are the stored `x`, `w` and bias, then a residual and the remainder of `x`, which may
+    be None. A tensor whose quantization is None is float32.
     """
 
     original: Convolution
@@ -46,14 +49,14 @@ class Int8Convolution(Layer):
     def describe(self) -> str:
         return f"int8 {self.original.describe()}"
 
-    def apply(self, inputs: Sequence[Any], backend: Any, out: SubTensor | None = None) -> Any:
+    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
         x, w, bias, residual, remainder = inputs
         convolve = functools.partial(
             convolve_quantized, geometry=self.original.geometry, backend=backend
         )
         weights = QTensor(w, self.w)
         if remainder is not None:
-            residual = convolve(QTensor(remainder, finer(self.x)), weights)
+            residual = convolve(QTensor(remainder, remainder_quantization(self.x)), weights)
         elif self.residual:
             residual = QTensor(residual, self.residual)
         elif residual is not None:
@@ -73,15 +76,15 @@ class Int8Convolution(Layer):
         return y.values if self.result else y
 
 
-def converted(
+def convert_layer(
     node: Node, record: LayerRecord, x: Encoding, residual: Encoding | None, result: Encoding | None
 ) -> tuple[Int8Convolution, Value, Value]:
     """The layer that reads and writes these encodings, with its weights and bias."""
-    layer, (_, w, bias, *_) = node.op, node.inputs
-    biases = evaluate(bias.known) if bias and has_fixed_bias(node) else np.float32(0)
-    stored, scales, sums = _quantized(layer, evaluate(w.known), biases, record, x, result)
+    layer, w, bias = node.op_as(Convolution), node.operands[1], node.inputs[2]
+    biases = evaluate_constant(bias) if bias and has_fixed_bias(node) else np.float32(0)
+    stored, scales, sums = _quantize_weights(layer, evaluate_constant(w), biases, record, x, result)
     before_table = None
-    if result and record.before_activation:
+    if result and record.before_activation and layer.activation:
         before_table = _table_input(layer.activation, record.before_activation, result)
     int8 = Int8Convolution(
         layer,
@@ -100,10 +103,10 @@ def _constant(array: np.ndarray) -> Value:
     return Value(array.shape, array.dtype, known=recipe, held=Constant.of(array))
 
 
-def _quantized(
+def _quantize_weights(
     layer: Convolution,
     w: np.ndarray,
-    bias: Any,
+    bias: np.ndarray | np.float32,
     record: LayerRecord,
     x: Encoding,
     result: Encoding | None,
@@ -116,7 +119,7 @@ def _quantized(
     scales = _scales(np.abs(grouped).reshape(-1, filters), np.abs(bias) / step)
     grouped /= scales.reshape(groups, -1)
     adjacent = layer.geometry.dilation == layer.geometry.input_dilation == (1, 1)
-    stored = np.clip(_diffused(grouped) if adjacent else np.rint(grouped), -127, 127)
+    stored = np.clip(_diffuse(grouped) if adjacent else np.rint(grouped), -127, 127)
 
     # Rounding shifts each filter's mean response, and the bias takes that back.
     means = np.reshape(record.input_means, (-1, channels, groups)) / (shares * step)
@@ -126,15 +129,15 @@ def _quantized(
     return stored.astype(np.int8).reshape(w.shape), scales / (result.shares if result else 1), sums
 
 
-def _scales(magnitudes: np.ndarray, bias_steps: Any) -> np.ndarray:
-    """A dead filter gets a scale that keeps its bias in int32, and is far from subnormal."""
+def _scales(magnitudes: np.ndarray, bias_steps: np.ndarray) -> np.ndarray:
+    """Each filter's scale. Even a dead filter's keeps its bias in int32, and is not subnormal."""
     fitting = magnitudes.max(0) / 127
     summable = (255 * magnitudes.sum(0) + bias_steps) / 2**30
     floor = max(fitting.max() / 2**24, 1e-20)
     return np.asarray(np.maximum(np.maximum(fitting, summable), floor), np.float32)
 
 
-def _diffused(w: np.ndarray) -> np.ndarray:
+def _diffuse(w: np.ndarray) -> np.ndarray:
     """Rounds each tap with its neighbour's error. Nearby pixels are alike, so errors cancel."""
     stored, carried = np.empty_like(w), np.zeros_like(w[0, 0])
     for row in range(w.shape[0]):
@@ -145,16 +148,16 @@ def _diffused(w: np.ndarray) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _applied(function: Activation, x: Any) -> jax.Array:
+def _apply(function: Activation, x: jax.Array) -> jax.Array:
     return function(x)
 
 
 def _table_input(function: Activation, seen: Range, result: Encoding) -> QuantizationInfo:
-    """Spends no steps on the ends of the range where the stored result no longer changes."""
+    """The quantization of an activation table's input, less the ends where it is flat."""
     points = np.linspace(seen.low, seen.high, 1024, dtype=np.float32)
     scale, zero_point = parameters(result.quantization)
     with jax.core.eval_context():
-        values = np.asarray(_applied(function, points))
+        values = np.asarray(_apply(function, points))
     changes = np.flatnonzero(np.diff(np.clip(np.rint(values / scale) + zero_point, 0, 255)))
     low, high = points[[changes[0], changes[-1] + 1] if changes.size else [0, -1]].tolist()
-    return Encoding.spanning(min(low, 0), max(high, 0)).quantization
+    return Encoding.from_bounds(min(low, 0), max(high, 0)).quantization

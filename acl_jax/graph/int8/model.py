@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from acl_jax.core.geometry import Geometry
 from acl_jax.errors import ValidationError
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.int8.calibration import Calibration, LayerRecord, digest, rounded
+from acl_jax.graph.constants import evaluate_constant
+from acl_jax.graph.int8.calibration import Calibration, LayerRecord, digest, round_as_stored
 from acl_jax.graph.layers import Convolution, Pool
 from acl_jax.graph.nodes import Graph, Node
-from acl_jax.graph.pipeline import fused_layers
-from acl_jax.ir.folding import evaluate
+from acl_jax.graph.pipeline import fuse_layers
 from acl_jax.ir.primitives import CUSTOM_DERIVATIVES
 
 _SIGNED_WEIGHTS = 4096
@@ -27,17 +28,17 @@ class Model:
 
     @classmethod
     def of(cls, read: Graph) -> Model:
-        graph = fused_layers(_inlined(read))
+        graph = fuse_layers(_open_calls(read))
         convolutions = [node for node in graph.nodes if isinstance(node.op, Convolution)]
-        layers = {node.name: node for node in convolutions if node.inputs[1].known}
+        layers = {node.name: node for node in convolutions if node.operands[1].known}
         if not layers:
             raise ValidationError(_why_no_layers(graph))
         return cls(graph, layers)
 
     def fingerprint(self) -> str:
-        """Leaves out what depends on the arguments' shapes, such as padding and fusion."""
+        """A digest of the layers. It omits what depends on the arguments' shapes, like padding."""
         layers = [
-            (name, node.inputs[1].shape, node.op.geometry._replace(padding=None))
+            (name, node.operands[1].shape, _without_padding(node.op_as(Convolution).geometry))
             for name, node in sorted(self.layers.items())
         ]
         pools = [(n.name, n.op.reduction) for n in self.graph.nodes if isinstance(n.op, Pool)]
@@ -62,24 +63,29 @@ class Model:
             record, found = calibration.layers[name], signature(node)
             if _differs(found[:2], record.weights[:2]):
                 return f"{name} has different weights"
-            if ends_as_recorded(node, record) and _differs(found[2:], record.weights[2:]):
+            if has_recorded_epilogue(node, record) and _differs(found[2:], record.weights[2:]):
                 return f"{name} has a different bias"
-            if ends_as_recorded(node, record) and activation_name(node) != record.activation:
+            if has_recorded_epilogue(node, record) and activation_name(node) != record.activation:
                 return f"{name} has a different activation"
         return ""
 
 
+def _without_padding(geometry: Geometry) -> list[object]:
+    return list((geometry._asdict() | {"padding": None}).values())
+
+
 def signature(node: Node) -> tuple[float, ...]:
     """Two numbers for the weights, and two for the bias, which are zero unless it is known."""
-    w, bias = (value and value.known for value in node.inputs[1:3])
-    return _sketch(evaluate(w)) + _sketch(evaluate(bias) if bias else np.zeros(1))
+    w, bias = node.operands[1], node.inputs[2]
+    biases = evaluate_constant(bias) if bias and bias.known else np.zeros(1)
+    return _sketch(evaluate_constant(w)) + _sketch(biases)
 
 
 def _sketch(array: np.ndarray) -> tuple[float, ...]:
     """The length of a sample of the values, and its projection on a fixed direction."""
     places = np.linspace(0, array.size - 1, min(array.size, _SIGNED_WEIGHTS)).astype(np.int64)
     sample = array[np.unravel_index(places, array.shape)].astype(np.float64)
-    return rounded([np.linalg.norm(sample), sample @ np.cos(np.arange(sample.size))])
+    return round_as_stored([np.linalg.norm(sample), sample @ np.cos(np.arange(sample.size))])
 
 
 def _differs(found: Sequence[float], recorded: Sequence[float]) -> bool:
@@ -88,7 +94,7 @@ def _differs(found: Sequence[float], recorded: Sequence[float]) -> bool:
 
 
 def activation_name(node: Node) -> str:
-    function = node.op.activation
+    function = node.op_as(Convolution).activation
     return "" if function is None else f"{function.name}({function.a:.4g}, {function.b:.4g})"
 
 
@@ -96,7 +102,7 @@ def has_fixed_bias(node: Node) -> bool:
     return node.inputs[2] is None or node.inputs[2].known is not None
 
 
-def ends_as_recorded(node: Node, record: LayerRecord) -> bool:
+def has_recorded_epilogue(node: Node, record: LayerRecord) -> bool:
     """Whether `record.output` is of this node's result. A batch of one can fuse more additions."""
     same_residual = record.has_residual == (node.inputs[3] is not None)
     return record.output is not None and has_fixed_bias(node) and same_residual
@@ -106,15 +112,15 @@ def _has_products(graph: Graph) -> bool:
     return any(node.kind in ("conv_general_dilated", "dot_general") for node in graph.walk())
 
 
-def _inlined(graph: Graph) -> Graph:
+def _open_calls(graph: Graph) -> Graph:
     """Opens the checkpoints and custom derivatives around layers, which inference does not need."""
     builder = Builder()
     for node in builder.visit(graph):
         if node.kind not in ("remat2", *CUSTOM_DERIVATIVES) or not _has_products(*node.op.bodies):
             builder.keep(node)
             continue
-        body = _inlined(*node.op.bodies)
-        for inner, outer in zip(body.inputs, node.inputs, strict=True):
+        body = _open_calls(*node.op.bodies)
+        for inner, outer in zip(body.inputs, node.operands, strict=True):
             builder.replace(inner, outer)
         for step in body.nodes:
             scope = node.origin.scope + step.origin.scope
@@ -126,7 +132,7 @@ def _inlined(graph: Graph) -> Graph:
 
 def _why_no_layers(graph: Graph) -> str:
     layers = [node for node in graph.walk() if isinstance(node.op, Convolution)]
-    if any(node.inputs[1].known for node in layers):
+    if any(node.operands[1].known for node in layers):
         return (
             "every layer of fn is inside a loop, a branch, a shard_map or a jit with shardings, "
             "where int8 does not reach; give the function inside it instead"

@@ -15,8 +15,8 @@ import numpy as np
 
 from acl_jax.graph.int8.calibration import LayerRecord
 from acl_jax.graph.int8.encoding import Encoding
-from acl_jax.graph.int8.model import ends_as_recorded
-from acl_jax.graph.layers import Pad, Pool, Resample
+from acl_jax.graph.int8.model import has_recorded_epilogue
+from acl_jax.graph.layers import Convolution, Pad, Pool, Resample
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.ir.primitives import NUMPY_MOVEMENT
 from acl_jax.tensor.taps import Taps
@@ -25,15 +25,15 @@ _UNBOUNDED = (-math.inf, math.inf)
 
 
 class Placement:
-    """`stored` tensors are written in bytes. The other keys of `encodings` are quantized."""
+    """Each int8 tensor's encoding. Those in `stored` are written in bytes, the rest converted."""
 
     def __init__(self, graph: Graph, records: Mapping[Node, LayerRecord]) -> None:
         self._records, self._producers, self._users = records, graph.producers(), graph.users()
-        self.stored = _stored(graph, records)
+        self.stored = _find_stored(graph, records)
         self.encodings: dict[Value, Encoding] = {}
-        for value in [*self.stored, *(node.inputs[0] for node in records)]:
+        for value in [*self.stored, *(node.operands[0] for node in records)]:
             if value not in self.encodings:
-                path = self._connected(value)
+                path = self._find_path(value)
                 self.encodings |= dict.fromkeys(path, self._encoding(path))
 
     def _is_carrier(self, node: Node | None) -> bool:
@@ -41,45 +41,45 @@ class Placement:
             return False
         return not self.stored.isdisjoint(node.outputs)
 
-    def _connected(self, start: Value) -> set[Value]:
+    def _find_path(self, start: Value) -> set[Value]:
         found, pending = {start}, collections.deque([start])
         while pending:
             value = pending.pop()
             for node in (self._producers.get(value), *self._users[value]):
                 if node and self._is_carrier(node):
-                    pending += {*node.inputs, node.output} - found
-                    found |= {*node.inputs, node.output}
+                    pending += {*node.operands, node.output} - found
+                    found |= {*node.operands, node.output}
         return found
 
     def _encoding(self, path: set[Value]) -> Encoding:
         producers = [self._producers[value] for value in path & self.stored]
         writers = [node for node in producers if node in self._records]
         users = [n for value in path for n in self._users[value] if n and n in self._records]
-        ranges = [self._records[node].input for node in users if node.inputs[0] in path]
+        ranges = [self._records[node].input for node in users if node.operands[0] in path]
         ranges += filter(None, (self._records[node].output for node in writers))
         lows, highs = zip(*map(_bounds, writers), strict=True) if writers else zip(_UNBOUNDED)
         is_added = bool(writers) and any(node.inputs[3] in path for node in users)
         per_channel = not is_added and all(
             _takes_shares(node) if node in writers else _keeps_channels(node) for node in producers
         )
-        return Encoding.covering(ranges, (min(lows), max(highs)), per_channel)
+        return Encoding.from_ranges(ranges, (min(lows), max(highs)), per_channel)
 
 
-def _stored(graph: Graph, records: Mapping[Node, LayerRecord]) -> set[Value]:
+def _find_stored(graph: Graph, records: Mapping[Node, LayerRecord]) -> set[Value]:
     """The tensors that can be in bytes from their source on, and that a layer wants so."""
     possible: set[Value] = set()
     for node in graph.nodes:
         if node in records:
-            if ends_as_recorded(node, records[node]):
+            if has_recorded_epilogue(node, records[node]):
                 possible.add(node.output)
         elif _can_carry(node) and possible.issuperset(node.inputs):
             possible.add(node.output)
     wanted: set[Value] = set()
     for node in reversed(graph.nodes):
         if node in records:
-            wanted |= possible & {node.inputs[0], node.inputs[3]}
+            wanted |= possible & {node.operands[0], node.inputs[3]}
         elif not wanted.isdisjoint(node.outputs):
-            wanted.update(node.inputs)
+            wanted.update(node.operands)
     return wanted
 
 
@@ -105,11 +105,12 @@ def _keeps_channels(node: Node) -> bool:
 
 
 def _bounds(node: Node) -> tuple[float, float]:
-    return (node.op.activation and node.op.activation.bounds) or _UNBOUNDED
+    function = node.op_as(Convolution).activation
+    return (function.bounds if function else None) or _UNBOUNDED
 
 
 def _takes_shares(node: Node) -> bool:
-    """Whether the layer's ending commutes with a factor for each channel."""
-    function, (low, high) = node.op.activation, _bounds(node)
+    """Whether the layer's epilogue commutes with a factor for each channel."""
+    function, (low, high) = node.op_as(Convolution).activation, _bounds(node)
     is_clamp = function is None or function.bounds is not None
     return is_clamp and low <= 0 <= high and node.inputs[3] is None

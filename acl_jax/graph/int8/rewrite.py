@@ -8,22 +8,23 @@ from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from acl_jax.errors import ValidationError
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.int8.calibration import Calibration, LayerRecord
 from acl_jax.graph.int8.encoding import dequantize, quantize, remainder
-from acl_jax.graph.int8.layer import converted
+from acl_jax.graph.int8.layer import convert_layer
 from acl_jax.graph.int8.model import Model, has_fixed_bias
 from acl_jax.graph.int8.placement import Placement
 from acl_jax.graph.layers import Convolution, Pad, Pool
-from acl_jax.graph.nodes import Equation, Graph, Node, Value
-from acl_jax.graph.pipeline import fused_layers
+from acl_jax.graph.nodes import Equation, Graph, Node, Op, Value
+from acl_jax.graph.pipeline import fuse_layers
 from acl_jax.tensor.output_stage import only_zero_point
 
 
-def parse_keep_float(calibration: Any, keep_float: Any) -> frozenset[str]:
-    """Checks both of `accelerate`'s arguments."""
+def parse_keep_float(calibration: object, keep_float: Any) -> frozenset[str]:
+    """Checks `accelerate`'s `calibration` and `keep_float`, and returns the layers' names."""
     if calibration is not None and not isinstance(calibration, Calibration):
         raise ValidationError(
             "calibration must come from acl.calibrate(fn, batches) or acl.Calibration.load(path); "
@@ -42,10 +43,10 @@ def parse_keep_float(calibration: Any, keep_float: Any) -> frozenset[str]:
     return frozenset(names)
 
 
-def in_int8(read: Graph, calibration: Calibration, keep_float: Collection[str]) -> Graph:
-    """Takes the place of `fused_layers`."""
+def rewrite_in_int8(read: Graph, calibration: Calibration, keep_float: Collection[str]) -> Graph:
+    """Finds and fuses the layers as `fuse_layers` does, and converts the calibrated ones."""
     if read.inputs and not any(value.size for value in read.inputs):
-        return fused_layers(read)  # an empty batch has no layers to recognize the model by
+        return fuse_layers(read)  # an empty batch has no layers to recognize the model by
     model = Model.of(read)
     model.require_match(calibration)
     chosen = {name: node for name, node in model.layers.items() if name not in keep_float}
@@ -55,7 +56,7 @@ def in_int8(read: Graph, calibration: Calibration, keep_float: Collection[str]) 
         if node in records:
             builder.deliver(node.output, builder.layer(node))
         elif not builder.placement.stored.isdisjoint(node.outputs):
-            builder.deliver(node.output, builder.carried(node))
+            builder.deliver(node.output, builder.carry(node))
         elif isinstance(node.op, Convolution):
             reason = "keep_float names it" if node.name in keep_float else "its weights are traced"
             builder.keep(node.replace(note=f"float, since {reason}"))
@@ -65,7 +66,7 @@ def in_int8(read: Graph, calibration: Calibration, keep_float: Collection[str]) 
 
 
 class Int8Builder(Builder):
-    """Keeps each tensor in both forms. The form that nothing reads is pruned."""
+    """Builds a graph with each tensor in bytes and in floats. The unread form is pruned."""
 
     def __init__(self, graph: Graph, records: Mapping[Node, LayerRecord]) -> None:
         super().__init__()
@@ -92,31 +93,37 @@ class Int8Builder(Builder):
         self.replace(original, self.as_floats(original, result))
 
     def layer(self, node: Node) -> Value:
-        (x, _, bias, residual, *_), placement = node.inputs, self.placement
+        x, (bias, residual), placement = node.operands[0], node.inputs[2:4], self.placement
         added, result = (
             placement.encodings[value] if value in placement.stored else None
             for value in (residual, node.output)
         )
-        if not has_fixed_bias(node):
+        if bias and not has_fixed_bias(node):
             shape = node.output.shape
             bias = self.broadcast(self.reshape(bias, (1,) * (len(shape) - 1) + shape[-1:]), shape)
             residual, added = self.arithmetic(lax.add, residual, bias) if residual else bias, None
-        op, *weights = converted(node, self.records[node], placement.encodings[x], added, result)
-        inputs = self.as_bytes(x), *weights, self.as_bytes(residual) if added else residual
+        op, *weights = convert_layer(
+            node, self.records[node], placement.encodings[x], added, result
+        )
+        inputs = (
+            self.as_bytes(x),
+            *weights,
+            self.as_bytes(residual) if residual and added else residual,
+        )
         is_head = (
             x.shape[-3:-1] == (1, 1) and x not in placement.stored and not (result or residual)
         )
         extra = self._remainder(x) if is_head else None
-        return self._changed(node, op, (*inputs, extra), np.uint8 if result else np.float32)
+        return self._replace_node(node, op, (*inputs, extra), np.uint8 if result else np.float32)
 
     def _remainder(self, x: Value) -> Value:
-        """Most pooled features are under half a step, and nothing after a head averages them."""
+        """A second byte for a classifier's input, most of whose features are under half a step."""
         op = Equation(remainder, {"encoding": self.placement.encodings[x]})
         note = "a head reads its floats as two bytes"
         return self.add(op, [x, self.as_bytes(x)], x.shape, np.uint8, note=note)
 
-    def carried(self, node: Node) -> Value:
-        op, inputs = node.op, [self.as_bytes(value) for value in node.inputs]
+    def carry(self, node: Node) -> Value:
+        op, inputs = node.op, [self.as_bytes(value) for value in node.operands]
         zero = only_zero_point(self.placement.encodings[node.output].quantization)
         if node.kind == "convert_element_type":
             return inputs[0]
@@ -126,9 +133,11 @@ class Int8Builder(Builder):
             shape = np.add(inputs[0].shape, np.sum(op.padding, 1)).tolist()
             inputs = [self.add(Pad(op.padding, "constant", zero), inputs, shape)]
             op = dataclasses.replace(op, padding=((0, 0),) * len(shape))
-        return self._changed(node, op, inputs, np.uint8)
+        return self._replace_node(node, op, inputs, np.uint8)
 
-    def _changed(self, node: Node, op: Any, inputs: Iterable[Any], dtype: Any) -> Value:
+    def _replace_node(
+        self, node: Node, op: Op, inputs: Iterable[Value | None], dtype: DTypeLike
+    ) -> Value:
         result = Value(node.output.shape, np.dtype(dtype), node.output.sharded)
         self.keep(node.replace(op=op, inputs=tuple(inputs), outputs=(result,)))
         return result

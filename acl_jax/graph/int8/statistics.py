@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from acl_jax.graph.int8.calibration import Range, rounded
+from acl_jax.graph.int8.calibration import Range, round_as_stored
 
 # A value's bin is its sign, its exponent and four more bits, so bins need no range beforehand.
 _DROPPED_BITS = 19
@@ -24,7 +24,7 @@ class Summary(NamedTuple):
     lows: Any  # of each channel
     highs: Any
 
-    def merged(self, other: Summary) -> Summary:
+    def merge(self, other: Summary) -> Summary:
         counts = np.add(self.counts, other.counts, dtype=np.int64)
         return Summary(
             counts, np.minimum(self.lows, other.lows), np.maximum(self.highs, other.highs)
@@ -34,7 +34,7 @@ class Summary(NamedTuple):
         return not self.counts[~np.isfinite(_centres())].any()
 
     def extremes(self) -> Range:
-        low, high = rounded([min(self.lows.min(), 0), max(self.highs.max(), 0)])
+        low, high = round_as_stored([min(self.lows.min(), 0), max(self.highs.max(), 0)])
         return Range(low, high)
 
     def range(self) -> Range:
@@ -48,8 +48,8 @@ class Summary(NamedTuple):
         needs = np.maximum(self.lows / (low or -math.inf), self.highs / (high or math.inf))
         typical = np.median(needs[needs > 0]) if np.any(needs > 0) else 1
         shares = np.clip(np.maximum(needs, typical) * (1 + 6000 / pixels), _SMALLEST_SHARE, 1)
-        low, high = rounded([low, high])
-        return Range(low, high, rounded(shares.round(3)) if shares.min() < 1 else ())
+        low, high = round_as_stored([low, high])
+        return Range(low, high, round_as_stored(shares.round(3)) if shares.min() < 1 else ())
 
     def _best_clip(self) -> tuple[float, float]:
         whole, centres = self.extremes(), _centres()
@@ -64,7 +64,7 @@ class Summary(NamedTuple):
 
 
 def summarize(x: jax.Array) -> Summary:
-    """Of one float32 tensor, channels last."""
+    """The histogram and per-channel extremes of one float32 tensor, channels last."""
     pixels = x.reshape(-1, x.shape[-1])
     bins = (lax.bitcast_convert_type(pixels, jnp.uint32) >> _DROPPED_BITS).astype(jnp.int32)
     counts = jnp.zeros(_BINS, jnp.int32).at[bins.ravel()].add(1, mode="promise_in_bounds")

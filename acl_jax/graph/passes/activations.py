@@ -41,11 +41,11 @@ def match_activation(x: Value, users: Users) -> tuple[Activation, Graph] | None:
     """
     nodes = _elementwise_after(x, users)
     for last in reversed(nodes):
-        steps = Graph((x,), tuple(nodes), last.outputs).pruned().nodes
+        steps = Graph((x,), tuple(nodes), last.outputs).prune().nodes
         inner = [x, *(node.output for node in steps[:-1])]
         if any(user not in steps for value in inner for user in users[value]):
             continue
-        constants = dict.fromkeys(v for node in steps for v in node.inputs if v.known)
+        constants = dict.fromkeys(v for node in steps for v in node.operands if v.known)
         written = Graph((x, *(v for v in constants if v.held is None)), steps, last.outputs)
         if activation := _identify(written):
             return activation, written
@@ -60,7 +60,7 @@ def familiar_name(activation: Activation) -> str:
 def has_usual_slope(clamp: Activation, written: Graph) -> bool:
     """Whether the user's derivative is that of `jax.nn.relu`: one between the bounds, else zero."""
     x, (node, *others) = written.inputs[0], written.nodes
-    if clamp.bounds is None or others or node.inputs != (x,) or node.kind != "custom_jvp_call":
+    if clamp.bounds is None or others or node.operands != (x,) or node.kind != "custom_jvp_call":
         return False
     function: Any = node.op.function if isinstance(node.op, Reframed) else node.op
     aval = function.eqn.outvars[0].aval
@@ -89,7 +89,7 @@ def _elementwise_after(x: Value, users: Users) -> list[Node]:
         for node in users[value]:
             if node is None or node in nodes or len(nodes) == _MAX_NODES or not _can_probe(node):
                 continue
-            ready = all(v in values or known_scalar(v) is not None for v in node.inputs)
+            ready = all(v in values or known_scalar(v) is not None for v in node.operands)
             if ready and node.output.shape == x.shape:
                 nodes.append(node)
                 values.append(node.output)
@@ -106,7 +106,7 @@ def _can_probe(node: Node) -> bool:
 
 def _can_probe_all(graph: Graph) -> bool:
     working = [node for node in graph.nodes if not (node.outputs and node.output.known)]
-    constants = [value for node in working for value in node.inputs if value.known]
+    constants = [value for node in working for value in node.operands if value.known]
     return (
         all(map(_can_probe, working))
         and all(known_scalar(value) is not None for value in constants)
@@ -115,11 +115,11 @@ def _can_probe_all(graph: Graph) -> bool:
 
 
 def _constants(graph: Graph) -> list[float]:
-    found = (known_scalar(value) for node in graph.walk() for value in node.inputs)
+    found = (known_scalar(value) for node in graph.walk() for value in node.operands)
     return sorted({number for number in found if number and math.isfinite(number)})
 
 
-def _probes(constants: Sequence[float], dtype: Any) -> np.ndarray:
+def _probes(constants: Sequence[float], dtype: np.dtype) -> np.ndarray:
     near = np.outer(constants, [1, -1, 1.001, -1.001, 0.999, -0.999]).ravel()
     with np.errstate(all="ignore"):
         probes = np.concatenate([_PROBES, near]).astype(dtype)
@@ -129,19 +129,19 @@ def _probes(constants: Sequence[float], dtype: Any) -> np.ndarray:
 def _values_at(
     graph: Graph, arguments: Sequence[np.ndarray], steps: list[np.ndarray] | None = None
 ) -> np.ndarray:
-    """`steps` collects each intermediate result, and the differences between its operands."""
+    """Runs the graph in NumPy. `steps` collects each node's result and operand differences."""
     arrays = dict(zip(graph.inputs, arguments, strict=False))
     for node in graph.nodes:
         if all(value.known for value in node.outputs):
             continue
         operands = [
-            np.asarray(known_scalar(v), v.dtype) if v.known else arrays[v] for v in node.inputs
+            np.asarray(known_scalar(v), v.dtype) if v.known else arrays[v] for v in node.operands
         ]
         if node.kind in CUSTOM_DERIVATIVES:
             arrays[node.output] = _values_at(node.op.bodies[0], operands, steps)
         else:
             arrays[node.output] = apply_in_numpy(
-                node.kind, node.op.params, operands, node.output.dtype
+                node.kind, node.params, operands, node.output.dtype
             )
         if steps is not None:
             numbers = [np.asarray(array, np.float64) for array in (*operands, arrays[node.output])]
@@ -150,7 +150,7 @@ def _values_at(
 
 
 def _with_turning_points(graph: Graph, probes: np.ndarray) -> np.ndarray:
-    """Also the inputs at which a step changes sign, since a branch or a bump may lie there."""
+    """Adds probes where a step changes sign, since a branch or a bump may lie there."""
     for _ in range(_REFINEMENTS):
         x, steps = np.unique(probes[~np.isnan(probes)]), list[np.ndarray]()
         _values_at(graph, [x], steps)

@@ -13,6 +13,7 @@ from acl_jax.graph.builder import Builder
 from acl_jax.graph.layers import Chain, Convolution
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.ops.conv.convolution import FUSED_ACTIVATIONS
+from acl_jax.tensor.arguments import Pair
 
 _SPILLS = 512 << 10  # bytes of an intermediate, over the batch
 _WORTH_A_BAND = 256 << 10  # bytes of an intermediate, for one image
@@ -22,9 +23,9 @@ _WIDEST_ROW = 1 << 20  # bytes; bands are scratch memory, which is bounded
 def chain_depthwise(graph: Graph) -> Graph:
     makers, users = graph.producers(), graph.users()
 
-    def feeding(node: Node) -> Node | None:
+    def large_source(node: Node) -> Node | None:
         """The convolution whose large result only `node` reads."""
-        value = node.inputs[0]
+        value = node.operands[0]
         maker = makers.get(value)
         if maker is None or not _can_link(maker) or maker.inputs[3] is not None:
             return None
@@ -33,14 +34,14 @@ def chain_depthwise(graph: Graph) -> Graph:
     chains: dict[Node, list[Node]] = {}
     taken: set[Node] = set()
     for last in graph.nodes:
-        middle = feeding(last) if _can_link(last) and last.op.window == (1, 1) else None
+        middle = large_source(last) if _can_link(last) and _window(last) == (1, 1) else None
         if middle is None or middle in taken or not _is_depthwise(middle):
             continue
-        first = feeding(middle)
+        first = large_source(middle)
         if (
             first is None
             or first in taken
-            or (first.op.window != (1, 1) and first.inputs[0].shape[-1] > 4)
+            or (_window(first) != (1, 1) and first.operands[0].shape[-1] > 4)
         ):
             first = None  # a wide 3x3 is better off with Winograd
         chains[last] = [node for node in (first, middle, last) if node]
@@ -57,13 +58,25 @@ def chain_depthwise(graph: Graph) -> Graph:
     return builder.finish(graph.inputs, graph.outputs)
 
 
+def _window(node: Node) -> Pair:
+    return node.op_as(Convolution).window
+
+
 def _is_depthwise(node: Node) -> bool:
-    return node.op.geometry.groups == node.inputs[0].shape[-1] == node.output.shape[-1]
+    return (
+        node.op_as(Convolution).geometry.groups
+        == node.operands[0].shape[-1]
+        == node.output.shape[-1]
+    )
 
 
 def _can_link(node: Node) -> bool:
     op = node.op
-    if type(op) is not Convolution or op.is_dense or not isinstance(node.inputs[1].held, Constant):
+    if (
+        type(op) is not Convolution
+        or op.is_dense
+        or not isinstance(node.operands[1].held, Constant)
+    ):
         return False
     margins = zip(op.geometry.padding, op.window, strict=True)
     return (

@@ -19,9 +19,9 @@ def concatenate_in_place(graph: Graph) -> Graph:
 
     for node in builder.visit(graph):
         if node.kind == "concatenate" and suits_kernels(node.output, [0]):
-            branches = tuple(branch(node, part) for part in node.inputs)
+            branches = tuple(branch(node, part) for part in node.operands)
             if not all(isinstance(each.op, Copy) for each in branches):
-                layer = Concatenation(branches, node.op.params["dimension"])
+                layer = Concatenation(branches, node.params["dimension"])
                 inputs = tuple(value for each in branches for value in each.inputs)
                 node = node.replace(op=layer, inputs=inputs)
         builder.keep(node)

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from acl_jax.core.geometry import Geometry
-from acl_jax.graph.axes import Axes, composed, rearrangement
+from acl_jax.graph.axes import Axes, compose, rearrangement
 from acl_jax.graph.builder import Builder, arranged_type, inverse
 from acl_jax.graph.constants import known_scalar
 from acl_jax.graph.layers import Convolution, Layer, WeightGradient
 from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.limits import objection
+from acl_jax.graph.passes.limits import why_unsupported
 
 _PRODUCTS = ("conv_general_dilated", "dot_general")
 
@@ -31,7 +31,7 @@ class Scope(enum.Enum):
     DEPTHWISE = enum.auto()  # an NVIDIA GPU's tensor cores run the rest, at the user's precision
 
 
-class _Refused(Exception):
+class _Unsupported(Exception):
     """The equation stays in XLA, for this reason."""
 
 
@@ -40,53 +40,53 @@ def find_convolutions(graph: Graph, scope: Scope) -> Graph:
     for node in builder.visit(graph):
         try:
             if scope is Scope.DEPTHWISE and node.kind in _PRODUCTS and not _is_depthwise(node):
-                raise _Refused("XLA's is faster on this device")
+                raise _Unsupported("XLA's is faster on this device")
             if node.kind == "conv_general_dilated":
                 builder.replace(node.output, _convolution(builder, node, producers))
             elif node.kind == "dot_general" and not node.output.known:
                 builder.replace(node.output, _dense(builder, node, scope is Scope.ALL))
             else:
                 builder.keep(node)
-        except _Refused as reason:
+        except _Unsupported as reason:
             builder.keep(node.replace(note=str(reason)))
     return builder.finish(graph.inputs, graph.outputs)
 
 
 def _is_depthwise(node: Node) -> bool:
-    """In float32 and channels last, so that nothing has to be converted on the way."""
+    """Whether it is a float32, channels-last depthwise convolution, which needs no conversion."""
     if node.kind != "conv_general_dilated" or node.output.dtype != jnp.float32:
         return False
-    x, params = node.inputs[0], node.op.params
+    x, params = node.operands[0], node.params
     channels = [spec[1] for spec in params["dimension_numbers"][::2]]
     groups = params["feature_group_count"]
     return channels == [x.ndim - 1] * 2 and 1 < groups == x.shape[-1] == node.output.shape[-1]
 
 
 def _require_plain_floats(node: Node) -> None:
-    for value in (*node.inputs, node.output):
-        if reason := objection(value):
-            raise _Refused(reason)
-    if isinstance(node.op.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset)):
-        raise _Refused("it asks for a particular algorithm")
+    for value in (*node.operands, node.output):
+        if reason := why_unsupported(value):
+            raise _Unsupported(reason)
+    if isinstance(node.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset)):
+        raise _Unsupported("it asks for a particular algorithm")
 
 
 def _require_sharding(node: Node, *batch_axes: int | None) -> None:
-    """Takes the batch axis of each operand and of the result. All are split on it, or none is."""
-    found = [value.sharded for value in (*node.inputs, node.output)]
+    """Requires that the operands and result are all sharded on these batch axes, or none is."""
+    found = [value.sharded for value in (*node.operands, node.output)]
     if any(found) and found != [() if axis is None else (axis,) for axis in batch_axes]:
-        raise _Refused("it is explicitly sharded along an axis other than the batch")
+        raise _Unsupported("it is explicitly sharded along an axis other than the batch")
 
 
 def _two(items: Sequence[Any], first: Any) -> tuple[Any, Any]:
-    """A 1-D convolution is a 2-D one with a single row."""
+    """Entries for rows and columns. A 1-D convolution has a single row, which gets `first`."""
     return (first, items[0]) if len(items) == 1 else (items[0], items[1])
 
 
-def _image(batch: int, channels: int, *spatial: int) -> Axes:
+def _image_axes(batch: int, channels: int, *spatial: int) -> Axes:
     return (batch, *_two(spatial, None), channels)
 
 
-def _kernel(outputs: int, inputs: int, *spatial: int) -> Axes:
+def _weight_axes(outputs: int, inputs: int, *spatial: int) -> Axes:
     return (*_two(spatial, None), inputs, outputs)
 
 
@@ -101,9 +101,9 @@ def _add_layer(
 
 
 def _convolution(builder: Builder, node: Node, producers: dict[Value, Node]) -> Value:
-    (x, w), params = node.inputs, node.op.params
+    (x, w), params = node.operands, node.params
     if x.ndim not in (3, 4):
-        raise _Refused(f"it is {x.ndim - 2}-D; kernels take 1-D and 2-D convolutions")
+        raise _Unsupported(f"it is {x.ndim - 2}-D; kernels take 1-D and 2-D convolutions")
     _require_plain_floats(node)
     x_spec, w_spec, result_spec = params["dimension_numbers"]
     geometry = Geometry(
@@ -119,14 +119,14 @@ def _convolution(builder: Builder, node: Node, producers: dict[Value, Node]) -> 
         return _weight_gradient(builder, node, geometry)
 
     _require_sharding(node, x_spec[0], None, result_spec[0])
-    axes, absorbed = _image(*x_spec), tuple[str, ...]()
+    axes, absorbed = _image_axes(*x_spec), tuple[str, ...]()
     if unpadded := _without_padding(x, axes, geometry, producers):
         (x, axes, geometry), absorbed = unpadded, ("padding",)
-    kernel = builder.arrange(w, _kernel(*w_spec))
-    window = kernel.shape[0], kernel.shape[1]
+    weights = builder.arrange(w, _weight_axes(*w_spec))
+    window = weights.shape[0], weights.shape[1]
     layer = Convolution(geometry, window, declared_dtype=node.output.dtype, absorbed=absorbed)
-    operands = builder.arrange(x, axes), kernel, None, None
-    return _add_layer(builder, layer, operands, node.output, _image(*result_spec))
+    operands = builder.arrange(x, axes), weights, None, None
+    return _add_layer(builder, layer, operands, node.output, _image_axes(*result_spec))
 
 
 def _without_padding(
@@ -134,30 +134,30 @@ def _without_padding(
 ) -> tuple[Value, Axes, Geometry] | None:
     """If `x` is zero padding around an image: the image, and how to convolve that instead."""
     node = producers.get(x)
-    while node and (step := rearrangement(node)) and node.inputs[0].size == node.output.size:
-        axes, node = composed(axes, step), producers.get(node.inputs[0])
-    if node is None or node.kind != "pad" or known_scalar(node.inputs[1]) != 0:
+    while node and (step := rearrangement(node)) and node.operands[0].size == node.output.size:
+        axes, node = compose(axes, step), producers.get(node.operands[0])
+    if node is None or node.kind != "pad" or known_scalar(node.operands[1]) != 0:
         return None
-    config = node.op.params["padding_config"]
+    config = node.params["padding_config"]
     batch, rows, columns, channels = ((0, 0, 0) if axis is None else config[axis] for axis in axes)
     if any((*batch, *channels, rows[2], columns[2])) or min(*rows, *columns) < 0:
         return None
-    if geometry.input_dilation != (1, 1) or node.inputs[0].size == 0:
+    if geometry.input_dilation != (1, 1) or node.operands[0].size == 0:
         return None
     (top, bottom), (left, right) = geometry.padding
     padding = (top + rows[0], bottom + rows[1]), (left + columns[0], right + columns[1])
-    return node.inputs[0], axes, geometry._replace(padding=padding)
+    return node.operands[0], axes, geometry._replace(padding=padding)
 
 
 def _weight_gradient(builder: Builder, node: Node, written: Geometry) -> Value:
-    (x, cotangent), params = node.inputs, node.op.params
+    (x, cotangent), params = node.operands, node.params
     x_spec, cotangent_spec, result_spec = (
         (spec[1], spec[0], *spec[2:]) for spec in params["dimension_numbers"]
     )
     _require_sharding(node, x_spec[0], cotangent_spec[0], None)
-    x = builder.arrange(x, _image(*x_spec))
-    cotangent = builder.arrange(cotangent, _image(*cotangent_spec))
-    axes = _kernel(*result_spec)
+    x = builder.arrange(x, _image_axes(*x_spec))
+    cotangent = builder.arrange(cotangent, _image_axes(*cotangent_spec))
+    axes = _weight_axes(*result_spec)
     height, width, _, _ = arranged_type(node.output, axes)[0]
 
     # The forward convolution must reach exactly as far as the cotangent, so trim what is unused.
@@ -178,15 +178,15 @@ def _weight_gradient(builder: Builder, node: Node, written: Geometry) -> Value:
 
 
 def _dense(builder: Builder, node: Node, every_dense: bool) -> Value:
-    contracted, batched = node.op.params["dimension_numbers"]
-    matrices = [side for side in (1, 0) if node.inputs[side].ndim == 2]
+    contracted, batched = node.params["dimension_numbers"]
+    matrices = [side for side in (1, 0) if node.operands[side].ndim == 2]
     if batched[0] or len(contracted[0]) != 1 or not matrices:
-        raise _Refused("it is not a product with one matrix of weights")
+        raise _Unsupported("it is not a product with one matrix of weights")
     _require_plain_floats(node)
-    side = next((side for side in matrices if node.inputs[side].known), matrices[0])
-    w, x = node.inputs[side], node.inputs[1 - side]
+    side = next((side for side in matrices if node.operands[side].known), matrices[0])
+    w, x = node.operands[side], node.operands[1 - side]
     if not w.known and x.ndim <= 2 and not every_dense:
-        raise _Refused("XLA is as fast unless the weights are closed over")
+        raise _Unsupported("XLA is as fast unless the weights are closed over")
 
     (x_axis,), (w_axis,) = contracted[1 - side], contracted[side]
     rows = [axis for axis in range(x.ndim) if axis != x_axis]

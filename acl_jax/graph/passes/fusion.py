@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from acl_jax.graph.builder import Builder, collapsed, number
+from acl_jax.graph.builder import Builder, collapse, number
 from acl_jax.graph.layers import Convolution
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.activations import Users, familiar_name, match_activation
@@ -52,7 +52,7 @@ def fuse(graph: Graph) -> Graph:
                 group.nodes += found[1].nodes
             groups |= dict.fromkeys(group.nodes, group)
 
-    return collapsed(graph, groups, _fused)
+    return collapse(graph, groups, _emit_layer)
 
 
 def _absorb_next(group: _Group, users: Users, taken: dict[Node, _Group]) -> bool:
@@ -64,7 +64,10 @@ def _absorb_next(group: _Group, users: Users, taken: dict[Node, _Group]) -> bool
     if len(node.outputs) != 1 or (node.output.shape, node.output.sharded) != (x.shape, x.sharded):
         return False
     if node.kind == "convert_element_type":  # skipping it only adds precision
-        absorbed = node.output.dtype in (np.float32, group.nodes[0].op.declared_dtype)
+        absorbed = node.output.dtype in (
+            np.float32,
+            group.nodes[0].op_as(Convolution).declared_dtype,
+        )
     else:
         absorbed = node.kind in _ARITHMETIC and _absorb_arithmetic(group, node)
     if absorbed:
@@ -74,8 +77,8 @@ def _absorb_next(group: _Group, users: Users, taken: dict[Node, _Group]) -> bool
 
 def _absorb_arithmetic(group: _Group, node: Node) -> bool:
     x = group.result
-    is_first = node.inputs[0] is x
-    other, kind = node.inputs[is_first], node.kind
+    is_first = node.operands[0] is x
+    other, kind = node.operands[is_first], node.kind
     if node.output.dtype != x.dtype or (kind == "div" and not is_first):
         return False
     if not is_per_channel(other):
@@ -96,12 +99,12 @@ def _absorb_arithmetic(group: _Group, node: Node) -> bool:
 
 
 def is_per_channel(operand: Value) -> bool:
-    """For an operand that broadcasts against a channels-last image."""
+    """Whether an operand that broadcasts against a channels-last image varies only by channel."""
     return math.prod(operand.shape[:-1]) == 1 and not operand.sharded
 
 
 def _can_scale(group: _Group, kind: str, factor: Value) -> bool:
-    w = group.nodes[0].inputs[1]
+    w = group.nodes[0].operands[1]
     if group.residual:
         return False
     if w.known and not factor.known:
@@ -119,8 +122,8 @@ def _can_scale(group: _Group, kind: str, factor: Value) -> bool:
     return bool(largest == 0 or 1 / _WIDEST_SCALE < largest < _WIDEST_SCALE)
 
 
-def _fused(builder: Builder, group: _Group) -> Value:
-    convolution, (x, w, _, _) = group.nodes[0], group.nodes[0].inputs
+def _emit_layer(builder: Builder, group: _Group) -> Value:
+    convolution, (x, w) = group.nodes[0].op_as(Convolution), group.nodes[0].operands
     scale, bias = scale_and_bias(builder, group.steps)
     if scale:
         w = builder.arithmetic(lax.mul, w, builder.arrange(scale, (None, None, None, 0)))
@@ -132,13 +135,13 @@ def _fused(builder: Builder, group: _Group) -> Value:
     absorbed = [name for name, part in parts.items() if part]
     absorbed += [familiar_name(activation)] if activation else []
     layer = dataclasses.replace(
-        convolution.op,
-        absorbed=(*convolution.op.absorbed, *absorbed),
+        convolution,
+        absorbed=(*convolution.absorbed, *absorbed),
         activation=activation,
         written_activation=written,
     )
     operands = x, w, bias, residual, *(written.inputs[1:] if written else ())
-    result = builder.add(layer, operands, convolution.output.shape, note=group.note)
+    result = builder.add(layer, operands, group.nodes[0].output.shape, note=group.note)
     return builder.convert(result, group.result.dtype)
 
 

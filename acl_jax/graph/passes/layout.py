@@ -1,9 +1,9 @@
 """Keeps activations channels-last between layers, whatever order the model is written in.
 
-Transposes, unit axes and broadcasts are not run but remembered, as a *view* of a stored value. What
-a layer produced stays as it is stored: elementwise operations, reductions, pools and the like are
-rewritten to work on it there. A view is only made real for an operation that has no such rule.
-Whatever does not come from a layer is left alone.
+Transposes, unit axes and broadcasts are not run but remembered, as an *arrangement* of a stored
+value. What a layer produced stays as it is stored: elementwise operations, reductions, pools and
+the like are rewritten to work on it there. An arrangement is carried out only for an operation
+that has no such rule. Whatever does not come from a layer is left alone.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from typing import Any
 import jax
 
 from acl_jax.core.choice import Choice
-from acl_jax.graph.axes import Axes, composed, rearrangement
+from acl_jax.graph.axes import Axes, compose, rearrangement
 from acl_jax.graph.builder import Builder, arranged_type, inverse
-from acl_jax.graph.layers import Convolution, Layer, Resample, acted_on
-from acl_jax.graph.nodes import Graph, Node, Op, Shape, Value
+from acl_jax.graph.layers import Convolution, Layer, Resample, active_axes
+from acl_jax.graph.nodes import Equation, Graph, Node, Op, Shape, Value
 from acl_jax.ir.primitives import (
     BROADCASTING,
     CUSTOM_DERIVATIVES,
@@ -47,7 +47,7 @@ _NAMES_AXES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _View:
+class _Arrangement:
     """A value as `stored`, arranged by `axes` and then broadcast."""
 
     stored: Value
@@ -59,38 +59,43 @@ def keep_one_layout(graph: Graph) -> Graph:
     rewriter = _Rewriter()
     for node in rewriter.builder.visit(graph):
         rewriter.rewrite(node)
-    return rewriter.builder.finish(graph.inputs, [rewriter.real(v) for v in graph.outputs])
+    return rewriter.builder.finish(graph.inputs, [rewriter.materialize(v) for v in graph.outputs])
 
 
 class _Rewriter:
-    """A *frame* lists a value's axes in the order in which an operation will run on them."""
+    """Rewrites node by node. A *frame* is the order of axes in which an operation runs."""
 
     def __init__(self) -> None:
         self.builder = Builder()
-        self.views: dict[Value, _View] = {}
+        self.arrangements: dict[Value, _Arrangement] = {}
 
-    def view(self, value: Value) -> _View:
-        return self.views.get(value) or _View(value, tuple(range(value.ndim)))
+    def arrangement(self, value: Value) -> _Arrangement:
+        return self.arrangements.get(value) or _Arrangement(value, tuple(range(value.ndim)))
 
-    def real(self, value: Any) -> Any:
-        if value is None or not self.view(value).from_layer:
+    def materialize(self, value: Value) -> Value:
+        """The value in its own order of axes."""
+        if not self.arrangement(value).from_layer:
             return value
-        return self.placed(value, tuple(range(value.ndim)))
+        return self.place(value, tuple(range(value.ndim)))
 
-    def placed(self, value: Value, frame: Axes, *, broadcast: bool = True) -> Value:
-        view = self.view(value)
-        arranged = self.builder.arrange(view.stored, composed(frame, view.axes))
+    def place(self, value: Value, frame: Axes, *, broadcast: bool = True) -> Value:
+        arrangement = self.arrangement(value)
+        arranged = self.builder.arrange(arrangement.stored, compose(frame, arrangement.axes))
         shape = arranged_type(value, frame)[0]
         return self.builder.broadcast(arranged, shape) if broadcast else arranged
 
     def frame(self, candidates: Sequence[Value], needed: Sequence[int] = ()) -> Axes | None:
-        """How the first candidate that is stored whole by a layer is stored."""
+        """The stored axis order of the first candidate that comes, unbroadcast, from a layer."""
         for value in candidates:
-            view = self.view(value)
-            if not view.from_layer or view.stored.size != value.size or value.size == 0:
+            arrangement = self.arrangement(value)
+            if (
+                not arrangement.from_layer
+                or arrangement.stored.size != value.size
+                or value.size == 0
+            ):
                 continue
-            frame = list(inverse(view.axes, view.stored.ndim))
-            for axis in [axis for axis, stored in enumerate(view.axes) if stored is None]:
+            frame = list(inverse(arrangement.axes, arrangement.stored.ndim))
+            for axis in [axis for axis, stored in enumerate(arrangement.axes) if stored is None]:
                 if None in frame:
                     frame[frame.index(None)] = axis
                 elif axis in needed:
@@ -100,16 +105,22 @@ class _Rewriter:
 
     def rewrite(self, node: Node) -> None:
         if (axes := rearrangement(node)) is not None:
-            view = self.view(node.inputs[0])
-            self.views[node.output] = dataclasses.replace(view, axes=composed(axes, view.axes))
-            if not view.from_layer:
+            arrangement = self.arrangement(node.operands[0])
+            self.arrangements[node.output] = dataclasses.replace(
+                arrangement, axes=compose(axes, arrangement.axes)
+            )
+            if not arrangement.from_layer:
                 self.builder.keep(node)
-        elif not self._moved(node):
-            self.builder.keep(node.replace(inputs=tuple(map(self.real, node.inputs))))
+        elif not self._move(node):
+            self.builder.keep(
+                node.replace(inputs=tuple(x and self.materialize(x) for x in node.inputs))
+            )
             if isinstance(node.op, (Convolution, Resample)):
-                self.views[node.output] = _View(node.output, tuple(range(node.output.ndim)), True)
+                self.arrangements[node.output] = _Arrangement(
+                    node.output, tuple(range(node.output.ndim)), True
+                )
 
-    def _moved(self, node: Node) -> bool:
+    def _move(self, node: Node) -> bool:
         """Runs the node where its operand is stored, if there is a rule for that."""
         if isinstance(node.op, Convolution):
             return node.op.is_dense and self._dense(node)
@@ -126,7 +137,7 @@ class _Rewriter:
         if node.kind in ELEMENTWISE:
             return self._elementwise(node)
         if node.kind in _PER_AXIS:
-            return self._per_axis(node, node.op.params, _PER_AXIS[node.kind])
+            return self._per_axis(node, node.params, _PER_AXIS[node.kind])
         return node.kind in _NAMES_AXES and self._named_axes(node)
 
     def _add(self, node: Node, op: Op, frame: Axes, kept: Axes | None = None) -> bool:
@@ -134,7 +145,8 @@ class _Rewriter:
         kept = frame if kept is None else kept
         whole = node.kind not in BROADCASTING
         inputs = [
-            self.placed(v, frame, broadcast=whole) if v.ndim else self.real(v) for v in node.inputs
+            self.place(v, frame, broadcast=whole) if v.ndim else self.materialize(v)
+            for v in node.operands
         ]
         types = [arranged_type(value, kept) for value in node.outputs]
         results = [
@@ -142,11 +154,11 @@ class _Rewriter:
         ]
         self.builder.keep(node.replace(op=op, inputs=tuple(inputs), outputs=tuple(results)))
         for value, stored in zip(node.outputs, results, strict=True):
-            self.views[value] = _View(stored, inverse(kept, value.ndim), True)
+            self.arrangements[value] = _Arrangement(stored, inverse(kept, value.ndim), True)
         return True
 
     def _elementwise(self, node: Node) -> bool:
-        frame = self.frame([v for v in node.inputs if v.ndim and v.shape == node.output.shape])
+        frame = self.frame([v for v in node.operands if v.ndim and v.shape == node.output.shape])
         return frame is not None and self._add(node, node.op, frame)
 
     def _custom_derivative(self, node: Node) -> bool:
@@ -154,14 +166,14 @@ class _Rewriter:
         inside = {inner.kind for inner in node.op.bodies[0].walk()}
         if not shape or not inside <= {*ELEMENTWISE, *CUSTOM_DERIVATIVES, "broadcast_in_dim"}:
             return False
-        frame = self.frame([value for value in node.inputs if value.ndim])
-        if frame is None or any(value.shape not in (shape, ()) for value in node.inputs):
+        frame = self.frame([value for value in node.operands if value.ndim])
+        if frame is None or any(value.shape not in (shape, ()) for value in node.operands):
             return False
         return self._add(node, Reframed(node.op, shape, frame), frame)
 
     def _per_axis(self, node: Node, fields: Mapping[str, Any], neutral: dict[str, Any]) -> bool:
-        images = [value for value in node.inputs if value.ndim]
-        needed = acted_on(fields, neutral)
+        images = [value for value in node.operands if value.ndim]
+        needed = active_axes(fields, neutral)
         frame = self.frame(images[::-1], needed)
         if frame is None or len(node.outputs) != 1:
             return False
@@ -175,39 +187,41 @@ class _Rewriter:
         }
         if isinstance(node.op, Layer):
             return self._add(node, dataclasses.replace(node.op, **changes), frame)  # type: ignore[type-var]
-        return self._add(node, node.op.with_params(**changes), frame)
+        return self._add(node, node.op_as(Equation).with_params(**changes), frame)
 
     def _named_axes(self, node: Node) -> bool:
         name = _NAMES_AXES[node.kind]
-        given = node.op.params[name]
+        given = node.params[name]
         named = list(given) if isinstance(given, Sequence) else [given]
-        frame = self.frame([value for value in node.inputs if value.ndim], named)
+        frame = self.frame([value for value in node.operands if value.ndim], named)
         if frame is None:
             return False
         moved = tuple(sorted(frame.index(axis) for axis in named))
-        op = node.op.with_params(**{name: moved if isinstance(given, Sequence) else moved[0]})
+        op = node.op_as(Equation).with_params(
+            **{name: moved if isinstance(given, Sequence) else moved[0]}
+        )
         if node.kind not in REDUCTIONS:
             return self._add(node, op, frame)
-        left = [axis for axis in range(node.inputs[0].ndim) if axis not in named]
+        left = [axis for axis in range(node.operands[0].ndim) if axis not in named]
         kept = tuple(a if a is None else left.index(a) for a in frame if a not in named)
         return self._add(node, op, frame, kept)
 
     def _dense(self, node: Node) -> bool:
-        """A dense layer does not mind the order of its rows."""
-        x, w, *_ = node.inputs
+        """Runs a dense layer on its rows in their stored order, which does not matter to it."""
+        x, w, *_ = node.operands
         frame = self.frame([x])
         if frame is None or len(frame) < 3 or frame[-1] != x.ndim - 1 or x.sharded:
             return False
-        operands = self.placed(x, frame), self.real(w), None, None
+        operands = self.place(x, frame), self.materialize(w), None, None
         stored = self.builder.add(node.op, operands, arranged_type(node.output, frame)[0])
-        self.views[node.output] = _View(stored, inverse(frame, x.ndim), True)
+        self.arrangements[node.output] = _Arrangement(stored, inverse(frame, x.ndim), True)
         return True
 
     def _reshape(self, node: Node) -> bool:
-        """Splits axes, and merges those that are stored next to each other."""
-        x, result = node.inputs[0], node.output
+        """Reshapes the stored value, if any axes that are merged are stored side by side."""
+        x, result = node.operands[0], node.output
         frame = self.frame([x])
-        if frame is None or node.op.params.get("dimensions") or x.sharded or result.sharded:
+        if frame is None or node.params.get("dimensions") or x.sharded or result.sharded:
             return False
         order = [axis for axis in frame if axis is not None and x.shape[axis] != 1]
         becomes: dict[int | None, list[int]] = {}
@@ -216,8 +230,8 @@ class _Rewriter:
                 return False
             becomes |= {axis: after if axis == before[0] else [] for axis in before}
         kept = tuple(new for axis in frame for new in becomes.get(axis, [None]))
-        stored = self.builder.reshape(self.placed(x, frame), arranged_type(result, kept)[0])
-        self.views[result] = _View(stored, inverse(kept, result.ndim), True)
+        stored = self.builder.reshape(self.place(x, frame), arranged_type(result, kept)[0])
+        self.arrangements[result] = _Arrangement(stored, inverse(kept, result.ndim), True)
         return True
 
 
@@ -259,11 +273,11 @@ class Reframed(Op):
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
         back = inverse(self.frame, len(self.shape))
-        operands = [_arranged(x, back) if jax.numpy.ndim(x) else x for x in inputs]
-        return [_arranged(self.function.run(operands, backend)[0], self.frame)]
+        operands = [_arrange(x, back) if jax.numpy.ndim(x) else x for x in inputs]
+        return [_arrange(self.function.run(operands, backend)[0], self.frame)]
 
 
-def _arranged(array: Any, axes: Axes) -> Any:
+def _arrange(array: Any, axes: Axes) -> Any:
     named = [axis for axis in axes if axis is not None]
     dropped = [axis for axis in range(array.ndim) if axis not in named]
     moved = jax.lax.squeeze(jax.lax.transpose(array, dropped + named), range(len(dropped)))

@@ -11,7 +11,7 @@ from acl_jax.graph.nodes import Value
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
-def objection(value: Value, axes: Sequence[int] = (), *, empty: bool = False) -> str:
+def why_unsupported(value: Value, axes: Sequence[int] = (), *, empty: bool = False) -> str:
     """Why a kernel that acts on `axes`, and the axes after them, should not get this value."""
     if value.dtype not in _DTYPES:
         return f"it is {value.dtype}; kernels take float32, bfloat16 and float16"
@@ -23,4 +23,4 @@ def objection(value: Value, axes: Sequence[int] = (), *, empty: bool = False) ->
 
 
 def suits_kernels(value: Value, axes: Sequence[int] = (), *, empty: bool = False) -> bool:
-    return not objection(value, axes, empty=empty)
+    return not why_unsupported(value, axes, empty=empty)

@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from acl_jax.graph.builder import Builder, collapsed, number
+from acl_jax.graph.builder import Builder, collapse, number
 from acl_jax.graph.layers import Normalization
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.activations import Users, familiar_name, has_usual_slope, match_activation
@@ -33,17 +33,17 @@ def fuse_normalization(graph: Graph) -> Graph:
             if any(kind in ("mul", "div") for kind, _ in chain.steps):
                 chains |= dict.fromkeys(chain.nodes, chain)
 
-    return collapsed(graph, chains, _fused)
+    return collapse(graph, chains, _emit_layer)
 
 
 def _is_centring(node: Node, users: Users) -> bool:
     """Whether this subtracts a vector from an image that is also summed over its pixels."""
     if node.kind != "sub":
         return False
-    x, centre = node.inputs
+    x, centre = node.operands
     if x.ndim < 3 or x.dtype != np.float32 or x.shape != node.output.shape or x.size == 0:
         return False
-    sums = (user.op.params["axes"] for user in users[x] if user and user.kind == "reduce_sum")
+    sums = (user.params["axes"] for user in users[x] if user and user.kind == "reduce_sum")
     is_summed = any(x.ndim - 1 not in axes for axes in sums)
     return is_summed and is_per_channel(centre) and not centre.known and set(x.sharded) <= {0}
 
@@ -54,8 +54,8 @@ def _follow(first: Node, users: Users, taken: dict[Node, _Chain]) -> _Chain:
         node = users[x][0]
         if node is None or node in taken or node.kind not in ("add", "sub", "mul", "div"):
             break
-        is_first = node.inputs[0] is x
-        other, result = node.inputs[is_first], node.output
+        is_first = node.operands[0] is x
+        other, result = node.operands[is_first], node.output
         if (result.shape, result.dtype, result.sharded) != (x.shape, x.dtype, x.sharded):
             break
         if is_per_channel(other) and (is_first or node.kind in ("add", "mul")):
@@ -72,8 +72,8 @@ def _follow(first: Node, users: Users, taken: dict[Node, _Chain]) -> _Chain:
     return chain
 
 
-def _fused(builder: Builder, chain: _Chain) -> Value:
-    x, centre = chain.nodes[0].inputs
+def _emit_layer(builder: Builder, chain: _Chain) -> Value:
+    x, centre = chain.nodes[0].operands
     scale, shift = scale_and_bias(builder, chain.steps)
     vectors = [
         builder.broadcast(vector or number(0, np.float32), x.shape[-1:])

@@ -16,7 +16,7 @@ def pack_weights(graph: Graph) -> Graph:
     for node in builder.visit(graph):
         if isinstance(node.op, Convolution):
             x, w, bias, *rest = node.inputs
-            node = node.replace(inputs=(x, _constant(w), bias and _constant(bias), *rest))
+            node = node.replace(inputs=(x, w and _constant(w), bias and _constant(bias), *rest))
         builder.keep(node)
     return builder.finish(graph.inputs, graph.outputs)
 

@@ -26,12 +26,12 @@ _Taken = tuple[Value, int, np.ndarray]  # an array, an axis, and the indices tak
 
 _PAD_MODES = ("reflect", "symmetric", "edge", "wrap")
 _LONGEST_SIDE = 2**20  # every position along a side is followed
-_MAX_TAPS = 12  # Lanczos' widest filter has ten. Shrinking widens it in proportion
+_MAX_TAPS = 12  # The widest Lanczos resize has ten. Shrinking widens it in proportion
 
 
 @dataclasses.dataclass(frozen=True)
 class _Selection:
-    """`source[np.ix_(*indices)]`."""
+    """A value that is known to equal `source[np.ix_(*indices)]`."""
 
     source: Value
     indices: tuple[np.ndarray, ...]
@@ -49,23 +49,23 @@ def find_resampling(graph: Graph) -> Graph:
 
     def layer_for(node: Node) -> Value | None:
         if node.kind == "dot_general":
-            return _filter(builder, node)
-        if taken := _repeated(node, producers) or _gathered(node):
+            return _match_banded_product(builder, node)
+        if taken := _match_repeat(node, producers) or _match_take(node):
             x, axis, picks = taken
-            if resized := _nearest(builder, node, x, axis, picks):
+            if resized := _match_nearest(builder, node, x, axis, picks):
                 return resized
             before = selection_of(x)
             selections[node.output] = before.along(axis, before.indices[axis][picks])
         elif node.kind in _STEPS:
-            found = _STEPS[node.kind](*map(selection_of, node.inputs), **node.op.params)
+            found = _STEPS[node.kind](*map(selection_of, node.operands), **node.params)
             if found is not None:
                 selections[node.output] = found
-                return _padding(builder, node, found) if node.kind == "concatenate" else None
+                return _match_padding(builder, node, found) if node.kind == "concatenate" else None
         return None
 
     for node in builder.visit(graph):
         is_image = len(node.outputs) == 1 and node.output.ndim >= 2 and not node.output.known
-        sides = (n for value in (*node.inputs, *node.outputs) for n in value.shape)
+        sides = (n for value in (*node.operands, *node.outputs) for n in value.shape)
         is_image = is_image and max(sides) <= _LONGEST_SIDE
         if is_image and suits_kernels(node.output, empty=True) and (result := layer_for(node)):
             builder.replace(node.output, result)
@@ -78,18 +78,18 @@ def _whole(value: Value) -> _Selection:
     return _Selection(value, tuple(np.arange(length) for length in value.shape))
 
 
-def _sliced(x: _Selection, *, start_indices: Any, limit_indices: Any, strides: Any) -> _Selection:
+def _slice(x: _Selection, *, start_indices: Any, limit_indices: Any, strides: Any) -> _Selection:
     parts = map(slice, start_indices, limit_indices, strides or [1] * len(x.indices))
     return _Selection(x.source, tuple(i[part] for i, part in zip(x.indices, parts, strict=True)))
 
 
-def _flipped(x: _Selection, *, dimensions: Any) -> _Selection:
+def _flip(x: _Selection, *, dimensions: Any) -> _Selection:
     for axis in dimensions:
         x = x.along(axis, x.indices[axis][::-1])
     return x
 
 
-def _joined(*parts: _Selection, dimension: int) -> _Selection | None:
+def _join(*parts: _Selection, dimension: int) -> _Selection | None:
     first = parts[0]
     for part in parts[1:]:
         aligned = part.along(dimension, first.indices[dimension]).indices
@@ -99,19 +99,19 @@ def _joined(*parts: _Selection, dimension: int) -> _Selection | None:
 
 
 _STEPS: dict[str, Callable[..., _Selection | None]] = {
-    "slice": _sliced,
-    "rev": _flipped,
-    "concatenate": _joined,
+    "slice": _slice,
+    "rev": _flip,
+    "concatenate": _join,
 }
 
 
-def _repeated(node: Node, producers: dict[Value, Node]) -> _Taken | None:
+def _match_repeat(node: Node, producers: dict[Value, Node]) -> _Taken | None:
     """`repeat`: a broadcast adds an axis, and a reshape merges it with the one before."""
-    spread = producers.get(node.inputs[0]) if node.kind == "reshape" else None
-    if spread is None or spread.kind != "broadcast_in_dim" or node.op.params.get("dimensions"):
+    spread = producers.get(node.operands[0]) if node.kind == "reshape" else None
+    if spread is None or spread.kind != "broadcast_in_dim" or node.params.get("dimensions"):
         return None
-    x, wide = spread.inputs[0], spread.output.shape
-    new = set(range(len(wide))) - set(spread.op.params["broadcast_dimensions"])
+    x, wide = spread.operands[0], spread.output.shape
+    new = set(range(len(wide))) - set(spread.params["broadcast_dimensions"])
     if len(new) != 1 or (axis := new.pop() - 1) < 0:
         return None
     before, length, copies, after = wide[:axis], wide[axis], wide[axis + 1], wide[axis + 2 :]
@@ -123,18 +123,18 @@ def _repeated(node: Node, producers: dict[Value, Node]) -> _Taken | None:
     )
 
 
-def _gathered(node: Node) -> _Taken | None:
+def _match_take(node: Node) -> _Taken | None:
     """`take` along one axis, with a table that the function makes."""
     if node.kind != "gather":
         return None
-    (x, table), numbers = node.inputs, node.op.params["dimension_numbers"]
+    (x, table), numbers = node.operands, node.params["dimension_numbers"]
     if len(numbers.start_index_map) != 1 or table.ndim != 2 or table.size == 0:
         return None
     axis = numbers.start_index_map[0]
     others = tuple(a for a in range(x.ndim) if a != axis)
     if (
         (numbers.offset_dims, numbers.collapsed_slice_dims) != (others, (axis,))
-        or any(node.op.params["slice_sizes"][a] != x.shape[a] for a in others)
+        or any(node.params["slice_sizes"][a] != x.shape[a] for a in others)
         or not (table.known and is_generated(table.known))
     ):
         return None
@@ -142,20 +142,22 @@ def _gathered(node: Node) -> _Taken | None:
     return (x, axis, picks) if picks.min() >= 0 and picks.max() < x.shape[axis] else None
 
 
-def _nearest(builder: Builder, node: Node, x: Value, axis: int, picks: np.ndarray) -> Value | None:
+def _match_nearest(
+    builder: Builder, node: Node, x: Value, axis: int, picks: np.ndarray
+) -> Value | None:
     if x.ndim < 3 or x.shape[axis] in (1, len(picks)) or np.any(np.diff(picks) < 0):
         return None
     if not all(suits_kernels(value, [axis]) for value in (x, node.output)):
         return None
-    return _resampled(builder, x, axis, Taps.from_indices(x.shape[axis], picks))
+    return _add_resample(builder, x, axis, Taps.from_indices(x.shape[axis], picks))
 
 
-def _resampled(builder: Builder, x: Value, axis: int, taps: Taps) -> Value:
+def _add_resample(builder: Builder, x: Value, axis: int, taps: Taps) -> Value:
     layer = Resample(tuple(taps if a == axis else None for a in range(x.ndim)))
     return builder.add(layer, [x], (*x.shape[:axis], taps.outputs, *x.shape[axis + 1 :]))
 
 
-def _padding(builder: Builder, node: Node, selection: _Selection) -> Value | None:
+def _match_padding(builder: Builder, node: Node, selection: _Selection) -> Value | None:
     source = selection.source
     for mode in _PAD_MODES:
         sizes = zip(selection.indices, source.shape, strict=True)
@@ -177,11 +179,11 @@ def _pad_widths(indices: np.ndarray, length: int, mode: str) -> tuple[int, int] 
     return None
 
 
-def _filter(builder: Builder, node: Node) -> Value | None:
+def _match_banded_product(builder: Builder, node: Node) -> Value | None:
     """A product with a banded matrix that the function builds, along one axis."""
-    contracted, batched = node.op.params["dimension_numbers"]
-    side = 0 if node.inputs[0].known else 1
-    matrix, x = node.inputs[side], node.inputs[1 - side]
+    contracted, batched = node.params["dimension_numbers"]
+    side = 0 if node.operands[0].known else 1
+    matrix, x = node.operands[side], node.operands[1 - side]
     if batched[0] or len(contracted[0]) != 1 or matrix.ndim != 2 or not matrix.known:
         return None
     axis = contracted[1 - side][0]
@@ -195,6 +197,6 @@ def _filter(builder: Builder, node: Node) -> Value | None:
     taps = Taps.from_matrix(weights if contracted[side][0] == 1 else weights.T)
     if taps.width > _MAX_TAPS * max(1, taps.inputs / taps.outputs):
         return None
-    result = _resampled(builder, x, axis, taps)
+    result = _add_resample(builder, x, axis, taps)
     others = [a for a in range(x.ndim) if a != axis]
     return builder.arrange(result, (axis, *others) if side == 0 else (*others, axis))

@@ -12,12 +12,12 @@ import math
 import numpy as np
 from jax import lax
 
-from acl_jax.compat import open_jaxpr
+from acl_jax.compat import AnyJaxpr, open_jaxpr
 from acl_jax.graph.builder import Builder, number
 from acl_jax.graph.constants import known_scalar
 from acl_jax.graph.layers import Pad, Pool, PoolGradient, Resample
 from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.limits import objection, suits_kernels
+from acl_jax.graph.passes.limits import suits_kernels, why_unsupported
 from acl_jax.ir.folding import evaluate
 from acl_jax.tensor.sweep import Sweep
 
@@ -35,7 +35,7 @@ def find_windows(graph: Graph) -> Graph:
             continue
         follower = users[node.output][0] if len(users[node.output]) == 1 else None
         found = None
-        if node.kind in _POOLS and (reason := _objection_to_pool(node)):
+        if node.kind in _POOLS and (reason := _why_not_pool(node)):
             node = node.replace(note=reason)
         elif node.kind in _POOLS:
             found = _pool(builder, node, follower)
@@ -53,7 +53,7 @@ def find_windows(graph: Graph) -> Graph:
 
 
 def _as_pool(node: Node) -> Pool:
-    params = node.op.params
+    params = node.params
     return Pool(
         "avg" if node.kind == "reduce_window_sum" else "max",
         tuple(params["window_dimensions"]),
@@ -62,8 +62,8 @@ def _as_pool(node: Node) -> Pool:
     )
 
 
-def _objection_to_pool(node: Node) -> str:
-    pool, params = _as_pool(node), node.op.params
+def _why_not_pool(node: Node) -> str:
+    pool, params = _as_pool(node), node.params
     if not 1 <= len(pool.axes) <= 2:
         return f"its window moves along {len(pool.axes)} axes; kernels take one or two"
     if max((*params.get("base_dilation", ()), *params.get("window_dilation", ()), 1)) > 1:
@@ -74,11 +74,11 @@ def _objection_to_pool(node: Node) -> str:
         return "it is the gradient of a minimum"
     if node.kind == "reduce_window" and not _is_maximum(params["jaxpr"]):
         return "it reduces with a function of its own"
-    reasons = (objection(value, pool.axes) for value in (*node.inputs, node.output))
+    reasons = (why_unsupported(value, pool.axes) for value in (*node.operands, node.output))
     return next(filter(None, reasons), "")
 
 
-def _is_maximum(reducer: object) -> bool:
+def _is_maximum(reducer: AnyJaxpr) -> bool:
     jaxpr = open_jaxpr(reducer)[0]
     if len(jaxpr.eqns) != 1 or jaxpr.eqns[0].primitive is not lax.max_p:
         return False
@@ -89,18 +89,18 @@ def _is_maximum(reducer: object) -> bool:
 
 def _pool(builder: Builder, node: Node, follower: Node | None) -> tuple[Node, Value]:
     """The last node that the layer stands for, and that node's new result."""
-    pool, x, shape = _as_pool(node), node.inputs[0], node.output.shape
+    pool, x, shape = _as_pool(node), node.operands[0], node.output.shape
     if node.kind == "select_and_scatter_add":
-        return node, builder.add(PoolGradient(pool), node.inputs, shape)
+        return node, builder.add(PoolGradient(pool), node.operands, shape)
     if pool.reduction == "max":
         result = builder.add(pool, [x], shape)
-        if node.kind == "reduce_window" and known_scalar(node.inputs[1]) != -math.inf:
-            result = builder.arithmetic(lax.max, result, node.inputs[1])
+        if node.kind == "reduce_window" and known_scalar(node.operands[1]) != -math.inf:
+            result = builder.arithmetic(lax.max, result, node.operands[1])
         return node, result
 
     area = math.prod(pool.window)
     if follower and follower.kind == "div" and follower.output.shape == shape:
-        recipe = follower.inputs[1].known
+        recipe = follower.operands[1].known
         divisor = evaluate(recipe) if recipe else np.nan
         for exclude, counts in (False, area), (True, _pixels_in_windows(pool, x, shape)):
             if np.all(divisor == counts):
@@ -121,15 +121,16 @@ def _pixels_in_windows(pool: Pool, x: Value, shape: tuple[int, ...]) -> np.ndarr
 def _both_axes(builder: Builder, node: Node, follower: Node | None) -> tuple[Node, Value] | None:
     if follower is None or not isinstance(follower.op, Resample):
         return None
-    axes = node.op.axes + follower.op.axes
+    first, second = node.op_as(Resample), follower.op
+    axes = first.axes + second.axes
     if len(axes) != 2 or abs(axes[0] - axes[1]) != 1:
         return None
-    taps = tuple(a or b for a, b in zip(node.op.taps, follower.op.taps, strict=True))
-    return follower, builder.add(Resample(taps), node.inputs, follower.output.shape)
+    taps = tuple(a or b for a, b in zip(first.taps, second.taps, strict=True))
+    return follower, builder.add(Resample(taps), node.operands, follower.output.shape)
 
 
 def _constant_pad(builder: Builder, node: Node) -> tuple[Node, Value] | None:
-    (x, value), config = node.inputs, node.op.params["padding_config"]
+    (x, value), config = node.operands, node.params["padding_config"]
     if x.ndim < 3 or any(before < 0 or after < 0 or inner for before, after, inner in config):
         return None
     fill = known_scalar(value)

@@ -14,7 +14,7 @@ import numpy as np
 from acl_jax.core.backend import choose, default_platform, select
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
-from acl_jax.core.invocation import Constant, materialized
+from acl_jax.core.invocation import Constant, materialize
 from acl_jax.errors import ValidationError
 from acl_jax.ops.conv.convolution import allows_winograd
 from acl_jax.ops.conv.hwio import as_hwio
@@ -42,7 +42,7 @@ def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
     groups = integer("groups", options.get("groups", 1), 1)
     _, hwio = as_hwio(op.__name__, w, groups)
     stored = hwio.values if isinstance(hwio, QTensor) else hwio
-    prepared = Prepared(jax.tree.map(materialized, hwio), None, op.__name__, groups, None)
+    prepared = Prepared(jax.tree.map(materialize, hwio), None, op.__name__, groups, None)
     if not isinstance(stored, Constant) or op is depthwise_conv2d or hwio.shape[3] % groups:
         return prepared
 

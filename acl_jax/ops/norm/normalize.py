@@ -129,7 +129,7 @@ class _Linearized(Operator):
     ) -> Any:
         return jvp_where_given(functools.partial(self.definition, **options), operands, tangents)
 
-    def transposed(self, slot: int, operands: Any, cotangent: Any) -> tuple[Operator, list[Any]]:
+    def transpose(self, slot: int, operands: Any, cotangent: Any) -> tuple[Operator, list[Any]]:
         return _adjoint if self is _tangent else _tangent, [*operands[:3], cotangent]
 
 

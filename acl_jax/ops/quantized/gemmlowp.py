@@ -10,7 +10,7 @@ import numpy as np
 
 from acl_jax.core.backend import choose
 from acl_jax.core.geometry import Geometry
-from acl_jax.core.invocation import materialized
+from acl_jax.core.invocation import materialize
 from acl_jax.errors import ValidationError
 from acl_jax.ops.conv.weights import Weights, constant_if_known, rearrange
 from acl_jax.ops.operands import parse_int32
@@ -62,7 +62,7 @@ def gemmlowp(
         for _ in batch:
             multiply = jax.vmap(multiply)
         sums = multiply(
-            *(jnp.broadcast_to(m, batch + m.shape[-2:]) for m in (rows, materialized(weights)))
+            *(jnp.broadcast_to(m, batch + m.shape[-2:]) for m in (rows, materialize(weights)))
         )
 
     def broadcast(values: Any) -> jax.Array:

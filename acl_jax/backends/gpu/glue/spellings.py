@@ -77,7 +77,7 @@ def has_spelling(name: str, dtype: np.dtype) -> bool:
 
 
 def spell(name: str, operands: Sequence[str], source: np.dtype, result: np.dtype) -> str:
-    """`source` is the dtype of the first operand."""
+    """The OpenCL C expression for an operation. `source` is the dtype of the first operand."""
     if name == "convert":
         return _conversion(source, result).format(*operands)
     bits = 8 * source.itemsize

@@ -6,10 +6,10 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from acl_jax.backends.gpu.glue import spellings
 from acl_jax.backends.gpu.glue.kernels import RANKS, Kernels, fits
@@ -68,7 +68,7 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _apply(kernels: Kernels, name: str, dtype: Any, *operands: Formula) -> Formula:
+def _apply(kernels: Kernels, name: str, dtype: DTypeLike, *operands: Formula) -> Formula:
     """Stores the longest operands until the operation fits in one kernel."""
     current = list(operands)
     while not fits(result := apply_elementwise(name, dtype, *current)):
@@ -78,7 +78,7 @@ def _apply(kernels: Kernels, name: str, dtype: Any, *operands: Formula) -> Formu
     return result
 
 
-def _convert_to(kernels: Kernels, x: Formula, dtype: Any) -> Formula:
+def _convert_to(kernels: Kernels, x: Formula, dtype: DTypeLike) -> Formula:
     return result if fits(result := x.convert(dtype)) else kernels.store(x).convert(dtype)
 
 
@@ -206,7 +206,7 @@ def _indices(step: Step) -> Sequence[Variable]:
 
 def _corner(step: Step, shape: Shape) -> list[int]:
     spans = zip(_indices(step), step.inputs[0].shape, shape, strict=True)
-    return [min(max(int(index.value), 0), whole - part) for index, whole, part in spans]
+    return [min(max(int(np.asarray(index.value)), 0), whole - part) for index, whole, part in spans]
 
 
 @_rule("dynamic_slice")
