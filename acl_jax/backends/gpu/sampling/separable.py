@@ -201,7 +201,7 @@ class Separable:
         depth = choice(target, "depth", 2 if step > 1.5 else 1, (1, 2))
         macros = {"ROWS": reach, "TAPS": columns.width, "DEPTH": depth}
         return self._launch(
-            "filter_rolling", walk, ceil_div(rows.outputs, height), table, fields, macros
+            "separable_rolling", walk, ceil_div(rows.outputs, height), table, fields, macros
         )
 
     def _bands(self, target: Target, walk: Walk) -> Launch:
@@ -218,7 +218,7 @@ class Separable:
         ]
         macros = {"ROWS": height, "TAPS": taps, "DEPTH": depth}
         return self._launch(
-            "filter_bands", walk, ceil_div(rows.outputs, height), table, fields, macros
+            "separable_bands", walk, ceil_div(rows.outputs, height), table, fields, macros
         )
 
     def _windows(self, target: Target, walk: Walk) -> Launch:
@@ -238,7 +238,7 @@ class Separable:
             *map(divisor, (columns.width, workers, spacing)),
         ]
         macros = {"GROUP": group, "TAPS": target.choose("taps", (4, 8))}
-        launch = self._launch("filter_windows", walk, rows.outputs, table, fields, macros)
+        launch = self._launch("separable_windows", walk, rows.outputs, table, fields, macros)
         return launch.replace(items=launch.items * workers, group=group)
 
     def _launch(
@@ -279,7 +279,7 @@ class Separable:
 def _band_entries(
     rows: FilterBank, height: int, depth: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each band's first entry, and each entry's input row and weights; see `filter_bands.cl`."""
+    """Each band's first entry, and each entry's input row and weights; see `separable_bands.cl`."""
     taps, (output, source, bits) = rows.taps, rows.entries()
     keys = output // height * taps.inputs + source
     used, entry = np.unique(keys, return_inverse=True)

@@ -12,9 +12,9 @@ typedef struct {
   long rows, first_entries, entry_rows, entry_weights;
 } BandsPlan;
 
-FILTER_KERNEL void filter_bands(__global const STORED(SOURCE) * source,
-                                __global const int* restrict table,
-                                __global STORED(RESULT) * result, const BandsPlan plan) {
+FILTER_KERNEL void separable_bands(__global const STORED(SOURCE) * source,
+                                   __global const int* restrict table,
+                                   __global STORED(RESULT) * result, const BandsPlan plan) {
   if (get_global_id(0) >= plan.reduction.walk.items) return;
   const Strides strides = plan.reduction.source;
   const Place at = first_lane_of(plan.reduction.walk, get_global_id(0));

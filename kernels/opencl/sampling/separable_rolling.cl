@@ -45,9 +45,9 @@ static inline void roll(Window* window, int slot) {
   }
 }
 
-FILTER_KERNEL void filter_rolling(__global const STORED(SOURCE) * source,
-                                  __global const int* restrict table,
-                                  __global STORED(RESULT) * result, const RollingPlan plan) {
+FILTER_KERNEL void separable_rolling(__global const STORED(SOURCE) * source,
+                                     __global const int* restrict table,
+                                     __global STORED(RESULT) * result, const RollingPlan plan) {
   if (get_global_id(0) >= plan.reduction.walk.items) return;
   const Strides strides = plan.reduction.source;
   const Place at = first_lane_of(plan.reduction.walk, get_global_id(0));

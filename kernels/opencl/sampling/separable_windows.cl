@@ -10,10 +10,10 @@ typedef struct {
   Divisor workers, spacing;  // powers of two: an output's items, and how far apart they are
 } WindowsPlan;
 
-__kernel GROUP_OF(GROUP) void filter_windows(__global const STORED(SOURCE) * source,
-                                             __global const int* restrict table,
-                                             __global STORED(RESULT) * result,
-                                             const WindowsPlan plan) {
+__kernel GROUP_OF(GROUP) void separable_windows(__global const STORED(SOURCE) * source,
+                                                __global const int* restrict table,
+                                                __global STORED(RESULT) * result,
+                                                const WindowsPlan plan) {
   SHARED Total shared[LANES][GROUP];
   const int own = get_local_id(0), workers = plan.workers.value, spacing = plan.spacing.value;
   index_t rest = own;
