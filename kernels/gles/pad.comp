@@ -2,7 +2,9 @@
 // pad and fill_border, for any rank and dtype. OpenGL ES stores nothing narrower than 32 bits, so an
 // invocation owns one word of the target, and works out where each element in it comes from.
 
-layout(local_size_x = 128) in;  // GROUP_SIZE in backends/gles/launch.py
+// The most that every ES 3.1 device takes.
+#define GROUP_SIZE 128
+layout(local_size_x = GROUP_SIZE) in;
 
 const int CONSTANT = 0, REFLECT = 1, SYMMETRIC = 2, EDGE = 3, WRAP = 4;
 
@@ -13,17 +15,22 @@ struct Axis {
   uint source_stride;
 };
 
-layout(std430, binding = 0) readonly buffer Source { uint source[]; };
-layout(std430, binding = 1) buffer Target { uint target[]; };
-layout(std430, binding = 2) readonly buffer Plan {
+struct Plan {
   int words, bits, mode, rank;  // wider elements are an axis of 32-bit ones
   uint fill[4];
   uint origin;  // where index zero would lie in `source`; sums with it may wrap around
+};
+
+layout(std430, binding = 0) readonly buffer Source { uint source[]; };
+layout(std430, binding = 1) buffer Target { uint target[]; };
+layout(std430, binding = 2) readonly buffer Parameters {
+  Plan plan;
   Axis axes[];
 };
 
 // The index that a position outside [0, size) copies.
 int source_of(int position, int size) {
+  int mode = plan.mode;
   if (mode == EDGE || mode == CONSTANT || size == 1) return position < 0 ? 0 : size - 1;
   int period = mode == WRAP ? size : mode == REFLECT ? 2 * size - 2 : 2 * size;
   // GLSL leaves the remainder of a negative number undefined.
@@ -33,10 +40,10 @@ int source_of(int position, int size) {
 
 // The target's element at `index`, in the low bits. One in a gap of a view stays as it was.
 uint element(int index, uint old) {
-  int rest = index;
-  uint from = origin;
+  int rest = index, bits = plan.bits;
+  uint from = plan.origin;
   bool in_margin = false, in_gap = false;
-  for (int a = 0; a < rank; ++a) {
+  for (int a = 0; a < plan.rank; ++a) {
     Axis axis = axes[a];
     int position = rest / axis.target_stride;
     rest -= position * axis.target_stride;
@@ -49,14 +56,14 @@ uint element(int index, uint old) {
     from += uint(position) * axis.source_stride;
   }
   if (in_gap || rest != 0) return old;
-  if (in_margin && mode == CONSTANT) return fill[bits == 32 ? index & 3 : 0];
+  if (in_margin && plan.mode == CONSTANT) return plan.fill[bits == 32 ? index & 3 : 0];
   uint bit = from * uint(bits);
   return source[bit >> 5] >> (bit & 31u);
 }
 
 void main() {
-  int word = int(gl_GlobalInvocationID.x);
-  if (word >= words) return;
+  int word = int(gl_GlobalInvocationID.x), bits = plan.bits;
+  if (word >= plan.words) return;
   uint value = target[word];
   int index = word * (32 / bits);
   for (int shift = 0; shift < 32; shift += bits, ++index) {

@@ -1,4 +1,4 @@
-// The launches of a job, as backends/gpu/job.py writes them.
+// The launches of a job, as backends/gpu/launch.py writes them.
 #pragma once
 
 #include <vector>

@@ -71,9 +71,8 @@ void launch(PlanReader& plan, const ffi::AnyBuffer& input, const ffi::AnyBuffer&
   Storage target(kTarget, read_range(plan, output));
   const Index has_gaps = plan.word(), groups = plan.word();
   const Words words = plan.list();
-  std::vector<Int> narrow(words.begin(), words.end());
-  Storage fields(kPlan,
-                 {reinterpret_cast<char*>(narrow.data()), Bytes(narrow.size() * sizeof(Int))});
+  std::vector<Index> copy(words.begin(), words.end());
+  Storage fields(kPlan, {reinterpret_cast<char*>(copy.data()), Bytes(copy.size() * sizeof(Index))});
   source.allocate(true);
   target.allocate(has_gaps);
   fields.allocate(true);

@@ -22,15 +22,16 @@ _SCALARS = {
     "ulong": np.uint64,
     "int": np.int32,
     "unsigned": np.uint32,
+    "uint": np.uint32,
     "double": np.float64,
     "float": np.float32,
     "Byte": np.uint8,
 }
 _COMMENT = re.compile(r"//.*")
 _BRACE = re.compile(r"[{}]")
-_STRUCT = re.compile(r"^(?:typedef struct|struct (\w+)) \{", re.MULTILINE)
+_STRUCT = re.compile(r"^(?:typedef struct(?: ALIGNED\((.+)\))?|struct (\w+)) \{", re.MULTILINE)
 _ENUM = re.compile(r"^enum (?:class )?(\w*)[^{;]*\{([^}]*)\}", re.MULTILINE)
-_CONSTANTS = re.compile(r"^constexpr (?:int|Index) (\w+ = [^;(]+);", re.MULTILINE)
+_CONSTANTS = re.compile(r"^const(?:expr)? (?:int|Index) (\w+ = [^;(]+);", re.MULTILINE)
 _DEFINE = re.compile(r"^#define (\w+) (\d+) *$", re.MULTILINE)
 _DECLARATOR = re.compile(r"(\w+)(?:\[(.+)\])?")
 
@@ -45,6 +46,11 @@ class _Field(NamedTuple):
     length: int | None  # of an array
 
 
+class _Struct(NamedTuple):
+    members: str
+    alignment: str | None  # as `ALIGNED` asks for it
+
+
 class Declarations:
     """What one source file declares, given as text with its includes expanded.
 
@@ -54,7 +60,7 @@ class Declarations:
 
     def __init__(self, source: str) -> None:
         text = _COMMENT.sub("", source)
-        self._bodies = dict(_struct_bodies(text))
+        self._structs = dict(_structs(text))
         self._constants: dict[str, str] = dict(_DEFINE.findall(text))
         for assignments in _CONSTANTS.findall(text):
             self._constants.update(_assignment(each) for each in assignments.split(","))
@@ -105,6 +111,17 @@ class Declarations:
             array[index] = value
         return array.view(np.uint8)
 
+    def table_of_columns(self, struct: str, columns: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Like `table`, from an array for each field. It is much quicker for many rows."""
+        fields, dtype = self._layout(struct)
+        _require_names(fields, columns, struct)
+        array = np.zeros(np.broadcast_shapes(*map(np.shape, columns.values())), dtype)
+        for name, kind, _ in fields:
+            if not np.can_cast(columns[name].dtype, dtype[name], "same_kind"):
+                raise PlanError(f"{struct}.{name} is declared {kind}, not {columns[name].dtype}")
+            array[name] = columns[name]
+        return array.reshape(-1).view(np.uint8)
+
     def _add_enum(self, name: str, members: str) -> None:
         value = "0"
         for member in filter(None, map(str.strip, members.split(","))):
@@ -114,15 +131,29 @@ class Declarations:
 
     def _layout(self, struct: str) -> tuple[list[_Field], np.dtype]:
         if struct not in self._layouts:
-            if struct not in self._bodies:
+            if struct not in self._structs:
                 raise PlanError(f"the kernel declares no struct {struct}")
-            fields = list(self._fields(self._bodies[struct]))
+            fields = list(self._fields(self._structs[struct].members))
             described = [
                 (name, self._dtype(kind), () if length is None else (length,))
                 for name, kind, length in fields
             ]
-            self._layouts[struct] = fields, np.dtype(described, align=True)
+            dtype = np.dtype(described, align=True)
+            # NumPy knows nothing of `ALIGNED`, so that must not need any padding.
+            places = [(kind, dtype.fields[name][1]) for name, kind, _ in fields]  # type: ignore[index]
+            for kind, place in (*places, (struct, dtype.itemsize)):
+                if place % self._alignment(kind):
+                    raise PlanError(f"{struct} needs explicit padding to align {kind}")
+            self._layouts[struct] = fields, dtype
         return self._layouts[struct]
+
+    def _alignment(self, kind: str) -> int:
+        """The most that `ALIGNED` asks of this type or of one in it."""
+        if kind not in self._structs:
+            return 1
+        members, own = self._structs[kind]
+        inner = (self._alignment(field.type) for field in self._fields(members))
+        return max([self.constant(own or "1"), *inner])
 
     def _fields(self, body: str) -> Iterable[_Field]:
         for statement in body.split(";"):
@@ -154,11 +185,7 @@ class Declarations:
         if not isinstance(given, Mapping):
             raise PlanError(f"{path} takes the fields of a {kind} by name, not {value!r}")
         fields = self._layout(kind)[0]
-        names = {field.name for field in fields}
-        if missing := sorted(names - given.keys()):
-            raise PlanError(f"{path} lacks the fields {', '.join(missing)}")
-        if extra := sorted(given.keys() - names):
-            raise PlanError(f"{path} has no fields {', '.join(extra)}")
+        _require_names(fields, given, path)
         return tuple(self._convert_field(f, given[f.name], f"{path}.{f.name}") for f in fields)
 
     def _convert_field(self, field: _Field, value: Any, path: str) -> Any:
@@ -171,6 +198,14 @@ class Declarations:
         return [self._convert(field.type, each, path) for each in value]
 
 
+def _require_names(fields: Iterable[_Field], given: Mapping[str, object], path: str) -> None:
+    names = {field.name for field in fields}
+    if missing := sorted(names - given.keys()):
+        raise PlanError(f"{path} lacks the fields {', '.join(missing)}")
+    if extra := sorted(given.keys() - names):
+        raise PlanError(f"{path} has no fields {', '.join(extra)}")
+
+
 def _plain_word(name: str) -> str:
     return name.replace("_", "").lower()
 
@@ -180,7 +215,7 @@ def _assignment(text: str) -> tuple[str, str]:
     return name.strip(), value.strip()
 
 
-def _struct_bodies(text: str) -> Iterable[tuple[str, str]]:
+def _structs(text: str) -> Iterable[tuple[str, _Struct]]:
     """Each struct's name and members, with a semicolon in place of each method's body."""
     for opening in _STRUCT.finditer(text):
         depth, start, pieces = 1, opening.end(), []
@@ -190,4 +225,5 @@ def _struct_bodies(text: str) -> Iterable[tuple[str, str]]:
             depth, start = depth + (1 if brace[0] == "{" else -1), brace.end()
             if depth == 0:
                 break
-        yield opening[1] or text[start : text.index(";", start)].strip(), ";".join(pieces)
+        name = opening[2] or text[start : text.index(";", start)].strip()
+        yield name, _Struct(";".join(pieces), opening[1])

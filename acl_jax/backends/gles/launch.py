@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 
 from acl_jax.backends.abi import native
+from acl_jax.backends.abi.declarations import Declarations
 from acl_jax.backends.abi.plan import ceil_div, encode
 from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.gles import driver
@@ -16,7 +17,7 @@ from acl_jax.core.backend import Backend, Device, Implementation
 from acl_jax.core.call import Call, buffer_types
 from acl_jax.errors import BackendError
 
-GROUP_SIZE = 128  # the most that every ES 3.1 device takes
+WORD_BYTES = 4  # a shader stores nothing narrower
 _LARGEST_PIECE = 32 << 20  # bounds the device memory of a call, and keeps bit offsets in 32 bits
 
 
@@ -32,13 +33,14 @@ class Launch(NamedTuple):
     source: Bytes
     target: Bytes
     has_gaps: bool
-    fields: Mapping[str, Any]  # the shader sees the low 32 bits of each
+    parameters: bytes  # the contents of the shader's third buffer
 
 
-def largest_piece(call: Call) -> int:
+def largest_piece(call: Call, shader: str) -> int:
     """The most bytes that one launch can read, or write."""
     device = driver.devices()[int(call.device)]
-    return min(_LARGEST_PIECE, device.largest_buffer // 4 * 4, device.most_groups * GROUP_SIZE * 4)
+    largest_buffer = device.largest_buffer // WORD_BYTES * WORD_BYTES
+    return min(_LARGEST_PIECE, largest_buffer, device.most_groups * _group_bytes(shader))
 
 
 @functools.cache
@@ -46,9 +48,20 @@ def _source(shader: str) -> str:
     return (native.directory() / "gles" / f"{shader}.comp").read_text()
 
 
-def _encoded(launch: Launch) -> list[Any]:
-    fields, groups = encode(launch.fields), ceil_div(launch.target.size, 4 * GROUP_SIZE)
-    return [launch.source, launch.target, launch.has_gaps, groups, len(fields), fields]
+@functools.cache
+def declarations(shader: str) -> Declarations:
+    return Declarations(_source(shader))
+
+
+def _group_bytes(shader: str) -> int:
+    """How much of the result one work-group writes."""
+    return WORD_BYTES * declarations(shader).constant("GROUP_SIZE")
+
+
+def _encode_launch(shader: str, launch: Launch) -> list[object]:
+    """The words that `launch` in `lowering/gles/handler.cc` reads."""
+    words, groups = encode([launch.parameters]), ceil_div(launch.target.size, _group_bytes(shader))
+    return [launch.source, launch.target, launch.has_gaps, groups, len(words), words]
 
 
 class _GLES(Backend):
@@ -67,12 +80,12 @@ class _GLES(Backend):
         known = "; ".join(f"gles:{index} is {name}" for index, name in enumerate(names))
         raise BackendError(f"no OpenGL ES device matches {request!r} ({known}); pick one of those")
 
-    def run(self, implementation: Implementation, call: Call) -> Any:
+    def run(self, implementation: Implementation, call: Call) -> Sequence[jax.Array]:
         shader, launches = implementation.plan(call)
         device, source, parent = int(call.device), call.operands[0].array, call.result.array
         driver.build(device, _source(shader))
         inputs = [source] if parent is None or parent is source else [source, parent]
-        plan = encode([device, len(launches), map(_encoded, launches)])
+        plan = encode([device, len(launches), [_encode_launch(shader, each) for each in launches]])
         return jax.ffi.ffi_call(
             "acl_gles",
             buffer_types(call.results),

@@ -9,8 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div, fill_pattern
-from acl_jax.backends.gles.launch import GLES, Bytes, Launch, largest_piece
-from acl_jax.backends.shapes.padding import MODES, PadAxis, interior, pad_axes
+from acl_jax.backends.gles.launch import (
+    GLES,
+    WORD_BYTES,
+    Bytes,
+    Launch,
+    declarations,
+    largest_piece,
+)
+from acl_jax.backends.shapes.padding import PadAxis, interior, pad_axes
 from acl_jax.backends.shapes.refusals import unless_whole_bytes
 from acl_jax.core.call import Call, Operand
 
@@ -64,26 +71,34 @@ def _launch(call: Call, piece: Sequence[_Stretch], offsets: Sequence[int], unit:
             origin -= read.start * axis.inner_stride
         # An unpadded axis may be too long for 32 bits, so the shader sees only this stretch of it.
         start, length = (first - axis.before, axis.length) if axis.is_padded else (0, count)
-        axes.append((count, start, length, min(axis.padded_stride, 2**31 - 1), axis.inner_stride))
-    fields = {
-        "words": ceil_div(target_size * unit, 4),
+        axes.append(
+            {
+                "count": count,
+                "start": start,
+                "size": length,
+                "target_stride": min(axis.padded_stride, 2**31 - 1),
+                "source_stride": axis.inner_stride % 2**32,
+            }
+        )
+    declared = declarations("pad")
+    plan = {
+        "words": ceil_div(target_size * unit, WORD_BYTES),
         "bits": 8 * unit,
-        "mode": MODES.index(call.options["mode"]),
+        "mode": declared.constant(call.options["mode"].upper()),
         "rank": len(axes),
         "fill": np.frombuffer(fill_pattern(call.options["fill"]), np.uint32),
-        "origin": origin,
-        "axes": axes,
+        "origin": origin % 2**32,
     }
     return Launch(
         Bytes(source_start * unit, source_size * unit) if all(sources) else Bytes(0, 0),
         Bytes(target_start * unit, target_size * unit),
         target_size > math.prod(stretch.size for stretch in piece),
-        fields,
+        declared.table("Plan", [plan]).tobytes() + declared.table("Axis", axes).tobytes(),
     )
 
 
 def _plan(call: Call, inner: Operand) -> tuple[str, list[Launch]]:
-    unit, limit = min(inner.dtype.itemsize, 4), largest_piece(call)
+    unit, limit = min(inner.dtype.itemsize, WORD_BYTES), largest_piece(call, "pad")
     words = inner.dtype.itemsize // unit
     offsets = [inner.offset * words, call.result.offset * words]
     axes = [

@@ -6,6 +6,7 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
+import jax
 import numpy as np
 
 from acl_jax.backends.gpu import tuning_cache
@@ -65,7 +66,9 @@ class GpuBackend(JobBackend):
         """Builds the launch's kernel, and gives the most items that its work-group may have."""
 
     @abc.abstractmethod
-    def trial(self, device: str, inputs: Sequence[np.ndarray], results: Sequence[Any]) -> Trial:
+    def trial(
+        self, device: str, inputs: Sequence[np.ndarray], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> Trial:
         """Puts the inputs on the device, for jobs with these types of results to be timed on."""
 
     def job(self, call: Call) -> tuple[Job, list[Any]]:

@@ -6,17 +6,18 @@ A CPU gains little from loads in flight and is slow to build a program, so it ge
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from acl_jax.backends.abi.plan import ceil_div
-from acl_jax.backends.gpu.program import divisor, widest_unit
+from acl_jax.backends.gpu.program import WIDEST_UNIT, divisors, widest_unit
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.image import Image
 
 _T = TypeVar("_T")
-_ITEMS_PER_UNIT = 1024
-_LONGEST_BAND = 32
-_LANES = 4
+_ITEMS_PER_UNIT = 1024  # that hide the latency of memory from one compute unit
+_LONGEST_BAND = 32  # rows, unless the tuner finds that more are better
+_LANES = 4  # a 16-byte load of float32
+_FEWEST_IMAGES = 3  # to be taken as lanes; with fewer, at least half the lanes would idle
 _MOST_LANES = 8  # each takes registers, however narrow it is in memory
 
 
@@ -30,7 +31,10 @@ class Strides(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """Over batches that differ only in height and width. Channels and strides count packs."""
+    """The order in which items cover batches of images that differ only in height and width.
+
+    Channels and strides count packs. There are `strides` for each batch.
+    """
 
     images: int
     planes: int
@@ -46,7 +50,9 @@ class Walk(NamedTuple):
             counts = [(b.offset, b.n_stride, 0, b.h_stride, b.w_stride, pack) for b in batches]
             packs = [Strides(*(count // pack for count in each)) for each in counts]
             return cls(n, 1, c // pack, packs, pack)
-        planar = [Strides(b.offset, b.n_stride, b.c_stride, *b[6:8], 0) for b in batches]
+        planar = [
+            Strides(b.offset, b.n_stride, b.c_stride, b.h_stride, b.w_stride, 0) for b in batches
+        ]
         if n == 1 or all(each.image == c * each.plane for each in planar):
             return cls(n * c, 1, 1, [each._replace(image=each.plane) for each in planar])
         return cls(n, c, 1, planar)
@@ -63,7 +69,11 @@ class Walk(NamedTuple):
         if pack >= _LANES:
             return cls.of(batches, _LANES if target.is_cpu else pack)
         walk = cls.of(batches)
-        return walk if target.is_cpu or walk.images < 3 else walk._replace(image_lanes=_LANES)
+        return (
+            walk
+            if target.is_cpu or walk.images < _FEWEST_IMAGES
+            else walk._replace(image_lanes=_LANES)
+        )
 
     @property
     def lanes(self) -> int:
@@ -77,9 +87,10 @@ class Walk(NamedTuple):
         stacks = ceil_div(self.images, self.image_lanes)
         return stacks * self.planes * bands * columns * self.channels
 
-    def fields(self, bands: int, columns: int) -> list[Any]:
-        lengths = self.channels, columns, bands, self.planes
-        return [self.items(bands, columns), *map(divisor, lengths)]
+    def fields(self, bands: int, columns: int) -> dict[str, object]:
+        """The `Walk` of `walk.cl`."""
+        lengths = divisors(channels=self.channels, columns=columns, bands=bands, planes=self.planes)
+        return {"items": self.items(bands, columns), **lengths}
 
 
 def _widest_pack(batches: Sequence[Image], element_bytes: int) -> int:
@@ -90,22 +101,23 @@ def _widest_pack(batches: Sequence[Image], element_bytes: int) -> int:
 
 
 def steps(target: Target, unit_bytes: int) -> int:
-    """How many units an item of a data-movement kernel has in flight."""
-    usual = 2 if target.is_cpu or unit_bytes == 16 else 8 if unit_bytes == 8 else 16
+    """How many units an item of a data-movement kernel has in flight: up to 64 bytes of them."""
+    usual = 2 if target.is_cpu or unit_bytes == WIDEST_UNIT else 8 if unit_bytes == 8 else 16
     return choice(target, "steps", usual, (1, 2, 4, 8, 16))
 
 
 def band_rows(target: Target, walk: Walk, rows: int, columns: int, wanted: float) -> int:
-    """For an item that goes down a band: fewer than `wanted` if the device would lack items."""
+    """The rows of a band that one item goes down: `wanted`, unless that leaves too few items."""
     affordable = walk.items(rows, columns) // (2 * enough_items(target))
     longest = max(1, min(round(wanted), _LONGEST_BAND, affordable))
     return choice(target, "band", ceil_div(rows, ceil_div(rows, longest)), (2, 4, 8, 16, 32, 64))
 
 
 def enough_items(target: Target) -> int:
-    """With fewer, a GPU waits for memory."""
+    """How many items keep the device busy while some of them wait for memory."""
     return _ITEMS_PER_UNIT * target.units
 
 
 def choice(target: Target, name: str, usual: _T, others: Iterable[_T]) -> _T:
+    """`Target.choose`, with `usual` as the default, whether or not it is among `others`."""
     return target.choose(name, list(dict.fromkeys([usual, *others])))

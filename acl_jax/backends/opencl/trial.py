@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from acl_jax.backends.abi.plan import as_bytes, encode
+from acl_jax.backends.abi.plan import as_bytes
 from acl_jax.backends.gpu.backend import Trial
 from acl_jax.backends.opencl.devices import Session
 from acl_jax.backends.opencl.programs import built_program
@@ -73,7 +73,7 @@ class OpenCLTrial(Trial):
             kernel = self.cl.Kernel(built_program(self.session, launch.program), launch.kernel)
             arguments = [
                 *(buffers[id(item)] for item in launch.buffers),
-                encode(launch.plan).tobytes(),
+                launch.encode_plan().tobytes(),
             ]
             for index, argument in enumerate(arguments):
                 kernel.set_arg(index, argument)

@@ -1,5 +1,5 @@
 // What the convolution kernels share: the plan, reading operands four values at a time, and the
-// ending that turns sums into results.
+// epilogue that turns sums into results.
 //
 // X, W, BIAS, RESIDUAL and Y name the operands' dtypes. X_QUADS says that four channels of the
 // input can be read at once, and Y_QUADS says the same of everything that is indexed by filter.
@@ -24,8 +24,8 @@ typedef struct {
   long flip, zero;
 } Encoding;
 
-enum { SUMS, REAL, ROUNDED, FIXED_POINT };                                       // OutputStage.kind
-enum { NONE, CLAMP, LEAKY_RELU, HARD_SWISH, SWISH, LOGISTIC, GELU, GELU_TANH };  // ACTIVATION
+enum { SUMS, REAL, ROUNDED, FIXED_POINT };                                 // OutputStage.kind
+enum { CLAMP, LEAKY_RELU, HARD_SWISH, SWISH, LOGISTIC, GELU, GELU_TANH };  // ACTIVATION
 
 typedef struct {
   long first, stride, dilation;  // the input that the first output's first tap meets, and steps
@@ -41,7 +41,7 @@ typedef struct {
   long splits, split_depth;  // with several splits, each sums a part of the depth into `partial`
   long has_bias, has_residual, stage, zero_point;
   Encoding x_encoding, w_encoding, residual_encoding;
-  float low, unused0, high, unused1, factor, unused2;
+  float low, high, factor;  // the range of the results, and the activation's or residual's factor
 } ConvPlan;
 
 // For each column of a quantized layer.
@@ -86,7 +86,7 @@ DEFINE_READ(read_stored_w, W, Y_QUADS)
 DEFINE_READ(read_bias, BIAS, Y_QUADS)
 DEFINE_READ(read_residual, RESIDUAL, Y_QUADS)
 
-static inline value_t decoded(value_t stored, Encoding encoding) {
+static inline value_t decode(value_t stored, Encoding encoding) {
 #if QUANTIZED
   return (stored ^ (int)encoding.flip) - (int)encoding.zero;
 #else
@@ -99,7 +99,7 @@ static inline void read_x(value_t* to, __global const STORED(X) * from, index_t 
                           ConvPlan plan) {
   read_stored_x(to, from, count);
 #if QUANTIZED
-  EACH (i, 4) to[i] = count > 0 ? decoded(to[i], plan.x_encoding) : 0;
+  EACH (i, 4) to[i] = count > 0 ? decode(to[i], plan.x_encoding) : 0;
 #endif
 }
 
@@ -109,7 +109,7 @@ static inline void read_w(value_t* to, index_t row, index_t column, index_t coun
   read_stored_w(to, w + row * (index_t)plan.columns + column, count);
 #if QUANTIZED
   EACH (i, 4) {
-    to[i] = decoded(to[i], plan.w_encoding);
+    to[i] = decode(to[i], plan.w_encoding);
     if (plan.w_encoding.zero == 0 && i < count) to[i] -= columns[column + i].w_zero;
   }
 #endif
@@ -131,12 +131,13 @@ static inline int fixed_point(int sum, Column column) {
 }
 
 // A float32 result is returned as its bits.
-static inline STORED(Y) ended(int sum, int bias, int residual, Column column, ConvPlan plan) {
+static inline STORED(Y)
+    apply_epilogue(int sum, int bias, int residual, Column column, ConvPlan plan) {
   sum = (uint)sum + (uint)bias;
   if (plan.stage == SUMS) return sum;
   float real =
       plan.stage == FIXED_POINT ? fixed_point(sum, column) : fmin(sum * column.scale, FLT_MAX);
-  if (HAS_RESIDUAL) real += fmin(decoded(residual, plan.residual_encoding) * plan.factor, FLT_MAX);
+  if (HAS_RESIDUAL) real += fmin(decode(residual, plan.residual_encoding) * plan.factor, FLT_MAX);
   real = fmin(fmax(real, plan.low), plan.high);
   return plan.stage == REAL ? as_int(real) : (int)rint(real) + (int)plan.zero_point;
 }
@@ -144,16 +145,16 @@ static inline STORED(Y) ended(int sum, int bias, int residual, Column column, Co
 static inline float logistic(float value) { return 1 / (1 + exp(-value)); }
 
 // Comparisons, unlike fmin and fmax, keep a NaN.
-static inline float clipped(float value, float low, float high) {
+static inline float clip(float value, float low, float high) {
   return value <= low ? low : value >= high ? high : value;
 }
 
-static inline float activated(float v, ConvPlan plan) {
+static inline float activate(float v, ConvPlan plan) {
   switch (ACTIVATION) {
     case LEAKY_RELU:
       return v >= 0 ? v : plan.factor * v;
     case HARD_SWISH:
-      return v * clipped((v + 3) * (1 / 6.0f), 0, 1);
+      return v * clip((v + 3) * (1 / 6.0f), 0, 1);
     case SWISH:
       return v * logistic(plan.factor * v);
     case LOGISTIC:
@@ -163,7 +164,7 @@ static inline float activated(float v, ConvPlan plan) {
     case GELU_TANH:
       return v * logistic(v * fma(v * v, 0.0713548163f, 1.59576912f));
     default:
-      return clipped(v, plan.low, plan.high);
+      return clip(v, plan.low, plan.high);
   }
 }
 #endif
@@ -191,11 +192,11 @@ static inline void store_results(const value_t* sums, Addends addends, Position 
   STORED(Y) results[4];
   EACH (i, 4) {
 #if QUANTIZED
-    results[i] = ended(sums[i], addends.bias[i], addends.residual[i],
-                       columns[at.c + (i < count ? i : 0)], plan);
+    results[i] = apply_epilogue(sums[i], addends.bias[i], addends.residual[i],
+                                columns[at.c + (i < count ? i : 0)], plan);
 #else
     const float sum = sums[i] + addends.bias[i];
-    results[i] = NARROW(Y)(activated(HAS_RESIDUAL ? sum + addends.residual[i] : sum, plan));
+    results[i] = NARROW(Y)(activate(HAS_RESIDUAL ? sum + addends.residual[i] : sum, plan));
 #endif
   }
   __global STORED(Y)* to = y + offset_of(plan.y, at.n, at.y, at.x, 0) + at.c;

@@ -59,7 +59,7 @@ static inline void gather(value_t* to, __global const STORED(X) * x, Place corne
 #if X_QUADS
     read_x(to, x + (corner.offset + step.offset), inside ? 4 : 0, plan);
 #else
-    to[i] = inside ? decoded(WIDEN(X)(x[corner.offset + step.offset]), plan.x_encoding) : 0;
+    to[i] = inside ? decode(WIDEN(X)(x[corner.offset + step.offset]), plan.x_encoding) : 0;
 #endif
   }
 }

@@ -15,7 +15,7 @@ typedef struct {
 } WeightAdjointPlan;
 
 // The input that an output's tap meets, or -1 for padding and for the zeros between pixels.
-static inline index_t met(index_t output, index_t tap, Walk walk, long length) {
+static inline index_t input_at(index_t output, index_t tap, Walk walk, long length) {
   index_t at = (index_t)walk.first + output * (index_t)walk.stride + tap * (index_t)walk.dilation;
   return at < 0 || take(&at, walk.spacing) != 0 || at >= length ? -1 : at;
 }
@@ -35,8 +35,8 @@ __kernel void sum_slabs(__global const float* x, __global const float* cotangent
        ++pixel) {
     index_t n = pixel;
     const index_t column = take(&n, plan.width), row = take(&n, plan.height);
-    const index_t y = met(row, tap_y, plan.down, plan.x.h),
-                  at = met(column, tap_x, plan.across, plan.x.w);
+    const index_t y = input_at(row, tap_y, plan.down, plan.x.h),
+                  at = input_at(column, tap_x, plan.across, plan.x.w);
     if (y < 0 || at < 0) continue;
     __global const float* a = x + offset_of(plan.x, n, y, at, group * channels + channel);
     __global const float* b =

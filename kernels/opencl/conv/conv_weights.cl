@@ -7,7 +7,7 @@ typedef struct {
 
 typedef struct {
   long items, offset;
-  WeightAxis axes[5];  // tap row, tap column, channel, group, filter
+  WeightAxis axes[5];  // row and column of the window, channel, group, filter
 } WeightsPlan;
 
 __kernel void dense_weights(__global const unit_t* strided, __global unit_t* dense,

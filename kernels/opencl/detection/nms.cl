@@ -7,9 +7,8 @@
 
 typedef struct {
   long boxes, max_output, label_bytes;
-  float lowest_score, unused;
-  float overlap, unused_too, half_ulp, unused_also;  // half_ulp is that of `overlap`
-  long slices;                                       // of the kept boxes, each compared by an item
+  float lowest_score, overlap, half_ulp;  // half_ulp is that of `overlap`
+  long slices;                            // of the kept boxes, each compared by an item
   long step;  // the length of the sorted runs, or the first box of the round
 } NmsPlan;
 

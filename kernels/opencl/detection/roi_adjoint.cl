@@ -1,5 +1,5 @@
 // The adjoints of roi_pool and roi_align. Each square of TILE x TILE pixels gathers from the bins
-// that read it, in the regions' order, so sums need no atomics and have the same bits on every run.
+// that read it, in the rois' order, so sums need no atomics and have the same bits on every run.
 #define ELEMENT STORED(DTYPE)
 #include "channel_packs.cl"
 #include "roi_tables.cl"
@@ -7,7 +7,7 @@
 typedef struct {
   Image features, change, result;  // `features` gives meaning to roi_pool's places
   Walk walk;
-  long words, region_taps;
+  long words, roi_taps;
 } RoiAdjointPlan;
 
 #if IS_POOL
@@ -16,7 +16,7 @@ typedef index_t Source;  // the place of each bin's maximum, with adjacent chann
 typedef Tap Source;
 #endif
 
-// The bins of one region that read a tile's rows, or its columns.
+// The bins of one roi that read a tile's rows, or its columns.
 typedef struct {
   Readers lines[TILE];
   int begin, end;
@@ -68,7 +68,7 @@ static inline void add_bins(float sums[TILE * TILE][PACK], Position at, Position
     }
   }
 #else
-  bins += bin.n * (rows + columns), sources += bin.n * (index_t)plan.region_taps;
+  bins += bin.n * (rows + columns), sources += bin.n * (index_t)plan.roi_taps;
   float row_weights[2][TILE], column_weights[2][TILE];
   EACH (j, 2)
     EACH (i, TILE) {

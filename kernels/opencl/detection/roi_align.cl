@@ -6,7 +6,7 @@
 typedef struct {
   Image pooled;
   Walk walk;
-  long region_taps;
+  long roi_taps;
   long zero_point, lowest, highest;  // of a quantized result
 } RoiAlignPlan;
 
@@ -46,7 +46,7 @@ static inline ELEMENT finish(float sum, __global const float* multiplier, RoiAli
 #define LOADS 4  // in flight; the rows of a bin with two samples
 #define LEVEL(number) __global const ELEMENT* restrict level##number
 
-__kernel void roi_align(__global const Region* restrict regions, __global const Bin* restrict bins,
+__kernel void roi_align(__global const Origin* restrict origins, __global const Bin* restrict bins,
                         __global const Tap* restrict taps, __global const Level* restrict levels,
                         __global const float* restrict multipliers, LEVEL(0), LEVEL(1), LEVEL(2),
                         LEVEL(3), LEVEL(4), LEVEL(5), LEVEL(6), LEVEL(7),
@@ -54,10 +54,10 @@ __kernel void roi_align(__global const Region* restrict regions, __global const 
   const Position at = walk_to(plan.walk, get_global_id(0));
   if (at.c >= plan.pooled.c) return;
   bins += at.n * (index_t)(plan.pooled.h + plan.pooled.w);
-  taps += at.n * (index_t)plan.region_taps;
+  taps += at.n * (index_t)plan.roi_taps;
   const Bin rows = bins[at.y], columns = bins[(index_t)plan.pooled.h + at.x];
-  const Region region = regions[at.n];
-  const int n = region.level, zero_point = levels[n].zero_point;
+  const Origin origin = origins[at.n];
+  const int n = origin.level, zero_point = levels[n].zero_point;
   const Image features = levels[n].features;
   __global const ELEMENT* channels = n < 4   ? n < 2   ? n < 1 ? level0 : level1
                                                : n < 3 ? level2
@@ -65,7 +65,7 @@ __kernel void roi_align(__global const Region* restrict regions, __global const 
                                      : n < 6 ? n < 5 ? level4 : level5
                                      : n < 7 ? level6
                                              : level7;
-  channels += offset_of(features, region.image, 0, 0, at.c);
+  channels += offset_of(features, origin.image, 0, 0, at.c);
 
   sum_t sums[PACK] = {0};
   for (int x = columns.first_tap; x < columns.end_tap; ++x) {

@@ -1,16 +1,16 @@
-// Fills the tables of roi_tables.cl, with an item for each row or column of bins of each region.
+// Fills the tables of roi_tables.cl, with an item for each row or column of bins of each roi.
 // All arithmetic is float32 in ACL's or torchvision's order, since another order moves some edges.
 #include "roi_tables.cl"
 
 typedef struct {
-  long regions, rows, columns;
+  long rois, rows, columns;
   Divisor bins;  // rows + columns
   long last_level;
 } Grid;
 
-// One axis of a region, and the place of an item's bin along it.
+// One axis of a roi, and the place of an item's bin along it.
 typedef struct {
-  Region region;
+  Origin origin;
   bool is_usable, is_row;
   float first, last, scale;
   int bin, bins, length;
@@ -23,7 +23,7 @@ static inline Axis axis_of(__global const float* roi, __global const Level* leve
   axis.scale = levels[level].scale;
   axis.is_usable = roi[0] >= 0 && roi[0] < (float)features.n;  // as floats, which a NaN fails
   for (int i = 1; i < 5; ++i) axis.is_usable &= fabs(roi[i] * axis.scale) <= 16777216.0f;
-  axis.region.level = level, axis.region.image = axis.is_usable ? (int)roi[0] : 0;
+  axis.origin.level = level, axis.origin.image = axis.is_usable ? (int)roi[0] : 0;
   axis.is_row = bin < grid.rows;
   axis.first = roi[1 + axis.is_row], axis.last = roi[3 + axis.is_row];
   axis.bin = axis.is_row ? bin : bin - grid.rows;
@@ -45,13 +45,13 @@ typedef struct {
 
 // `fractions` holds p / bins for each edge: the rows', then the columns'.
 __kernel void roi_pool_bins(__global const float* rois, __global const Level* levels,
-                            __global const float* fractions, __global Region* regions,
+                            __global const float* fractions, __global Origin* origins,
                             __global Bin* bins, const PoolBinsPlan plan) {
   index_t k = get_global_id(0);
   const int number = take(&k, plan.grid.bins);
-  if (k >= plan.grid.regions) return;
+  if (k >= plan.grid.rois) return;
   const Axis axis = axis_of(rois + 5 * k, levels, 0, number, plan.grid);
-  if (number == 0) regions[k] = axis.region;
+  if (number == 0) origins[k] = axis.origin;
   Bin bin = {0, 0, 0, 0};
   if (axis.is_usable) {
     const float start = round(axis.first * axis.scale);
@@ -142,37 +142,33 @@ static inline void append_samples(TapList* list, Samples samples, int length) {
 
 typedef struct {
   Grid grid;
-  long row_taps, region_taps;  // how many there is room for
+  long row_taps, roi_taps;  // how many there is room for
   long samples, aligned, is_quantized;
 } AlignBinsPlan;
 
 __kernel void roi_align_bins(__global const float* rois, __global const int* chosen,
-                             __global const Level* levels, __global Region* regions,
+                             __global const Level* levels, __global Origin* origins,
                              __global Bin* bins, __global Tap* taps, const AlignBinsPlan plan) {
   index_t k = get_global_id(0);
   const int number = take(&k, plan.grid.bins);
-  if (k >= plan.grid.regions) return;
+  if (k >= plan.grid.rois) return;
   const int level = plan.grid.last_level ? clamp(chosen[k], 0, (int)plan.grid.last_level) : 0;
   const Axis axis = axis_of(rois + 5 * k, levels, level, number, plan.grid);
-  if (number == 0) regions[k] = axis.region;
+  if (number == 0) origins[k] = axis.origin;
   const float shift = plan.aligned ? 0.5f : 0.0f, start = axis.first * axis.scale - shift;
   const float extent = (axis.last * axis.scale - shift) - start;
   Samples samples = {start, quotient(plan.aligned ? extent : fmax(extent, 1.0f), axis.bins), 0};
   if (axis.is_usable) samples.count = plan.samples ? (int)plan.samples : (int)ceil(samples.step);
   Bin bin = {0, 0, 0, 0};
   if (samples.count > 0) {
-    const int limit = axis.is_row ? plan.row_taps : plan.region_taps;
+    const int limit = axis.is_row ? plan.row_taps : plan.roi_taps;
     bin.first_tap = axis.is_row ? 0 : plan.row_taps;
     for (int i = 1; i <= axis.bin; ++i) {  // leaves room for the bins before this one
       bin.first_tap = min(bin.first_tap + most_taps(samples, axis.length), limit);
       samples.start = start + (float)i * samples.step;
     }
-    TapList list = {taps + k * plan.region_taps,
-                    bin.first_tap,
-                    limit,
-                    samples.count,
-                    plan.is_quantized != 0,
-                    0};
+    TapList list = {
+        taps + k * plan.roi_taps, bin.first_tap, limit, samples.count, plan.is_quantized != 0, 0};
     append_samples(&list, samples, axis.length);
     bin.end_tap = list.end;
     if (bin.end_tap > bin.first_tap) {

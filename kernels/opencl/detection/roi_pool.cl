@@ -61,7 +61,7 @@ static inline Pack first_maxima(__global const ELEMENT* channels, Image features
   return best;
 }
 
-__kernel void roi_pool(__global const Region* restrict regions, __global const Bin* restrict bins,
+__kernel void roi_pool(__global const Origin* restrict origins, __global const Bin* restrict bins,
                        __global const ELEMENT* restrict features,
                        __global const ELEMENT* restrict tangent, __global ELEMENT* restrict pooled,
                        const RoiPoolPlan plan) {
@@ -69,7 +69,7 @@ __kernel void roi_pool(__global const Region* restrict regions, __global const B
   if (at.c >= plan.pooled.c) return;
   bins += at.n * (index_t)(plan.pooled.h + plan.pooled.w);
   const Bin rows = bins[at.y], columns = bins[(index_t)plan.pooled.h + at.x];
-  const int image = regions[at.n].image;
+  const int image = origins[at.n].image;
   const index_t channel = at.c * (index_t)plan.features.c_stride;
   Pack kept;
   Places places;

@@ -1,17 +1,17 @@
-// Where the bins of each region lie. Both axes are treated alike, the rows before the columns.
+// Where the bins of each roi lie. Both axes are treated alike, the rows before the columns.
 
 typedef struct {
   Image features;
-  float scale, unused;
+  float scale;
   long zero_point;
 } Level;
 
-// An unusable region has image 0, and empty bins.
+// Which image a roi is in. An unusable one has image 0, and empty bins.
 typedef struct ALIGNED(8) {
   int level, image;
-} Region;
+} Origin;
 
-// The pixels of a bin along one axis, and for roi_align its part of the region's taps.
+// The pixels of a bin along one axis, and for roi_align its part of the roi's taps.
 typedef struct ALIGNED(16) {
   int begin, end, first_tap, end_tap;
 } Bin;
@@ -25,7 +25,7 @@ typedef struct ALIGNED(8) {
 
 #define WEIGHT_BITS 15
 
-// The bins of one region that read one row or column, and the first two's weights for it.
+// The bins of one roi that read one row or column, and the first two's weights for it.
 typedef struct ALIGNED(16) {
   int begin, end;
   float first_weight, second_weight;

@@ -8,19 +8,29 @@ typedef struct {
   long offset, strides[RANK];
 } Access;
 
+// What the formula reads.
 typedef struct {
-  long items;
   Divisor lengths[RANK];
   Access accesses[ACCESSES];
-  long numbers[NUMBERS];
-#ifdef COMBINE
+  long numbers[NUMBERS];  // each in its low bits
+} Inputs;
+
+typedef struct {
+  long items;
+  Inputs inputs;
+} MapPlan;
+
+typedef struct {
+  long items;
+  Inputs inputs;
   Divisor outputs;
   // Each output combines `count` elements, in parts of `run`. A `team` of items, `apart` from each
   // other in their work-group, shares one part.
   long count, run, team, apart;
   long identity;
-#endif
-} GluePlan;
+} ReducePlan;
+
+#define LARGEST_GROUP 128  // of `reduce`
 
 #define PACK(dtype) PASTE(pack_, dtype)
 #define PACK_OF(dtype)                                    \
@@ -42,23 +52,23 @@ PACK_OF(BOOL)
 #define SOURCE(dtype, i) __global const STORED(dtype)*restrict source##i,
 #define LOAD(dtype, i) \
   const PACK(dtype) pack##i = *(__global const PACK(dtype)*)(source##i + at[i]);
-#define AT(i) (at[i] + lane * (index_t)plan.accesses[i].strides[RANK - 1])
+#define AT(i) (at[i] + lane * (index_t)plan.inputs.accesses[i].strides[RANK - 1])
 
 #define BITS_AS_float(bits) as_float((uint)(bits))
 #define BITS_AS_int(bits) (int)(bits)
 #define BITS_AS_uint(bits) (uint)(bits)
 #define BITS_AS(type) PASTE(BITS_AS_, type)
-#define NUMBER(type, i) BITS_AS(type)(plan.numbers[i])
+#define NUMBER(type, i) BITS_AS(type)(plan.inputs.numbers[i])
 
 // Declares `at`: where each access is at the element with this number.
-#define LOCATE(number)                                                      \
-  index_t at[ACCESSES], rest = number;                                      \
-  EACH (i, ACCESSES) at[i] = plan.accesses[i].offset;                       \
-  _Pragma("unroll") for (int axis = RANK - 1; axis >= 0; --axis) {          \
-    const index_t position = axis ? take(&rest, plan.lengths[axis]) : rest; \
-    EACH (i, ACCESSES) {                                                    \
-      at[i] += position * (index_t)plan.accesses[i].strides[axis];          \
-    }                                                                       \
+#define LOCATE(number)                                                             \
+  index_t at[ACCESSES], rest = number;                                             \
+  EACH (i, ACCESSES) at[i] = plan.inputs.accesses[i].offset;                       \
+  _Pragma("unroll") for (int axis = RANK - 1; axis >= 0; --axis) {                 \
+    const index_t position = axis ? take(&rest, plan.inputs.lengths[axis]) : rest; \
+    EACH (i, ACCESSES) {                                                           \
+      at[i] += position * (index_t)plan.inputs.accesses[i].strides[axis];          \
+    }                                                                              \
   }
 
 static inline int saturated(float x, int lowest, int highest) {
@@ -75,7 +85,7 @@ static inline int shifted_with_sign(uint x, uint amount, uint bits) {
 
 #ifndef COMBINE
 
-__kernel void map(SOURCES __global STORED(RESULT) * restrict result, const GluePlan plan) {
+__kernel void map(SOURCES __global STORED(RESULT) * restrict result, const MapPlan plan) {
   const index_t item = get_global_id(0);
   if (item >= plan.items) return;
   LOCATE(item * LANES)
@@ -91,8 +101,8 @@ __kernel void map(SOURCES __global STORED(RESULT) * restrict result, const GlueP
 #else
 
 // The reduced axes come last. The result has a row of outputs for each part.
-__kernel void reduce(SOURCES __global STORED(RESULT) * restrict result, const GluePlan plan) {
-  SHARED TOTAL partial[128];
+__kernel void reduce(SOURCES __global STORED(RESULT) * restrict result, const ReducePlan plan) {
+  SHARED TOTAL partial[LARGEST_GROUP];
   const int me = get_local_id(0), team = plan.team, apart = plan.apart, lane = 0;
   const int member = me / apart % team, row = apart == 1 ? me / team : me % apart;
   const index_t slot = (index_t)get_group_id(0) * ((int)get_local_size(0) / team) + row;

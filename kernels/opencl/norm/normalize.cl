@@ -9,7 +9,7 @@ typedef struct {
   long items, size;
   Divisor channels;
   long has_optional;  // the residual, or in the adjoint the result that was clamped
-  float low, unused0, high, unused1;
+  float low, high;
 } NormalizePlan;
 
 __kernel void normalize_rows(__global const float* x, __global const float* centres,

@@ -1,5 +1,6 @@
-// Put before every program, after its language's prelude. Kernels take buffers, then one plan whose
-// fields are all eight bytes wide, and they guard against the items that round up the last group.
+// Put before every program, after its language's prelude. Kernels take buffers, then one struct
+// called `plan`, which Python fills by name. They guard against the items that round up the last
+// group.
 //
 // They are written in the part of OpenCL C 1.2 that prelude_cuda.cl can give a meaning: vectors are
 // only loaded, stored and taken apart by .x, .y, .z and .w.

@@ -1,4 +1,4 @@
-// What the kernels of separable filters share: how a window of SOURCE values becomes a RESULT.
+// What the kernels of separable reductions share: how a window of SOURCE values becomes a RESULT.
 // A window is reduced along each of its rows, and then over the rows, with a weight for each tap.
 
 #include "image_lanes.cl"
@@ -10,31 +10,32 @@
 
 #define REPEATS_ARE_HARMLESS (REDUCTION == MAXIMUM || REDUCTION == FIRST_MAXIMUM)
 
+// Lanes that are not packed take a load each.
 #if PACKED
-#define FILTER_KERNEL __kernel
+#define UNPACKED_LOADS
 #else
-#define FILTER_KERNEL __kernel MANY_LOADS
+#define UNPACKED_LOADS MANY_LOADS
 #endif
 
 DEFINE_LANES(source, STORED(SOURCE))
 DEFINE_LANES(result, STORED(RESULT))
 
-// Where an axis's filter is in the table: each output's first tap and number of taps, then the
+// Where an axis's taps are in the table: each output's first tap and number of taps, then the
 // weights as [tap][output].
 typedef struct {
   long outputs, first, count, weights;
-} Filter;
+} AxisTaps;
 
-static inline int weight_of(__global const int* table, Filter filter, index_t output, index_t tap) {
-  return table[(index_t)filter.weights + tap * (index_t)filter.outputs + output];
+static inline int weight_of(__global const int* table, AxisTaps axis, index_t output, index_t tap) {
+  return table[(index_t)axis.weights + tap * (index_t)axis.outputs + output];
 }
 
 typedef struct {
   Walk walk;
   long images;
   Strides source, result;
-  long shift, lowest, highest;                          // how integers are rounded and saturated
-  float alpha, unused0, beta, unused1, kappa, unused2;  // of RESPONSE_NORM
+  long shift, lowest, highest;  // how integers are rounded and saturated
+  float alpha, beta, kappa;     // of RESPONSE_NORM
 } Reduction;
 
 #if INTEGERS
@@ -70,7 +71,7 @@ static inline Total term_of(STORED(SOURCE) stored) {
   return term;
 }
 
-static inline Total added(Total total, Total term, int weight) {
+static inline Total accumulate(Total total, Total term, int weight) {
 #if REDUCTION == FIRST_MAXIMUM
   if (!(term.value <= total.value)) total.value = term.value, total.code = term.code + weight;
 #elif REDUCTION == MAXIMUM && INTEGERS
@@ -86,11 +87,11 @@ static inline Total added(Total total, Total term, int weight) {
 }
 
 // Of two parts of a window, in either order.
-static inline Total merged(Total a, Total b) {
+static inline Total merge(Total a, Total b) {
 #if REDUCTION == FIRST_MAXIMUM
   return isnan(a.value) || b.value > a.value || (b.value == a.value && b.code < a.code) ? b : a;
 #else
-  return added(a, b, INTEGERS ? 1 : as_int(1.0f));
+  return accumulate(a, b, INTEGERS ? 1 : as_int(1.0f));
 #endif
 }
 

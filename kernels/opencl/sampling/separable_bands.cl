@@ -1,6 +1,6 @@
-// A separable filter with windows of moderate size. An item has ROWS outputs, one above the other.
-// It filters each input row that they need once, and adds that to those of them that use it. The
-// loads of TAPS columns of DEPTH rows are in flight together.
+// A separable reduction with windows of moderate size. An item has ROWS outputs, one above the
+// other. It reduces each input row that they need once, and adds that to those of them that use it.
+// The loads of TAPS columns of DEPTH rows are in flight together.
 
 #include "reduction.cl"
 
@@ -8,13 +8,14 @@
 // weight whose bits are all zero is not a tap.
 typedef struct {
   Reduction reduction;
-  Filter columns;
+  AxisTaps columns;
   long rows, first_entries, entry_rows, entry_weights;
 } BandsPlan;
 
-FILTER_KERNEL void separable_bands(__global const STORED(SOURCE) * source,
-                                   __global const int* restrict table,
-                                   __global STORED(RESULT) * result, const BandsPlan plan) {
+__kernel UNPACKED_LOADS void separable_bands(__global const STORED(SOURCE) * source,
+                                             __global const int* restrict table,
+                                             __global STORED(RESULT) * result,
+                                             const BandsPlan plan) {
   if (get_global_id(0) >= plan.reduction.walk.items) return;
   const Strides strides = plan.reduction.source;
   const Place at = first_lane_of(plan.reduction.walk, get_global_id(0));
@@ -49,7 +50,7 @@ FILTER_KERNEL void separable_bands(__global const STORED(SOURCE) * source,
         if (REPEATS_ARE_HARMLESS || k == 0 || tap + k < count) {
           EACH (d, DEPTH)
             EACH (l, LANES) {
-              across[d][l] = added(across[d][l], term_of(packs[d][k].lane[l]), weights[k]);
+              across[d][l] = accumulate(across[d][l], term_of(packs[d][k].lane[l]), weights[k]);
             }
         }
       }
@@ -61,7 +62,7 @@ FILTER_KERNEL void separable_bands(__global const STORED(SOURCE) * source,
                  ROWS);
       EACH (r, ROWS) {
         if (weights[r])
-          EACH (l, LANES) totals[r][l] = added(totals[r][l], across[d][l], weights[r]);
+          EACH (l, LANES) totals[r][l] = accumulate(totals[r][l], across[d][l], weights[r]);
       }
     }
   }

@@ -1,5 +1,5 @@
-// A separable filter whose windows fit in ROWS rows of TAPS columns, and never move up. An item
-// goes down a band of outputs, and keeps the last ROWS input rows, already filtered, in registers.
+// A separable reduction whose windows fit in ROWS rows of TAPS columns, and never move up. An item
+// goes down a band of outputs, and keeps the last ROWS input rows, already reduced, in registers.
 //
 // With DEPTH 2 it loads two rows at once. With DEPTH 1 it loads each row before it is needed.
 
@@ -11,7 +11,7 @@
 
 typedef struct {
   Reduction reduction;
-  Filter columns;
+  AxisTaps columns;
   long input_rows, rows, band_rows, row_words;
 } RollingPlan;
 
@@ -31,13 +31,13 @@ static inline void fetch(Window* window, int slot, __global const STORED(SOURCE)
   }
 }
 
-// Filters a fetched row, which takes the place of the oldest.
+// Reduces a fetched row, which takes the place of the oldest.
 static inline void roll(Window* window, int slot) {
   EACH (l, LANES) {
     Total across = nothing();
     EACH (k, TAPS) {
       if (REPEATS_ARE_HARMLESS || k == 0 || k < window->count) {
-        across = added(across, term_of(window->fetched[slot][k].lane[l]), window->weights[k]);
+        across = accumulate(across, term_of(window->fetched[slot][k].lane[l]), window->weights[k]);
       }
     }
     EACH (r, ROWS - 1) window->rows[r][l] = window->rows[r + 1][l];
@@ -45,9 +45,10 @@ static inline void roll(Window* window, int slot) {
   }
 }
 
-FILTER_KERNEL void separable_rolling(__global const STORED(SOURCE) * source,
-                                     __global const int* restrict table,
-                                     __global STORED(RESULT) * result, const RollingPlan plan) {
+__kernel UNPACKED_LOADS void separable_rolling(__global const STORED(SOURCE) * source,
+                                               __global const int* restrict table,
+                                               __global STORED(RESULT) * result,
+                                               const RollingPlan plan) {
   if (get_global_id(0) >= plan.reduction.walk.items) return;
   const Strides strides = plan.reduction.source;
   const Place at = first_lane_of(plan.reduction.walk, get_global_id(0));
@@ -101,7 +102,7 @@ FILTER_KERNEL void separable_rolling(__global const STORED(SOURCE) * source,
     EACH (l, LANES) totals[l] = nothing();
     EACH (r, ROWS) {
       if (words[1 + r] == 0 || window.count == 0) continue;
-      EACH (l, LANES) totals[l] = added(totals[l], window.rows[r][l], words[1 + r]);
+      EACH (l, LANES) totals[l] = accumulate(totals[l], window.rows[r][l], words[1 + r]);
     }
     finish(source, result, plan.reduction, at, row, totals);
   }

@@ -1,11 +1,11 @@
-// A separable filter with large windows, or few. Several workers in a group share out the taps of
-// one output, TAPS at a time, and then merge their totals pairwise.
+// A separable reduction with large windows, or few. Several workers in a group share out the taps
+// of one output, TAPS at a time, and then merge their totals pairwise.
 
 #include "reduction.cl"
 
 typedef struct {
   Reduction reduction;
-  Filter rows, columns;
+  AxisTaps rows, columns;
   Divisor width;             // the most taps in a row of a window
   Divisor workers, spacing;  // powers of two: an output's items, and how far apart they are
 } WindowsPlan;
@@ -49,8 +49,8 @@ __kernel GROUP_OF(GROUP) void separable_windows(__global const STORED(SOURCE) * 
     EACH (k, TAPS) {
       if (is_tap[k])
         EACH (l, LANES) {
-          const Total weighed = added(nothing(), term_of(packs[k].lane[l]), across[k]);
-          totals[l] = added(totals[l], weighed, down[k]);
+          const Total weighed = accumulate(nothing(), term_of(packs[k].lane[l]), across[k]);
+          totals[l] = accumulate(totals[l], weighed, down[k]);
         }
     }
   }
@@ -59,7 +59,7 @@ __kernel GROUP_OF(GROUP) void separable_windows(__global const STORED(SOURCE) * 
   for (int left = workers / 2; left > 0; left /= 2) {
     barrier(CLK_LOCAL_MEM_FENCE);
     if (worker < left) {
-      EACH (l, LANES) shared[l][own] = merged(shared[l][own], shared[l][own + left * spacing]);
+      EACH (l, LANES) shared[l][own] = merge(shared[l][own], shared[l][own + left * spacing]);
     }
   }
   if (worker == 0 && !is_spare) {

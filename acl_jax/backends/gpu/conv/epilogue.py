@@ -2,55 +2,81 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import numpy as np
 
-from acl_jax.backends.gpu.program import element
-from acl_jax.backends.shapes.conv import FUNCTIONS, STAGES, activation_fields
+from acl_jax.backends.gpu.program import declarations, element
 from acl_jax.core.call import Call
 
-_COLUMN = np.dtype([("w_zero", "i4"), ("multiplier", "i4"), ("shift", "i4"), ("scale", "f4")])
+_SIGN_BIT = 128  # flipping it turns an int8 into a uint8 that is this much larger
 
 
-class Ending(NamedTuple):
-    macros: dict[str, Any]
-    fields: list[Any]  # from `stage` to the end of ConvPlan
-    columns: np.ndarray | None = None
+class Epilogue(NamedTuple):
+    macros: dict[str, int | str]
+    fields: dict[str, object]  # its part of a `ConvPlan`
+    columns: np.ndarray | None = None  # the table of `Column`s, for a quantized layer
 
 
-def float_ending(call: Call) -> Ending:
-    x, w, bias, residual = call.operands[:4]
-    function, a, b = activation_fields(call.options["activation"])
-    is_clamp = FUNCTIONS[function] == "clamp"
+class _Encoding(NamedTuple):
+    """A stored byte stands for `(byte ^ flip) - zero`."""
+
+    flip: int = 0
+    zero: int = 0
+
+    @classmethod
+    def of(cls, dtype: np.dtype, zero_point: int) -> _Encoding:
+        flip = _SIGN_BIT if dtype.kind == "i" else 0
+        return cls(flip, zero_point + flip)
+
+
+def float_epilogue(call: Call) -> Epilogue:
+    (x, w, bias, residual), activation = call.operands[:4], call.options["activation"]
     operands = {"X": x, "W": w, "BIAS": bias or x, "RESIDUAL": residual or x, "Y": call.result}
-    macros: dict[str, Any] = {name: element(operand.dtype) for name, operand in operands.items()}
-    macros |= {"QUANTIZED": 0, "ACTIVATION": 0 if is_clamp else function}
+    macros: dict[str, int | str] = {name: element(each.dtype) for name, each in operands.items()}
+    function, bounds, factor = "CLAMP", (-math.inf, math.inf), 0.0
+    if activation is not None and activation.bounds:
+        bounds = activation.bounds
+    elif activation is not None:
+        function, factor = activation.name.upper(), activation.a
     with np.errstate(over="ignore"):
-        numbers = np.array([b, a, 0] if is_clamp else [-np.inf, np.inf, a], np.float32)
-    return Ending(macros, [0, 0, [(0, 0)] * 3, numbers])
+        low, high, factor = np.array([*bounds, factor], np.float32)
+    fields = {
+        "stage": "sums",
+        "zero_point": 0,
+        **dict.fromkeys(("x_encoding", "w_encoding", "residual_encoding"), _Encoding()),
+        "low": low,
+        "high": high,
+        "factor": factor,
+    }
+    return Epilogue(macros | {"QUANTIZED": 0, "ACTIVATION": function}, fields)
 
 
-def quantized_ending(call: Call) -> Ending:
+def quantized_epilogue(call: Call) -> Epilogue:
     (x, w, _, residual), stage = call.operands[:4], call.options["stage"]
     x_zero, w_zero = call.options["zero_points"]
-    columns = np.zeros(call.result.shape[-1], _COLUMN)
-    w_flip, columns["w_zero"] = _encoding(w.dtype, np.asarray(w_zero))
-    columns["multiplier"], columns["shift"] = stage.multipliers_and_shifts()
-    columns["scale"] = stage.scales
-    is_uniform = np.ptp(w_zero) == 0  # a zero of 0 sends the kernel to the table
-    encodings = [
-        _encoding(x.dtype, x_zero),
-        (w_flip, columns["w_zero"][0] if is_uniform else 0),
-        _encoding((residual or x).dtype, stage.residual_zero_point),
-    ]
-    numbers = np.array([stage.low, stage.high, stage.residual_scale], np.float32)
-    macros: dict[str, Any] = dict.fromkeys(("X", "W", "RESIDUAL"), "UINT8")
+    w_flip = _Encoding.of(w.dtype, 0).flip
+    w_zeros = np.broadcast_to(w_zero, call.result.shape[-1]) + w_flip
+    multipliers, shifts = map(np.asarray, stage.multipliers_and_shifts())
+    columns = {
+        "w_zero": w_zeros,
+        "multiplier": multipliers,
+        "shift": shifts,
+        "scale": np.asarray(stage.scales),
+    }
+    fields = {
+        "stage": stage.kind,
+        "zero_point": stage.zero_point,
+        "x_encoding": _Encoding.of(x.dtype, x_zero),
+        # A zero of 0 sends the kernel to the table.
+        "w_encoding": _Encoding(w_flip, w_zeros[0] if np.ptp(w_zero) == 0 else 0),
+        "residual_encoding": _Encoding.of((residual or x).dtype, stage.residual_zero_point),
+        "low": stage.low,
+        "high": stage.high,
+        "factor": stage.residual_scale,
+    }
+    macros: dict[str, int | str] = dict.fromkeys(("X", "W", "RESIDUAL"), "UINT8")
     macros |= {"BIAS": "INT32", "Y": "UINT8" if stage.dtype.itemsize == 1 else "INT32"}
-    fields = [STAGES.index(stage.kind), stage.zero_point, encodings, numbers]
-    return Ending(macros | {"QUANTIZED": 1}, fields, columns)
-
-
-def _encoding(dtype: np.dtype, zero_point: Any) -> tuple[int, Any]:
-    flip = 128 if dtype.kind == "i" else 0
-    return flip, zero_point + flip
+    table = declarations("conv_common").table_of_columns("Column", columns)
+    return Epilogue(macros | {"QUANTIZED": 1}, fields, table)

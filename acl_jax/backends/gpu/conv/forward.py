@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.conv.epilogue import Ending, float_ending, quantized_ending
+from acl_jax.backends.gpu.conv.epilogue import Epilogue, float_epilogue, quantized_epilogue
 from acl_jax.backends.gpu.conv.tiles import Product, choose_cut, depthwise_patches
-from acl_jax.backends.gpu.launch import Launch
+from acl_jax.backends.gpu.launch import Argument, Launch
 from acl_jax.backends.gpu.preference import always
-from acl_jax.backends.gpu.program import Program, divisor, largest_buffer, program
+from acl_jax.backends.gpu.program import Program, divisor, divisors, largest_buffer, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.conv import FilterBank, Phase, filter_and_geometry, phases
 from acl_jax.backends.shapes.image import Image
@@ -26,6 +26,9 @@ from acl_jax.core.call import Call, Operand
 from acl_jax.core.job import Buffer
 
 _MOST_PHASES = 64 * 64
+# How far a kernel may compute positions past the last output and the last tap.
+_SPARE_OUTPUTS, _SPARE_TAPS = 8, 64
+_QUAD_BYTES = 16  # of four partial sums
 
 
 def _why_no_phases(call: Call) -> str | None:
@@ -48,21 +51,21 @@ def _is_depthwise(call: Call) -> bool:
 @implements("conv2d", why_unsupported=_why_no_floats, beats_xla=_is_depthwise, float16_storage=True)
 @implements("conv2d_input_adjoint", why_unsupported=_why_no_floats, beats_xla=_is_depthwise)
 def plan_conv(call: Call, target: Target) -> list[Launch]:
-    return _convolve(call, target, float_ending(call))
+    return _plan_phases(call, target, float_epilogue(call))
 
 
 @implements("quantized_conv2d", why_unsupported=_why_no_phases, beats_xla=always)
 def plan_quantized_conv(call: Call, target: Target) -> list[Launch]:
-    return _convolve(call, target, quantized_ending(call))
+    return _plan_phases(call, target, quantized_epilogue(call))
 
 
 class _Part(NamedTuple):
     """One phase: the outputs that meet the same taps."""
 
     call: Call
-    ending: Ending
-    filter: FilterBank
-    weights: Any  # dense
+    epilogue: Epilogue
+    bank: FilterBank
+    weights: Argument  # as a dense matrix
     down: Phase
     across: Phase
 
@@ -85,28 +88,30 @@ class _Part(NamedTuple):
     @property
     def product(self) -> Product:
         pixels = self.x.n * self.down.outputs * self.across.outputs
-        return Product(pixels, self.filter.filters, self.filter.depth, self.filter.groups)
+        return Product(pixels, self.bank.filters, self.bank.depth, self.bank.groups)
 
     def program(self, file: str, channels: int, filters: int, **macros: int) -> Program:
-        """`channels` and `filters` are the counts that quads have to divide."""
+        """The file with its macros. It moves quads if four divides `channels`, or `filters`."""
         x, y = self.x, Image.of(self.call.result)
         x_quads, y_quads = (
-            not np.any(np.mod([count, image.offset, *image[5:8]], 4))
+            not np.any(
+                np.mod([count, image.offset, image.n_stride, image.h_stride, image.w_stride], 4)
+            )
             for image, count in ((x, channels), (y, filters))
         )
         # Windows reach into the padding, and the last slice runs past the window.
         reach = sum(
             (
                 abs(axis.first_input)
-                + (axis.outputs + 8) * axis.stride
-                + (axis.taps + 64) * axis.dilation
+                + (axis.outputs + _SPARE_OUTPUTS) * axis.stride
+                + (axis.taps + _SPARE_TAPS) * axis.dilation
             )
             * stride
             for axis, stride in ((self.down, x.h_stride), (self.across, x.w_stride))
         )
         largest = max(largest_buffer(self.call), reach)
         return Program.of(
-            file, largest, X_QUADS=x_quads, Y_QUADS=y_quads, **self.ending.macros, **macros
+            file, largest, X_QUADS=x_quads, Y_QUADS=y_quads, **self.epilogue.macros, **macros
         )
 
     def launch(
@@ -118,66 +123,85 @@ class _Part(NamedTuple):
         splits: tuple[int, int] = (1, 0),
         partial: Buffer | None = None,
     ) -> Launch:
+        """`tiles` counts those of columns, groups and rows; `splits` is their number and depth."""
         (x, _, bias, residual), result = self.call.operands[:4], self.call.result
-        filter, columns, walks = self.filter, self.ending.columns, (self.down, self.across)
-        lengths = self.across.outputs, self.down.outputs, filter.channels, max(filter.w, 1)
+        bank, columns, down, across = self.bank, self.epilogue.columns, self.down, self.across
         plan = {
-            "images": [self.x, self.outputs_of(result), self.outputs_of(residual or result)],
-            "walks": [(axis.first_input, axis.stride, axis.dilation) for axis in walks],
-            "lengths": list(map(divisor, lengths)),
-            "sizes": [self.product.rows, filter.depth, filter.filters, result.shape[-1]],
-            "tiles": list(map(divisor, tiles)),
-            "splits": splits,
-            "has": [bias is not None, residual is not None],
-            "ending": self.ending.fields,
+            "x": self.x,
+            "y": self.outputs_of(result),
+            "residual": self.outputs_of(residual or result),
+            "down": _walk(down),
+            "across": _walk(across),
+            **divisors(y_width=across.outputs, y_height=down.outputs),
+            **divisors(channels=bank.channels, window_width=max(bank.w, 1)),
+            "pixels": self.product.rows,
+            "depth": bank.depth,
+            "filters": bank.filters,
+            "columns": result.shape[-1],
+            **divisors(column_tiles=tiles[0], groups=tiles[1], row_tiles=tiles[2]),
+            "splits": splits[0],
+            "split_depth": splits[1],
+            "has_bias": bias is not None,
+            "has_residual": residual is not None,
+            **self.epilogue.fields,
         }
         optional = [x if item is None else item for item in (bias, residual, columns)]
         buffers = [x, self.weights, *optional, partial or result, result]
         return Launch(source, kernel, items, buffers, plan)
 
 
-def _convolve(call: Call, target: Target, ending: Ending) -> list[Launch]:
-    (filter, geometry), launches = filter_and_geometry(call), []
+def _walk(axis: Phase) -> dict[str, int]:
+    return {"first": axis.first_input, "stride": axis.stride, "dilation": axis.dilation}
+
+
+def _plan_phases(call: Call, target: Target, epilogue: Epilogue) -> list[Launch]:
+    (bank, geometry), launches = filter_and_geometry(call), []
     height, width = call.result.shape[-3:-1]
-    axes = phases(geometry, 0, height, filter.h), phases(geometry, 1, width, filter.w)
+    axes = phases(geometry, 0, height, bank.h), phases(geometry, 1, width, bank.w)
     for down, across in itertools.product(*axes):
-        met = filter._replace(
-            offset=filter.offset
-            + down.first_tap * filter.h_stride
-            + across.first_tap * filter.w_stride,
+        taps = bank._replace(
+            offset=bank.offset + down.first_tap * bank.h_stride + across.first_tap * bank.w_stride,
             h=down.taps,
             w=across.taps,
-            h_stride=filter.h_stride * down.tap_step,
-            w_stride=filter.w_stride * across.tap_step,
+            h_stride=bank.h_stride * down.tap_step,
+            w_stride=bank.w_stride * across.tap_step,
         )
-        weights, copying = _dense_weights(call, met)
-        part = _Part(call, ending, met, weights, down, across)
-        launches += copying + (_depthwise if filter.is_depthwise else _product)(part, target)
+        weights, copying = _dense_weights(call, taps)
+        part = _Part(call, epilogue, taps, weights, down, across)
+        launches += copying + (_plan_depthwise if bank.is_depthwise else _plan_product)(
+            part, target
+        )
     return launches
 
 
-def _dense_weights(call: Call, filter: FilterBank) -> tuple[Any, list[Launch]]:
+def _dense_weights(call: Call, bank: FilterBank) -> tuple[Argument, list[Launch]]:
     """The weights as a dense matrix, and the launch that makes it if they are traced."""
     w = call.operands[1]
-    if filter == FilterBank.of(w.shape, filter.groups) or filter.depth == 0:
+    if bank == FilterBank.of(w.shape, bank.groups) or bank.depth == 0:
         return w, []
-    shape = filter.h, filter.w, filter.channels, filter.groups, filter.filters
-    strides = *filter[6:9], filter.group_stride, filter.filter_stride
+    shape = bank.h, bank.w, bank.channels, bank.groups, bank.filters
+    strides = (
+        bank.h_stride,
+        bank.w_stride,
+        bank.channel_stride,
+        bank.group_stride,
+        bank.filter_stride,
+    )
     items, size = math.prod(shape), w.dtype.itemsize
     if w.value is not None:
-        start = np.ravel(w.value).view(f"u{size}")[filter.offset :]
+        start = np.ravel(w.value).view(f"u{size}")[bank.offset :]
         return np.lib.stride_tricks.as_strided(start, shape, [size * s for s in strides]).copy(), []
     plan = {
         "items": items,
-        "offset": filter.offset,
-        "axes": list(zip(map(divisor, shape), strides, strict=True)),
+        "offset": bank.offset,
+        "axes": [{"length": divisor(n), "stride": s} for n, s in zip(shape, strides, strict=True)],
     }
     dense, source = Buffer(items * size), program(call, "conv_weights", UNIT_BYTES=size)
     return dense, [Launch(source, "dense_weights", items, [w, dense], plan)]
 
 
-def _product(part: _Part, target: Target) -> list[Launch]:
-    product, counts = part.product, (part.filter.channels, part.filter.filters)
+def _plan_product(part: _Part, target: Target) -> list[Launch]:
+    product, counts = part.product, (part.bank.channels, part.bank.filters)
     cut = choose_cut(product, target)
     tile, split_depth = cut.tile, cut.split_depth(product)
     splits = max(1, ceil_div(product.depth, split_depth)), split_depth
@@ -186,7 +210,7 @@ def _product(part: _Part, target: Target) -> list[Launch]:
         file, macros = "conv_tiled", {name.upper(): n for name, n in tile._asdict().items()}
     source = part.program(file, *counts, **macros)
     quads = product.rows * product.groups * ceil_div(product.columns, 4)
-    partial = Buffer(16 * quads * splits[0]) if splits[0] > 1 else None
+    partial = Buffer(_QUAD_BYTES * quads * splits[0]) if splits[0] > 1 else None
     tiles = (
         ceil_div(product.columns, tile.columns),
         product.groups,
@@ -201,14 +225,14 @@ def _product(part: _Part, target: Target) -> list[Launch]:
     return launches
 
 
-def _depthwise(part: _Part, target: Target) -> list[Launch]:
-    filter, down, across, channels = part.filter, part.down, part.across, part.filter.groups
+def _plan_depthwise(part: _Part, target: Target) -> list[Launch]:
+    bank, down, across, channels = part.bank, part.down, part.across, part.bank.groups
     quads, macros = ceil_div(channels, 4), {"WINDOW": 0, "STRIDE": 1}
     rows = columns = 1
     steps = {(axis.stride, axis.dilation) for axis in (down, across)}
-    if channels % 4 == 0 and filter.h == filter.w in (3, 5, 7) and steps in ({(1, 1)}, {(2, 1)}):
-        macros = {"WINDOW": filter.h, "STRIDE": down.stride}
-        patches = depthwise_patches(filter.h, down.stride, part.product.rows * quads, target)
+    if channels % 4 == 0 and bank.h == bank.w in (3, 5, 7) and steps in ({(1, 1)}, {(2, 1)}):
+        macros = {"WINDOW": bank.h, "STRIDE": down.stride}
+        patches = depthwise_patches(bank.h, down.stride, part.product.rows * quads, target)
         rows, columns = target.choose("patch", patches)
     macros |= {} if part.call.operands[3] else {"HAS_RESIDUAL": 0}
     source = part.program("depthwise", channels, channels, ROWS=rows, COLUMNS=columns, **macros)

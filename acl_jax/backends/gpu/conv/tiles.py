@@ -10,7 +10,7 @@ from acl_jax.backends.gpu.target import Target
 
 
 class Product(NamedTuple):
-    """The sizes of one group's product."""
+    """The sizes of one group's matrix product: pixels by filters by the weights of a filter."""
 
     rows: int
     columns: int
@@ -33,6 +33,7 @@ class Tile(NamedTuple):
 
     @property
     def local_bytes(self) -> int:
+        """Two slices of four-byte values for each operand; the input's have a spare quad."""
         return 2 * 4 * self.slice * (self.rows + 4 + self.columns)
 
     def count(self, product: Product) -> int:
@@ -73,10 +74,18 @@ TILES = {
 }
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _PATCHES = ((3, 2), (4, 2), (2, 1), (4, 1), (2, 2), (4, 4), (8, 1), (1, 1))
-_SHORTEST_SPLIT = 32
-_PARTIAL_SUMS = 1 << 24
-_LANES, _REGISTERS = 128, 1 << 16  # of a compute unit
-_LATENCY, _LAUNCH = 540, 10_000  # cycles
+_SHORTEST_SPLIT = 32  # values of the depth
+_PARTIAL_SUMS = 1 << 24  # at most, which bounds the scratch memory
+_BUSY_QUADS = 4096  # results for each compute unit, below which large patches leave it idle
+
+# The terms of `_cycles`. First, what a compute unit has: arithmetic lanes, registers, and room for
+# work-groups, which take whole warps.
+_LANES, _REGISTERS, _RESIDENT_GROUPS, _WARP = 128, 1 << 16, 32, 32
+_BASE_REGISTERS = 48  # of an item, which takes eight more for every five sums
+_LATENCY, _LAUNCH = 540, 10_000  # cycles of a load from memory, and of one more launch
+_SETUP_DEPTH, _SETUP_SLICES = 5, 10  # what starting and storing cost, in products and in waits
+_SUMS_PER_CYCLE = 5  # that an item works off while it waits for a slice
+_PARTIALS_PER_CYCLE = 6  # that a compute unit adds up
 
 
 def choose_cut(product: Product, target: Target) -> Cut:
@@ -99,18 +108,20 @@ def _rank(cut: Cut, product: Product, target: Target) -> tuple[bool, float]:
 
 
 def _cycles(cut: Cut, product: Product, target: Target) -> float:
-    """An estimate, fitted on an H200 to the layers of ResNet-50 and MobileNetV2."""
+    """An estimate of the time, fitted on an H200 to the layers of ResNet-50 and MobileNetV2."""
     tile, depth = cut.tile, cut.split_depth(product)
-    items, sums, step = max(tile.items, 32), tile.item_rows * tile.item_columns, tile.slice or 4
+    items, sums, step = max(tile.items, _WARP), tile.item_rows * tile.item_columns, tile.slice or 4
     per_unit = ceil_div(tile.count(product) * cut.splits * tile.items, target.units * items)
-    at_once = min(32, _REGISTERS // ((48 + 8 * sums // 5) * items))
+    at_once = min(_RESIDENT_GROUPS, _REGISTERS // ((_BASE_REGISTERS + 8 * sums // 5) * items))
 
     def wave(groups: int) -> float:
-        busy = groups * items * sums * (depth + 5) / (_LANES * TILES[tile])
-        return math.hypot(busy, (depth / step + 10) * (_LATENCY + step * sums / 5)) * (groups > 0)
+        """The time of work-groups that share a compute unit."""
+        busy = groups * items * sums * (depth + _SETUP_DEPTH) / (_LANES * TILES[tile])
+        waiting = (depth / step + _SETUP_SLICES) * (_LATENCY + step * sums / _SUMS_PER_CYCLE)
+        return math.hypot(busy, waiting) * (groups > 0)
 
     partial_sums = cut.splits * product.rows * product.columns * product.groups
-    adding = _LAUNCH + partial_sums / (6 * target.units) if cut.splits > 1 else 0
+    adding = _LAUNCH + partial_sums / (_PARTIALS_PER_CYCLE * target.units) if cut.splits > 1 else 0
     return per_unit // at_once * wave(at_once) + wave(per_unit % at_once) + adding
 
 
@@ -121,6 +132,6 @@ def depthwise_patches(
     best = (3, 2) if window == 3 else (4, 2)
     if stride > 1:
         best = (2, 1) if window == 3 else (2, 2)
-    if target.is_cpu or quads < 4096 * target.units:
+    if target.is_cpu or quads < _BUSY_QUADS * target.units:
         best = (2, 1)
     return sorted(_PATCHES, key=lambda patch: patch != best)

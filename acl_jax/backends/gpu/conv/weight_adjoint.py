@@ -7,7 +7,7 @@ import math
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
-from acl_jax.backends.gpu.program import Program, divisor, largest_buffer
+from acl_jax.backends.gpu.program import Program, divisor, divisors, largest_buffer
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.backends.shapes.image import Image
@@ -15,8 +15,8 @@ from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 from acl_jax.core.job import Buffer
 
-_ITEMS_PER_UNIT = 2048
-_SMALLEST_SLAB = 32  # pixels
+_ITEMS_PER_UNIT = 2048  # the most that a compute unit of an H200 holds at once
+_SMALLEST_SLAB = 32  # pixels; smaller slabs would cost more to add up than to sum
 
 
 @implements(
@@ -25,28 +25,39 @@ _SMALLEST_SLAB = 32  # pixels
 def plan_weight_adjoint(call: Call, target: Target) -> list[Launch]:
     operands, geometry, weights = call.operands[:2], call.options["geometry"], call.result.size
     x, cotangent = map(Image.of, operands)
-    filter = FilterBank.of(call.result.shape, geometry.groups)
-    axes = (
-        ceil_div(filter.filters, 4),
-        filter.groups,
-        ceil_div(filter.channels, 4),
-        filter.w,
-        filter.h,
-    )
-    pixels, blocks = cotangent.n * cotangent.h * cotangent.w, math.prod(axes)
+    bank = FilterBank.of(call.result.shape, geometry.groups)
+    axes = {
+        "filter_quads": ceil_div(bank.filters, 4),
+        "groups": bank.groups,
+        "channel_quads": ceil_div(bank.channels, 4),
+        "taps_x": bank.w,
+        "taps_y": bank.h,
+    }
+    pixels, blocks = cotangent.n * cotangent.h * cotangent.w, math.prod(axes.values())
     wanted = ceil_div(_ITEMS_PER_UNIT * target.units, blocks)
     slab_pixels = max(_SMALLEST_SLAB, ceil_div(pixels, wanted))
     slabs = ceil_div(pixels, slab_pixels)
-    walks = zip(
-        geometry.padding, geometry.stride, geometry.dilation, geometry.input_dilation, strict=True
+    down, across = (
+        {
+            "first": -geometry.padding[axis][0],
+            "stride": geometry.stride[axis],
+            "dilation": geometry.dilation[axis],
+            "spacing": divisor(geometry.input_dilation[axis]),
+        }
+        for axis in (0, 1)
     )
     plan = {
-        "images": [x, cotangent],
-        "walks": [
-            (-sides[0], stride, dilation, divisor(gap)) for sides, stride, dilation, gap in walks
-        ],
-        "lengths": list(map(divisor, (cotangent.w, cotangent.h, *axes))),
-        "sizes": [filter.channels, filter.filters, weights, pixels, slabs, slab_pixels],
+        "x": x,
+        "cotangent": cotangent,
+        "down": down,
+        "across": across,
+        **divisors(width=cotangent.w, height=cotangent.h, **axes),
+        "channels": bank.channels,
+        "filters": bank.filters,
+        "weights": weights,
+        "pixels": pixels,
+        "slabs": slabs,
+        "slab_pixels": slab_pixels,
     }
     reach = max(geometry.spread((x.h, x.w))) + sum(
         abs(n) for sides in geometry.padding for n in sides

@@ -20,7 +20,7 @@ from acl_jax.tensor.limits import MOST_LEVELS, most_roi_taps
 
 
 def _most_taps(call: Call, levels: Sequence[Operand]) -> tuple[int, int]:
-    """Of one region: along its rows, and in all."""
+    """The most taps that one roi can have along its rows, and in all."""
     images = [Image.of(x, call.options["layout"]) for x in levels]
     lengths = max(x.h for x in images), max(x.w for x in images)
     rows, columns = (
@@ -34,12 +34,13 @@ def _add_bins(planner: RoiPlanner, levels: np.ndarray, row_taps: int) -> None:
     options, (sources, rois, chosen) = planner.call.options, detection.pyramid(planner.call)
     plan = {
         "grid": planner.grid(len(sources)),
-        "room": (row_taps, planner.region_taps),
+        "row_taps": row_taps,
+        "roi_taps": planner.roi_taps,
         "samples": options["samples"],
         "aligned": options["aligned"],
         "is_quantized": bool(options["rescaling"]),
     }
-    buffers = rois, chosen or rois, levels, planner.regions, planner.bins, planner.taps
+    buffers = rois, chosen or rois, levels, planner.origins, planner.bins, planner.taps
     planner.add("roi_bins", "roi_align_bins", planner.bin_count, buffers, plan)
 
 
@@ -51,7 +52,7 @@ def plan_roi_align(call: Call, target: Target) -> list[Launch]:
     sources, rescaling = detection.pyramid(call)[0], call.options["rescaling"] or ()
     row_taps, taps = _most_taps(call, sources)
     planner = RoiPlanner(call, target, sources, call.result, taps)
-    features, images = zip(*planner.to_read(sources), strict=True)
+    features, images = zip(*planner.prepare_features(sources), strict=True)
     levels = level_table(images, call.options["scales"], [level[0] for level in rescaling])
     _add_bins(planner, levels, row_taps)
     items, walk = planner.walk_bins(images)
@@ -59,11 +60,19 @@ def plan_roi_align(call: Call, target: Target) -> list[Launch]:
     plan = {
         "pooled": planner.pooled,
         "walk": walk,
-        "region_taps": taps,
-        "quantization": (detection.result_zero_point(call), limits.min, limits.max),
+        "roi_taps": taps,
+        "zero_point": detection.result_zero_point(call),
+        "lowest": limits.min,
+        "highest": limits.max,
     }
-    multipliers = detection.multipliers(call, planner.pooled.c) if rescaling else levels
-    tables = planner.regions, planner.bins, planner.taps, levels, multipliers
+    multipliers = detection.multipliers(call, planner.pooled.c)
+    tables = (
+        planner.origins,
+        planner.bins,
+        planner.taps,
+        levels,
+        levels if multipliers is None else multipliers,
+    )
     planner.add(
         "roi_align",
         "roi_align",

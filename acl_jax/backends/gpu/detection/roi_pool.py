@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from acl_jax.backends.abi.plan import fill_pattern
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.detection.rois import Pixels, RoiPlanner, level_table
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.preference import always
-from acl_jax.backends.gpu.program import element, index_bytes
+from acl_jax.backends.gpu.program import element, fill_fields, index_bytes
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.detection import bin_fractions
 from acl_jax.backends.shapes.refusals import FLOATS, INTEGERS, unless_dtype
@@ -31,7 +30,7 @@ def _element_macros(dtype: np.dtype) -> dict[str, int | str]:
 def _add_pooling(
     planner: RoiPlanner, keeps: str, features: Pixels, tangent: Pixels, result: Pixels
 ) -> None:
-    call, tables = planner.call, (planner.regions, planner.bins)
+    call, tables = planner.call, (planner.origins, planner.bins)
     levels = level_table([features.image], [call.options["scale"]])
     planner.add(
         "roi_bins",
@@ -47,9 +46,10 @@ def _add_pooling(
         items,
         (*tables, features.buffer, tangent.buffer, result.buffer),
         {
-            "images": (features.image, result.image),
+            "features": features.image,
+            "pooled": result.image,
             "walk": walk,
-            "fill": fill_pattern(call.options["fill"]),
+            "fill": fill_fields(call.options["fill"]),
         },
         KEEPS=keeps,
         PACK=pack,
@@ -65,7 +65,7 @@ def _add_pooling(
 )
 def plan_roi_pool(call: Call, target: Target) -> list[Launch]:
     planner = RoiPlanner(call, target, call.operands[:1], call.result)
-    (features,) = planner.to_read(call.operands[:1])
+    (features,) = planner.prepare_features(call.operands[:1])
     _add_pooling(planner, "MAXIMUM", features, features, planner.pixels(call.result))
     return planner.launches
 
@@ -78,7 +78,7 @@ def plan_roi_pool(call: Call, target: Target) -> list[Launch]:
 )
 def plan_tangent(call: Call, target: Target) -> list[Launch]:
     planner = RoiPlanner(call, target, call.operands[:1], call.result)
-    features, tangent = planner.to_read(call.operands[::2])
+    features, tangent = planner.prepare_features(call.operands[::2])
     _add_pooling(planner, "TANGENT", features, tangent, planner.pixels(call.result))
     return planner.launches
 
@@ -89,7 +89,7 @@ def plan_tangent(call: Call, target: Target) -> list[Launch]:
 def plan_adjoint(call: Call, target: Target) -> list[Launch]:
     x, _, change = call.operands
     planner = RoiPlanner(call, target, [x], change)
-    (features,) = planner.to_read([x])
+    (features,) = planner.prepare_features([x])
     places = Buffer(change.size * index_bytes(planner.largest))
     _add_pooling(planner, "PLACE", features, features, Pixels(places, planner.pooled.interleaved()))
     planner.add_adjoint(change, Pixels(places, features.image))

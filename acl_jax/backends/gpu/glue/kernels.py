@@ -25,7 +25,6 @@ _ARGUMENT_BYTES = 920  # of OpenCL's 1024, less what every plan has
 _MAX_TERMS = 96
 _LANES = 4  # adjacent elements that one item computes
 _LARGE = 1 << 14  # elements; for fewer, a more specialized program is not worth building
-_REDUCTION_GROUP = 128  # `partial` in glue.cl has room for this many
 _LONGEST_RUN = 128  # elements that one item adds up, which bounds both its time and its error
 
 
@@ -74,7 +73,8 @@ class Kernels(GlueKernels):
         combine = spell(name, ["(a)", "(b)"], wide, wide)
         source, plan = _generate(formula, accesses, walk, None, wide, combine)
         launch = Launch(source, "reduce", 1, [], {})
-        limit = min(_REDUCTION_GROUP, self.backend.largest_group(self.device, launch))
+        room = source.declarations().constant("LARGEST_GROUP")
+        limit = min(room, self.backend.largest_group(self.device, launch))
         group = 1 << (limit.bit_length() - 1)
 
         is_across = _is_across(formula, len(kept))
@@ -85,7 +85,10 @@ class Kernels(GlueKernels):
             "items": parts * outputs,
             **plan,
             "outputs": divisor(outputs),
-            "runs": (count, ceil_div(count, parts), team, group // team if is_across else 1),
+            "count": count,
+            "run": ceil_div(count, parts),
+            "team": team,
+            "apart": group // team if is_across else 1,
             "identity": _bits(Formula.number(identity, wide).terms[0]),
         }
         items = ceil_div(parts * outputs, group // team) * group
@@ -124,8 +127,8 @@ def _buffers(accesses: Sequence[Access]) -> list[Any]:
     return [access.buffer for access in accesses if access.buffer]
 
 
-def _bits(number: Any) -> bytes:
-    return number.bits or bytes(4)
+def _bits(number: Any) -> int:
+    return int.from_bytes(number.bits or b"", "little")
 
 
 def _generate(
@@ -137,7 +140,7 @@ def _generate(
     combine: str = "",
 ) -> tuple[Program, dict[str, Any]]:
     """The program and the plan's common fields. With `total` and `combine`, it is a reduction."""
-    sources, loads, statements, numbers, index = [], [], [], list[bytes](), 0
+    sources, loads, statements, numbers, index = [], [], [], list[int](), 0
     for place, term in enumerate(formula.terms):
         name, kind = element(term.dtype), computed_as(term.dtype)
         if isinstance(term, Number):
@@ -176,9 +179,13 @@ def _generate(
         RESULT=element(result),
         **({"COMBINE(a, b)": f"({combine})", "TOTAL": computed_as(result)} if combine else {}),
     )
-    walks = [(a.offset, [steps[i] for _, steps in axes]) for i, a in enumerate(accesses)]
-    return source, {
+    walks = [
+        {"offset": access.offset, "strides": [steps[i] for _, steps in axes]}
+        for i, access in enumerate(accesses)
+    ]
+    inputs = {
         "lengths": [divisor(length) for length, _ in axes],
-        "accesses": walks or [0] * (rank + 1),
+        "accesses": walks or [{"offset": 0, "strides": [0] * rank}],
         "numbers": numbers or [0],
     }
+    return source, {"inputs": inputs}

@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from acl_jax.backends.abi.plan import ceil_div, fill_pattern
+from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.launch import Launch
-from acl_jax.backends.gpu.program import divisor, program, widest_unit
+from acl_jax.backends.gpu.program import divisor, fill_fields, program, widest_unit
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import steps
-from acl_jax.backends.shapes.padding import MODES, PadAxis, merged_axes
+from acl_jax.backends.shapes.padding import PadAxis, merged_axes
 from acl_jax.backends.shapes.permutations import Loop
 from acl_jax.core.call import Call
 
 MOST_AXES = 16  # the plan has to fit in the 1024 bytes that OpenCL allows a kernel's arguments
-_USUAL_AXES = 6
+_USUAL_AXES = 6  # a program has this many or the most, so that few are built
 _RUN_UNITS = 64  # neighbouring items should cover at least this many adjacent units
-_UNUSED_AXIS = (divisor(1), 1, 0, 0, 0)
+UNUSED_AXIS = PadAxis(1, 0, 0, 0, 0)  # fills the slots that a call has no axis for
+_WORD_BYTES = 4
+_FEW_WASTED = 0.9  # the share of an item's steps that are used, from which more is no better
 
 
 def slots(axes: Sequence[PadAxis]) -> int:
+    """How many axes the plan has room for."""
     return _USUAL_AXES if len(axes) <= _USUAL_AXES else MOST_AXES
 
 
 def in_packs(axes: Sequence[PadAxis], pack: int) -> list[PadAxis]:
-    """With `pack` adjacent elements of the last axis taken as one."""
+    """The same axes, with `pack` adjacent elements of the last axis taken as one."""
     *outer, last = axes
     return [
         *(PadAxis(*a[:3], a.inner_stride // pack, a.padded_stride // pack) for a in outer),
@@ -35,7 +37,7 @@ def in_packs(axes: Sequence[PadAxis], pack: int) -> list[PadAxis]:
 
 
 class Copy:
-    """From the call's first operand to its result, in the widest units that fit."""
+    """A strided copy from the call's first operand to its result, in the widest units."""
 
     def __init__(
         self, call: Call, axes: Sequence[PadAxis], offsets: Sequence[int], mode: str = "constant"
@@ -47,11 +49,11 @@ class Copy:
         self.call, self.mode, self.unit = call, mode, size * pack
         self.axes, self.offsets = in_packs(axes, pack), [offset // pack for offset in offsets]
 
-    def everywhere(self, target: Target) -> list[Launch]:
+    def plan_whole(self, target: Target) -> list[Launch]:
         return [self._launch(target, self.axes, self.offsets[1], None)]
 
-    def margins(self, target: Target) -> list[Launch]:
-        """Each padded axis's margins, inside the margins of the axes before it."""
+    def plan_margins(self, target: Target) -> list[Launch]:
+        """A launch for each padded axis's margins, inside the margins of the axes before it."""
         return [
             self._launch(
                 target,
@@ -71,43 +73,60 @@ class Copy:
         stepped = _stepped_axis(counts, count)
         others = [i for i in range(len(axes)) if i != stepped]
         order = [stepped, *[-1] * (slots(axes) - len(axes)), *others]
-        rows = [(divisor(n), *a[:2], *a[3:]) for n, a in zip(counts, axes, strict=True)]
+        rows = list(map(_axis_fields, axes, counts))
         inner = [(counts[i], axes[i].padded_stride) for i in others]
         pieces = 1
         if ring is None and len(order) == _USUAL_AXES:
             pieces = self._pieces(inner, offset, axes[stepped].padded_stride)
         spacing = ceil_div(counts[stepped], count)
-        plan: dict[str, Any] = {
-            "items": spacing * math.prod(n for n, _ in inner) // pieces,
-            "mode": MODES.index(self.mode),
-            "offsets": (self.offsets[0], offset),
+        items = spacing * math.prod(n for n, _ in inner) // pieces
+        plan = {
+            "items": items,
+            "mode": self.mode,
+            "inner_offset": self.offsets[0],
+            "padded_offset": offset,
             "ring_axis": -1 if ring is None else order.index(ring),
             "spacing": spacing,
-            "fill": fill_pattern(self.call.options.get("fill", b"")),
-            "axes": [_UNUSED_AXIS if i < 0 else rows[i] for i in order],
+            "fill": fill_fields(self.call.options.get("fill", b"")),
+            "axes": [_axis_fields(UNUSED_AXIS, 1) if i < 0 else rows[i] for i in order],
         }
         macros = {"UNIT_BYTES": self.unit, "AXES": len(order), "STEPS": count, "PIECES": pieces}
         buffers = [self.call.operands[0], self.call.result]
-        return Launch(program(self.call, "pad", **macros), "pad", plan["items"], buffers, plan)
+        return Launch(program(self.call, "pad", **macros), "pad", items, buffers, plan)
 
     def _pieces(self, inner: Sequence[tuple[int, int]], *starts: int) -> int:
         """Units in a word, if the result's axes with these counts and strides are whole words."""
-        pieces, run, outer = max(4 // self.unit, 1), 1, list(inner)
+        pieces, run, outer = max(_WORD_BYTES // self.unit, 1), 1, list(inner)
         while outer and outer[-1][1] == run:
             run *= outer.pop()[0]
         is_aligned = math.gcd(run, *starts, *(stride for _, stride in outer)) % pieces == 0
         return pieces if is_aligned else 1
 
 
+def _axis_fields(axis: PadAxis, count: int) -> dict[str, object]:
+    """The `PadAxis` of `pad.cl`, for a launch that visits `count` positions of the axis."""
+    return {
+        "count": divisor(count),
+        "length": axis.length,
+        "before": axis.before,
+        "inner_stride": axis.inner_stride,
+        "padded_stride": axis.padded_stride,
+    }
+
+
 def _stepped_axis(counts: Sequence[int], count: int) -> int:
-    """The first on which few steps are wasted, or failing that the one with the fewest."""
+    """The axis along which an item takes `count` steps: the first that wastes few of them."""
     allowed = [i for i in range(len(counts)) if i == 0 or math.prod(counts[i + 1 :]) >= _RUN_UNITS]
-    return max(allowed, key=lambda i: min(0.9, counts[i] / (ceil_div(counts[i], count) * count)))
+    return max(
+        allowed, key=lambda i: min(_FEW_WASTED, counts[i] / (ceil_div(counts[i], count) * count))
+    )
 
 
-def permuted(call: Call, target: Target, loops: Sequence[Loop], offset: int = 0) -> list[Launch]:
-    """Nests the loops so that neither side comes back to a cache line long after it left it."""
+def plan_permutation(
+    call: Call, target: Target, loops: Sequence[Loop], offset: int = 0
+) -> list[Launch]:
+    """Plans a reordering, nested so that neither side returns to a cache line long after."""
     nested = sorted(loops, key=lambda loop: (-min(loop[1:]), -loop[1]))
     axes = merged_axes([PadAxis(length, 0, 0, src, dst) for length, dst, src in nested])
     offsets = call.operands[0].offset + offset, call.result.offset
-    return Copy(call, axes, offsets).everywhere(target)
+    return Copy(call, axes, offsets).plan_whole(target)

@@ -7,11 +7,18 @@ from collections.abc import Sequence
 
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
-from acl_jax.backends.gpu.movement.copy import MOST_AXES, Copy, in_packs, permuted, slots
+from acl_jax.backends.gpu.movement.copy import (
+    MOST_AXES,
+    UNUSED_AXIS,
+    Copy,
+    in_packs,
+    plan_permutation,
+    slots,
+)
 from acl_jax.backends.gpu.preference import if_large, if_medium
 from acl_jax.backends.gpu.program import divisor, element, program
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.shapes.padding import MODES, PadAxis, interior, pad_axes
+from acl_jax.backends.shapes.padding import PadAxis, interior, pad_axes
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype, unless_whole_bytes
 from acl_jax.core.call import Call, Operand
 
@@ -38,14 +45,14 @@ def _beats_xla(call: Call) -> bool:
 
 @implements("pad", why_unsupported=_why_unsupported, beats_xla=_beats_xla, float16_storage=True)
 def plan_pad(call: Call, target: Target) -> list[Launch]:
-    return _padding(call, call.operands[0]).everywhere(target)
+    return _padding(call, call.operands[0]).plan_whole(target)
 
 
 @implements(
     "fill_border", why_unsupported=_why_unsupported, beats_xla=_beats_xla, float16_storage=True
 )
 def plan_fill_border(call: Call, target: Target) -> list[Launch]:
-    return _padding(call, interior(call)).margins(target)
+    return _padding(call, interior(call)).plan_margins(target)
 
 
 @implements(
@@ -58,23 +65,31 @@ def plan_pad_adjoint(call: Call, target: Target) -> list[Launch]:
     padded, inner = call.operands[0], call.result
     axes = pad_axes(call, inner, padded)
     crop = [(a.length, a.inner_stride, a.padded_stride) for a in axes]
-    launches = permuted(call, target, crop, sum(a.before * a.padded_stride for a in axes))
+    launches = plan_permutation(call, target, crop, sum(a.before * a.padded_stride for a in axes))
     if call.options["mode"] != "constant":
-        launches += [_rim_sums(call, axes, i) for i in range(-len(axes), 0) if axes[i].is_padded]
+        launches += [
+            _plan_rim_sums(call, axes, i) for i in range(-len(axes), 0) if axes[i].is_padded
+        ]
     return launches
 
 
-def _rim_sums(call: Call, axes: Sequence[PadAxis], rim_axis: int) -> Launch:
+def _plan_rim_sums(call: Call, axes: Sequence[PadAxis], rim_axis: int) -> Launch:
     """Rewrites the ends of one axis, counted from the last, as far in as the margins copy from."""
     lanes = 1 if axes[-1].is_padded or axes[-1].length % 4 else 4
-    axes = [*[PadAxis(1, 0, 0, 0, 0)] * (slots(axes) - len(axes)), *in_packs(axes, lanes)]
+    axes = [*[UNUSED_AXIS] * (slots(axes) - len(axes)), *in_packs(axes, lanes)]
     counts, rim = [axis.length for axis in axes], axes[rim_axis]
     counts[rim_axis] = min(rim.length, 2 * max(rim.before, rim.after) + 2)
     plan = {
         "items": math.prod(counts),
-        "mode": MODES.index(call.options["mode"]),
+        "mode": call.options["mode"],
         "axes": [
-            (divisor(count), a.length, a.before, a.padded_length, a.padded_stride)
+            {
+                "count": divisor(count),
+                "length": a.length,
+                "before": a.before,
+                "padded_length": a.padded_length,
+                "padded_stride": a.padded_stride,
+            }
             for count, a in zip(counts, axes, strict=True)
         ],
     }

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from acl_jax.backends.abi.plan import ceil_div, fill_pattern
+from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
-from acl_jax.backends.gpu.program import divisor, program
+from acl_jax.backends.gpu.program import divisor, fill_fields, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, steps
 from acl_jax.backends.shapes.permutations import TRACED_SPACE_BATCH, space_and_blocks
@@ -37,11 +37,15 @@ def plan_space_batch(call: Call, target: Target) -> list[Launch]:
         geometry = np.array([call.options["block"], *call.options["margins"]], np.int32)
     plan = {
         "walk": walk.fields(*extent),
-        "strides": walk.strides,
-        "sizes": (space.h, space.w, blocks.h, blocks.w),
+        "space": walk.strides[0],
+        "blocks": walk.strides[1],
+        "height": space.h,
+        "width": space.w,
+        "block_rows": blocks.h,
+        "block_columns": blocks.w,
         "block_area": divisor(area),
         "phase_stride": space.n * blocks.n_stride // walk.pack,
-        "fill": fill_pattern(call.options["fill"]),
+        "fill": fill_fields(call.options["fill"]),
     }
     return [
         Launch(

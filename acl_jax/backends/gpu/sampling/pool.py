@@ -12,16 +12,16 @@ from acl_jax.backends.gpu.program import Program, divisor, element, largest_buff
 from acl_jax.backends.gpu.sampling.separable import (
     BAND_INPUTS,
     MOST_ROLLING,
-    FilterBank,
+    AxisTaps,
     Images,
     Separable,
-    filtered,
 )
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, band_rows
 from acl_jax.backends.shapes import sampling
 from acl_jax.backends.shapes.refusals import FLOATS
 from acl_jax.core.call import Call
+from acl_jax.tensor.sweep import Sweep
 
 _ROWS = 4  # for an item of `max_pool_adjoint.cl`
 
@@ -32,8 +32,8 @@ _ROWS = 4  # for an item of `max_pool_adjoint.cl`
     float16_storage=True,
 )
 def plan_max_pool(call: Call, target: Target) -> list[Launch]:
-    rows, columns = (FilterBank.of(sweep.taps()) for sweep in sampling.sweeps(call))
-    return filtered(call, "MAXIMUM", rows, columns, call.options["layout"]).launches(target)
+    rows, columns = (AxisTaps.of(sweep.taps()) for sweep in sampling.sweeps(call))
+    return Separable.of(call, "MAXIMUM", rows, columns, call.options["layout"]).launches(target)
 
 
 def _is_global(call: Call) -> bool:
@@ -50,16 +50,16 @@ def _is_global(call: Call) -> bool:
     "avg_pool_adjoint", why_unsupported=sampling.unless_poolable(*FLOATS), beats_xla=if_large
 )
 def plan_avg_pool(call: Call, target: Target) -> list[Launch]:
-    rows, columns = map(FilterBank.of, sampling.mean_taps(call))
-    return filtered(call, "SUM", rows, columns, call.options["layout"]).launches(target)
+    rows, columns = map(AxisTaps.of, sampling.mean_taps(call))
+    return Separable.of(call, "SUM", rows, columns, call.options["layout"]).launches(target)
 
 
 @implements(
     "sum_pool", why_unsupported=sampling.unless_poolable("int8", "uint8"), beats_xla=if_large
 )
 def plan_sum_pool(call: Call, target: Target) -> list[Launch]:
-    rows, columns = (FilterBank.of(sweep.taps(), np.int32) for sweep in sampling.sweeps(call))
-    return filtered(call, "SUM", rows, columns, call.options["layout"]).launches(target)
+    rows, columns = (AxisTaps.of(sweep.taps(), np.int32) for sweep in sampling.sweeps(call))
+    return Separable.of(call, "SUM", rows, columns, call.options["layout"]).launches(target)
 
 
 def _why_no_derivative(call: Call) -> str | None:
@@ -69,16 +69,26 @@ def _why_no_derivative(call: Call) -> str | None:
     return sampling.unless_poolable(*FLOATS)(call)
 
 
-def _finding_maxima(call: Call) -> Separable:
-    """Into scratch memory, as the codes that `max_pool_codes.cl` describes."""
+def _sweep_fields(sweep: Sweep) -> dict[str, object]:
+    return {
+        "inputs": sweep.inputs,
+        "outputs": sweep.outputs,
+        "window": sweep.window,
+        "before": sweep.before,
+        "stride": divisor(sweep.stride),
+    }
+
+
+def _maxima_search(call: Call) -> Separable:
+    """The reduction that writes the codes of `max_pool_codes.cl` into scratch memory."""
     layout, (rows, columns) = call.options["layout"], (s.taps() for s in sampling.sweeps(call))
     x = Images.of(call.operands[0], layout)
-    dtype = np.uint8 if rows.width * columns.width < 256 else np.int32
+    dtype = np.uint8 if rows.width * columns.width <= np.iinfo(np.uint8).max else np.int32
     codes = Images.scratch((x.image.n, rows.outputs, columns.outputs, x.image.c), dtype, layout)
     down = 1 + np.indices(rows.weights.shape, np.int32)[1] * columns.width
     across = np.indices(columns.weights.shape, np.int32)[1]
     return Separable(
-        call, "FIRST_MAXIMUM", x, codes, FilterBank(rows, down), FilterBank(columns, across)
+        call, "FIRST_MAXIMUM", x, codes, AxisTaps(rows, down), AxisTaps(columns, across)
     )
 
 
@@ -89,8 +99,8 @@ def _finding_maxima(call: Call) -> Separable:
     "max_pool_adjoint", why_unsupported=_why_no_derivative, views="none", beats_xla=if_medium
 )
 def plan_max_pool_derivative(call: Call, target: Target) -> list[Launch]:
-    finding, (rows, columns) = _finding_maxima(call), sampling.sweeps(call)
-    x, codes = finding.source, finding.result
+    search, (rows, columns) = _maxima_search(call), sampling.sweeps(call)
+    x, codes = search.source, search.result
     walk = Walk.in_lanes(target, [x.image, codes.image], x.dtype.itemsize)
     kernel, extent, band, macros = call.name, (rows.outputs, columns.outputs), 0, {}
     taps = ceil_div(columns.window, columns.stride)
@@ -107,9 +117,11 @@ def plan_max_pool_derivative(call: Call, target: Target) -> list[Launch]:
     plan = {
         "walk": walk.fields(*extent),
         "images": walk.images,
-        "strides": walk.strides,
-        "sweeps": [(*s[:3], s.before, divisor(s.stride)) for s in (rows, columns)],
-        "pitch": divisor(finding.columns.taps.width),
+        "large": walk.strides[0],
+        "small": walk.strides[1],
+        "rows": _sweep_fields(rows),
+        "columns": _sweep_fields(columns),
+        "pitch": divisor(search.columns.taps.width),
         "band_windows": band,
     }
     # Padding and strides may be far longer than any buffer.
@@ -123,6 +135,6 @@ def plan_max_pool_derivative(call: Call, target: Target) -> list[Launch]:
     )
     buffers = [codes.buffer, call.operands[1], call.result]
     return [
-        *finding.launches(target),
+        *search.launches(target),
         Launch(program, kernel, walk.items(*extent), buffers, plan),
     ]

@@ -11,7 +11,7 @@ from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.preference import if_medium
 from acl_jax.backends.gpu.program import program
-from acl_jax.backends.gpu.sampling.separable import FilterBank, filtered
+from acl_jax.backends.gpu.sampling.separable import AxisTaps, Separable
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, steps
 from acl_jax.backends.shapes import sampling
@@ -37,10 +37,10 @@ from acl_jax.tensor.taps import FRACTION_BITS
 def plan_sums(call: Call, target: Target) -> list[Launch]:
     is_float = call.operands[0].dtype.name in FLOATS
     rows, columns = (
-        FilterBank.of(taps) if is_float else FilterBank(taps, taps.fixed_point())
+        AxisTaps.of(taps) if is_float else AxisTaps(taps, taps.fixed_point())
         for taps in sampling.resampling_taps(call)
     )
-    sums = filtered(call, "SUM", rows, columns, call.options["layout"])
+    sums = Separable.of(call, "SUM", rows, columns, call.options["layout"])
     shift = 2 * FRACTION_BITS if call.result.dtype.itemsize == 1 else 0
     return dataclasses.replace(sums, shift=shift).launches(target)
 
@@ -59,6 +59,11 @@ def plan_picks(call: Call, target: Target) -> list[Launch]:
             "pick_pixels",
             walk.items(*extent),
             [source, table.astype(np.int32), call.result],
-            {"walk": walk.fields(*extent), "rows": rows.outputs, "strides": walk.strides},
+            {
+                "walk": walk.fields(*extent),
+                "rows": rows.outputs,
+                "source": walk.strides[0],
+                "result": walk.strides[1],
+            },
         )
     ]

@@ -1,4 +1,4 @@
-"""Plans separable filters. There is a kernel for each size of window.
+"""Plans separable reductions: pooling and resizing. There is a kernel for each size of window.
 
 rolling   a few rows and columns, which an item keeps in registers as it goes down a band
 bands     larger ones, when there are enough outputs for an item to have several
@@ -11,13 +11,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.backends.abi.plan import ceil_div
-from acl_jax.backends.gpu.launch import Launch
-from acl_jax.backends.gpu.program import Program, divisor, element, largest_buffer
+from acl_jax.backends.gpu.launch import Argument, Launch
+from acl_jax.backends.gpu.program import Program, divisors, element, largest_buffer
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.walk import Walk, band_rows, choice, enough_items
 from acl_jax.backends.shapes.image import Image
@@ -28,17 +29,22 @@ from acl_jax.tensor.taps import Taps
 
 MOST_ROLLING = 5  # rows or columns
 BAND_INPUTS = 8  # rows that an item goes down; on an H200, more spread its reads too far
-_SMALL_WINDOW = 25  # taps
-_WIDEST_BAND = 32  # taps in a row
+_SMALL_WINDOW = 25  # taps, which are too few to share among workers
+_WIDEST_BAND = 32  # taps in a row, for the `bands` kernel
 _MOST_REREADS = {"bands": 36, "windows": 4}  # of an input, before two passes cost less
 _LONGEST_SHARE = 128  # taps for one worker, when there are too few workers to hide their latency
-_GROUP = 256
+_GROUP = 256  # items, for the `windows` kernel
+_TOTALS_BYTES = 64  # of local memory for each of them: eight lanes of a value and a code
+_SECTOR, _LINE = 8, 32  # float32s in a GPU's smallest read from memory, and in a cache line
+# Taps that make a worker worth its set-up: if the device would be idle, if it has few items to
+# balance, and if it helps to fill a cache line.
+_TAPS_IF_IDLE, _TAPS_FOR_BALANCE, _TAPS_FOR_LINES = 2, 24, 12
 
 
 class Images(NamedTuple):
     """A launch's buffer, and the images in it."""
 
-    buffer: Any
+    buffer: Argument
     dtype: np.dtype
     image: Image
 
@@ -47,19 +53,19 @@ class Images(NamedTuple):
         return cls(operand, operand.dtype, Image.of(operand, layout))
 
     @classmethod
-    def scratch(cls, nhwc: tuple[int, int, int, int], dtype: Any, layout: str) -> Images:
+    def scratch(cls, nhwc: tuple[int, int, int, int], dtype: DTypeLike, layout: str) -> Images:
         dense = Operand.fresh((nhwc[0], *in_layout(*nhwc[1:], layout)), dtype)
         return cls(Buffer(dense.nbytes), dense.dtype, Image.of(dense, layout))
 
 
-class FilterBank(NamedTuple):
+class AxisTaps(NamedTuple):
     """The taps along one axis, with the weights that the kernel uses: float32 or int32."""
 
     taps: Taps
     weights: np.ndarray
 
     @classmethod
-    def of(cls, taps: Taps, dtype: Any = np.float32) -> FilterBank:
+    def of(cls, taps: Taps, dtype: DTypeLike = np.float32) -> AxisTaps:
         return cls(taps, taps.weights.astype(dtype))
 
     def entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -79,8 +85,8 @@ class FilterBank(NamedTuple):
         """How far back from its end any output looks."""
         return int((self.ends() - self.taps.first).max(initial=1, where=self.taps.count > 0))
 
-    def identity(self, length: int) -> FilterBank:
-        return FilterBank.of(Taps.identity(length), self.weights.dtype)
+    def identity(self, length: int) -> AxisTaps:
+        return AxisTaps.of(Taps.identity(length), self.weights.dtype)
 
 
 class _Table:
@@ -95,11 +101,14 @@ class _Table:
         self._parts.append(np.pad(words, (0, -len(words) % 4)))
         return offset
 
-    def add_filter(self, axis: FilterBank) -> list[int]:
-        return [
-            axis.taps.outputs,
-            *map(self.add, (axis.taps.first, axis.taps.count, axis.weights.T)),
-        ]
+    def add_taps(self, axis: AxisTaps) -> dict[str, int]:
+        """Returns the `AxisTaps` of `reduction.cl`, which says where they are."""
+        return {
+            "outputs": axis.taps.outputs,
+            "first": self.add(axis.taps.first),
+            "count": self.add(axis.taps.count),
+            "weights": self.add(axis.weights.T),
+        }
 
     def array(self) -> np.ndarray:
         return np.concatenate(self._parts)
@@ -113,11 +122,19 @@ class Separable:
     reduction: str
     source: Images
     result: Images
-    rows: FilterBank
-    columns: FilterBank
+    rows: AxisTaps
+    columns: AxisTaps
     shift: int = 0  # fraction bits that are rounded off an integer result
-    constants: tuple[float, float, float] = (0, 0, 0)
+    constants: tuple[float, float, float] = (0, 0, 0)  # alpha, beta and kappa of RESPONSE_NORM
     macros: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, call: Call, reduction: str, rows: AxisTaps, columns: AxisTaps, layout: str
+    ) -> Separable:
+        """From the call's first operand to its result."""
+        source, result = Images.of(call.operands[0], layout), Images.of(call.result, layout)
+        return cls(call, reduction, source, result, rows, columns)
 
     def launches(self, target: Target) -> list[Launch]:
         possible = {
@@ -127,15 +144,19 @@ class Separable:
             "passes": self._can_split,
         }
         methods = [name for name in possible if possible[name]]
-        return self._by(choice(target, "method", self._usual_method(target), methods), target)
+        return self._plan(choice(target, "method", self._usual_method(target), methods), target)
 
-    def _by(self, method: str, target: Target) -> list[Launch]:
+    def _plan(self, method: str, target: Target) -> list[Launch]:
         if method == "passes":
             first, second = (
-                each._by(each._usual_method(target), target) for each in self._passes()
+                each._plan(each._usual_method(target), target) for each in self._passes()
             )
             return first + second
-        plan = {"rolling": self._rolling, "bands": self._bands, "windows": self._windows}[method]
+        plan = {
+            "rolling": self._plan_rolling,
+            "bands": self._plan_bands,
+            "windows": self._plan_windows,
+        }[method]
         return [plan(target, self._walk(target))]
 
     def _walk(self, target: Target) -> Walk:
@@ -161,7 +182,7 @@ class Separable:
             return "rolling"
         outputs, enough = walk.items(rows.outputs, columns.outputs), enough_items(target)
         # Items whose windows are far apart in a plane would each read a cache line of their own.
-        is_coalesced = walk.channels * walk.pack * 8 * columns.outputs >= columns.inputs
+        is_coalesced = walk.channels * walk.pack * _SECTOR * columns.outputs >= columns.inputs
         suits_bands = outputs >= enough and columns.width <= _WIDEST_BAND and is_coalesced
         is_small = self._area <= _SMALL_WINDOW
         method = "bands" if target.is_cpu or is_small or suits_bands else "windows"
@@ -182,61 +203,64 @@ class Separable:
             dataclasses.replace(self, source=between, rows=self.rows.identity(shape[1])),
         ]
 
-    def _rolling(self, target: Target, walk: Walk) -> Launch:
+    def _plan_rolling(self, target: Target, walk: Walk) -> Launch:
         rows, columns, reach = self.rows.taps, self.columns.taps, self.rows.reach()
         (output, source, bits), ends = self.rows.entries(), self.rows.ends()
         words = np.zeros((rows.outputs, 4 if reach < 4 else 8), np.int32)
         words[:, 0], words[output, 1 + reach + source - ends[output]] = ends, bits
-        # Each band filters again the rows that it shares with the one above.
+        # Each band reduces again the rows that it shares with the one above.
         step = rows.inputs / rows.outputs
         longest = max(BAND_INPUTS, 4 * (reach - step)) / min(step, reach)
         height, table = band_rows(target, walk, rows.outputs, columns.outputs, longest), _Table()
-        fields = [
-            table.add_filter(self.columns),
-            rows.inputs,
-            rows.outputs,
-            height,
-            table.add(words),
-        ]
+        fields = {
+            "columns": table.add_taps(self.columns),
+            "input_rows": rows.inputs,
+            "rows": rows.outputs,
+            "band_rows": height,
+            "row_words": table.add(words),
+        }
         depth = choice(target, "depth", 2 if step > 1.5 else 1, (1, 2))
         macros = {"ROWS": reach, "TAPS": columns.width, "DEPTH": depth}
         return self._launch(
             "separable_rolling", walk, ceil_div(rows.outputs, height), table, fields, macros
         )
 
-    def _bands(self, target: Target, walk: Walk) -> Launch:
+    def _plan_bands(self, target: Target, walk: Walk) -> Launch:
         rows, columns = self.rows.taps, self.columns.taps
         shrinks = rows.inputs >= 2 * rows.outputs
         height = choice(target, "rows", 2 if shrinks and walk.lanes > 4 else 4, (2, 4, 8))
         depth = choice(target, "depth", 1 if target.is_cpu else 2, (1, 2))
         taps = 2 if target.is_cpu else min(columns.width, 4)
         table = _Table()
-        fields = [
-            table.add_filter(self.columns),
-            rows.outputs,
-            *map(table.add, _band_entries(self.rows, height, depth)),
-        ]
+        first_entries, entry_rows, entry_weights = _band_entries(self.rows, height, depth)
+        fields = {
+            "columns": table.add_taps(self.columns),
+            "rows": rows.outputs,
+            "first_entries": table.add(first_entries),
+            "entry_rows": table.add(entry_rows),
+            "entry_weights": table.add(entry_weights),
+        }
         macros = {"ROWS": height, "TAPS": taps, "DEPTH": depth}
         return self._launch(
             "separable_bands", walk, ceil_div(rows.outputs, height), table, fields, macros
         )
 
-    def _windows(self, target: Target, walk: Walk) -> Launch:
+    def _plan_windows(self, target: Target, walk: Walk) -> Launch:
         rows, columns = self.rows.taps, self.columns.taps
-        group = _power_below(min(_GROUP, target.largest_group, target.local_bytes // 64))
+        group = _power_below(min(_GROUP, target.largest_group, target.local_bytes // _TOTALS_BYTES))
         outputs, neighbours = walk.items(rows.outputs, columns.outputs), _neighbours(walk, columns)
-        # A worker is worth its set-up only with many taps, unless the device would be idle.
-        for_idle = min(enough_items(target) // outputs, self._area // 2)
-        for_balance = min(8 * enough_items(target) // outputs, self._area // 24)
-        for_lines = min(32 // neighbours, self._area // 12) if neighbours < 4 else 1
+        for_idle = min(enough_items(target) // outputs, self._area // _TAPS_IF_IDLE)
+        for_balance = min(8 * enough_items(target) // outputs, self._area // _TAPS_FOR_BALANCE)
+        for_lines = min(_LINE // neighbours, self._area // _TAPS_FOR_LINES) if neighbours < 4 else 1
         usual = _power_below(min(max(for_idle, for_balance, for_lines), group // neighbours))
         workers = min(group, choice(target, "workers", usual, (2, 4, 8, 16, 32, 64, 128, 256)))
         spacing = min(neighbours if neighbours < 4 else group, group // workers)
         table = _Table()
-        fields = [
-            *map(table.add_filter, (self.rows, self.columns)),
-            *map(divisor, (columns.width, workers, spacing)),
-        ]
+        fields = {
+            "rows": table.add_taps(self.rows),
+            "columns": table.add_taps(self.columns),
+            **divisors(width=columns.width, workers=workers, spacing=spacing),
+        }
         macros = {"GROUP": group, "TAPS": target.choose("taps", (4, 8))}
         launch = self._launch("separable_windows", walk, rows.outputs, table, fields, macros)
         return launch.replace(items=launch.items * workers, group=group)
@@ -247,20 +271,26 @@ class Separable:
         walk: Walk,
         bands: int,
         table: _Table,
-        fields: Any,
+        fields: Mapping[str, object],
         macros: dict[str, int],
     ) -> Launch:
         source, result, columns = self.source, self.result, self.columns.taps.outputs
         is_integer = source.dtype.kind in "iu"
         limits = np.iinfo(result.dtype if is_integer else np.int32)
-        plan = {
+        alpha, beta, kappa = self.constants
+        reduction = {
             "walk": walk.fields(bands, columns),
             "images": walk.images,
-            "strides": walk.strides,
-            "rounding": (self.shift, limits.min, limits.max),
-            "constants": list(map(np.float32, self.constants)),
-            "kernel's own": fields,
+            "source": walk.strides[0],
+            "result": walk.strides[1],
+            "shift": self.shift,
+            "lowest": limits.min,
+            "highest": limits.max,
+            "alpha": alpha,
+            "beta": beta,
+            "kappa": kappa,
         }
+        plan = {"reduction": reduction, **fields}
         words = table.array()
         sizes = [words.size, *(math.prod(each.image[1:5]) for each in (source, result))]
         program = Program.of(
@@ -277,7 +307,7 @@ class Separable:
 
 
 def _band_entries(
-    rows: FilterBank, height: int, depth: int
+    rows: AxisTaps, height: int, depth: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each band's first entry, and each entry's input row and weights; see `separable_bands.cl`."""
     taps, (output, source, bits) = rows.taps, rows.entries()
@@ -294,18 +324,13 @@ def _band_entries(
 
 
 def _neighbours(walk: Walk, columns: Taps) -> int:
-    """Outputs whose workers stay side by side. With fewer than four, taps fill the cache lines."""
+    """How many outputs have their workers side by side in a work-group.
+
+    With fewer than four, the workers of one output are needed to fill the cache lines.
+    """
     return _power_below(min(walk.channels, 4)) if columns.width >= 4 else 4
 
 
 def _power_below(limit: int) -> int:
     """The largest power of two up to `limit`, and at least one."""
     return 1 << max(int(limit).bit_length() - 1, 0)
-
-
-def filtered(
-    call: Call, reduction: str, rows: FilterBank, columns: FilterBank, layout: str
-) -> Separable:
-    """From the call's first operand to its result."""
-    source, result = Images.of(call.operands[0], layout), Images.of(call.result, layout)
-    return Separable(call, reduction, source, result, rows, columns)
