@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import secrets
-from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
+from platformdirs.unix import Unix
 
 
 def cache_directory() -> Path:
     if chosen := os.environ.get("ACL_JAX_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "acl_jax"
+    return Unix("acl_jax").user_cache_path  # `~/.cache` on macOS too
 
 
-@contextlib.contextmanager
-def exclusively(path: Path) -> Iterator[None]:
-    """Keeps out other threads and processes that ask for the same path."""
-    with open(path.with_suffix(".lock"), "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def lock_for(path: Path) -> filelock.BaseFileLock:
+    """A lock that keeps out other threads and processes that ask for the same path."""
+    return filelock.FileLock(path.with_suffix(".lock"))
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from tqdm import tqdm
 
 from acl_jax.backends.gpu import tuner, tuning_cache
 from acl_jax.errors import ValidationError
@@ -75,8 +76,9 @@ def tune(
             'tune what acl.accelerate(fn, backend="opencl") returns'
         )
     found = []
+    bar = tqdm(calls.items(), "tune", unit="operator", leave=False, disable=not progress)
     try:
-        for number, ((device, signature), (backend, call)) in enumerate(calls.items(), 1):
+        for number, ((device, signature), (backend, call)) in enumerate(bar, 1):
             best = tuner.search(backend, call, mode)
             tuning_cache.store(device, call, best.chosen)
             name = signature.rpartition(" ")[0]
@@ -84,8 +86,9 @@ def tune(
                 TunedOperator(name, best.default_seconds, best.seconds, best.tried, best.chosen)
             )
             if progress:
-                print(f"[{number}/{len(calls)}] {found[-1]}", file=sys.stderr, flush=True)
+                bar.write(f"[{number}/{len(calls)}] {found[-1]}", file=sys.stderr)
     finally:
+        bar.close()
         jax.clear_caches()
     return Tuning(tuple(found), tuning_cache.path())
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from acl_jax.core.call import Call, Operand
 from acl_jax.errors import BackendError
-from acl_jax.storage import cache_directory, exclusively, write_atomically
+from acl_jax.storage import cache_directory, lock_for, write_atomically
 
 VERSION = 1
 Winners = dict[str, dict[str, dict[str, str]]]
@@ -93,7 +93,7 @@ def store(device: str, call: Call, chosen: Mapping[str, str]) -> None:
     file = path()
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with exclusively(file):
+        with lock_for(file):
             winners = _current(file)
             winners.setdefault(device, {})[signature(call)] = dict(chosen)
             text = json.dumps({"version": VERSION, "devices": winners}, indent=1, sort_keys=True)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
-import sys
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import Settings, require_callable, settings_of
@@ -21,6 +19,7 @@ from acl_jax.graph.nodes import Node
 from acl_jax.graph.tracing import is_array
 from acl_jax.tensor.arguments import entry_point, flag, is_traced
 
+_PROGRESS = "calibrate: batch {n_fmt} of {total_fmt}, {elapsed}"
 _OBSERVERS_KEPT = 2  # each holds packed weights; two serve a full batch and a short one
 
 
@@ -44,10 +43,10 @@ def calibrate(
             f"got {type(batches).__name__}"
         )
     stream = _Stream(settings_of(fn))
-    with _Progress(flag("progress", progress), batches) as report:
-        for batch in batches:
+    is_quiet = not flag("progress", progress)
+    with tqdm(batches, bar_format=_PROGRESS, mininterval=1, disable=is_quiet) as counted:
+        for batch in counted:
             stream.add(tuple(batch) if type(batch) in (tuple, list) else (batch,))
-            report.update(stream.batches)
         return stream.calibration()
 
 
@@ -119,32 +118,3 @@ def _record(node: Node, seen: Observation) -> LayerRecord:
         output.range() if output else None,
         sums.extremes() if sums else None,
     )
-
-
-class _Progress:
-    """One line that is redrawn on a terminal, and a line every few seconds in a log."""
-
-    def __init__(self, is_shown: bool, batches: Iterable[Any]) -> None:
-        self._is_shown, self._redraws = is_shown, is_shown and sys.stderr.isatty()
-        self._total = f" of {total}" if (total := operator.length_hint(batches)) else ""
-        self._start = self._last = time.monotonic()
-        self._count = 0
-
-    def __enter__(self) -> _Progress:
-        return self
-
-    def update(self, count: int) -> None:
-        self._count, now = count, time.monotonic()
-        if count == 1 or now - self._last > (0.1 if self._redraws else 5):
-            self._last = now
-            self._show("", "\r" if self._redraws else "\n")
-
-    def __exit__(self, error: Any, *_: Any) -> None:
-        if self._count:
-            self._show(", stopped" if error else ", done", "\n")
-
-    def _show(self, state: str, end: str) -> None:
-        if self._is_shown:
-            seconds = time.monotonic() - self._start
-            line = f"calibrate: batch {self._count}{self._total}, {seconds:.0f} s{state}"
-            print(line, end=end, file=sys.stderr, flush=True)
