@@ -25,6 +25,9 @@ class Launch(Protocol):
     """One run of a kernel. Each back end has its own kind, with the kernel's name and plan."""
 
     @property
+    def kernel(self) -> str: ...
+
+    @property
     def buffers(self) -> Sequence[Any]:
         """Each is one of the call's `Operand`s, a NumPy table, a `Buffer`, or None if unused."""
 

@@ -75,11 +75,6 @@ def abstract_call(invocation: Invocation, args: Sequence[Shaped]) -> Call:
     return Call(invocation.operator.name, tuple(operands), tuple(results), invocation.options, "")
 
 
-def planned(selection: Selection, invocation: Invocation, args: Sequence[Any]) -> Any:
-    """The jaxpr that lowering would emit on one device, which names the kernels."""
-    return trace_bare(lambda *arrays: emit_operator(selection, invocation, arrays), args)
-
-
 def trace_bare(function: Callable[..., Any], args: Sequence[Shaped]) -> ClosedJaxpr:
     """The function's jaxpr for arguments of these shapes and dtypes, without sharding."""
     with no_mesh():

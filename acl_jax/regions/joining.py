@@ -38,6 +38,7 @@ class Joiner:
     def __init__(self, values: Mapping[Variable, np.ndarray]) -> None:
         self.values = values
         self.launches: list[Launch] = []
+        self._operators = 0
         self._inputs: dict[Buffer, Variable] = {}
         self._tables: dict[Buffer, np.ndarray] = {}
 
@@ -61,6 +62,7 @@ class Joiner:
     def append(self, job: Job, operands: Sequence[Buffer]) -> list[Buffer]:
         """Appends a job's launches with `operands` for its inputs, and returns its outputs."""
         own = dict(zip(job.inputs, operands, strict=True))
+        self._operators += job.operators
         self.launches += _substitute(job.launches, own)
         return [own.get(buffer, buffer) for buffer in job.outputs]
 
@@ -69,7 +71,9 @@ class Joiner:
         launches = _substitute(self.launches, self._tables)
         used = {id(item) for launch in launches for item in launch.buffers}
         inputs = [buffer for buffer in self._inputs if id(buffer) in used]
-        return Job(launches, inputs, outputs), [self._inputs[buffer] for buffer in inputs]
+        return Job(launches, inputs, outputs, self._operators), [
+            self._inputs[buffer] for buffer in inputs
+        ]
 
 
 def _substitute(

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 
 from acl_jax.core.backend import Implementation, Selection, select
-from acl_jax.core.call import Call, buffer_types
+from acl_jax.core.call import Call, Shaped, buffer_types
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.job import Job, JobBackend
 from acl_jax.core.lowering import abstract_call, emit_operator, trace_bare
@@ -29,10 +29,13 @@ def plan_operators(backend: JobBackend, device: str, computation: Computation) -
     steps, replaced = list[Step](), dict[Variable, Variable]()
     for step in computation.steps:
         step = dataclasses.replace(step, inputs=tuple(replaced.get(x, x) for x in step.inputs))
-        selection = _select(backend, step)
-        if selection and selection.backend is backend and selection.device == device:
-            planned, results = plan_operator(selection, step)
-            steps += planned
+        invocation = step.invocation
+        selection = _select(backend, invocation, step.inputs) if invocation else None
+        if invocation and selection and (selection.backend, selection.device) == (backend, device):
+            jaxpr, jobs = trace_jobs(selection, invocation, step.inputs, step.request.storage)
+            own: list[Step] = []
+            results = append_steps(own, jaxpr, step.inputs, step.request, step.scope, step.origin)
+            steps += [_with_job(each, jobs) for each in own]
             replaced.update(zip(step.outputs, results, strict=True))
         else:
             steps.append(step)
@@ -40,17 +43,25 @@ def plan_operators(backend: JobBackend, device: str, computation: Computation) -
     return Computation(computation.inputs, remove_dead_code(steps, outputs), outputs)
 
 
-def _select(backend: JobBackend, step: Step) -> Selection | None:
-    invocation = step.invocation
-    if invocation is None or invocation.vmap_axes:
+def _select(
+    backend: JobBackend, invocation: Invocation, args: Sequence[Shaped]
+) -> Selection | None:
+    if invocation.vmap_axes:  # which makes a loop of it
         return None
-    return select(invocation.backend, abstract_call(invocation, step.inputs), backend.platform)
+    return select(invocation.backend, abstract_call(invocation, args), backend.platform)
 
 
-def plan_operator(selection: Selection, step: Step) -> tuple[list[Step], list[Variable]]:
-    """The steps that run one operator on the selected back end, and their results."""
-    backend, invocation, jobs = selection.backend, step.invocation, list[Job]()
-    assert isinstance(backend, JobBackend) and invocation is not None
+def _with_job(step: Step, jobs: Sequence[Job]) -> Step:
+    is_job = step.name == _job.name
+    return dataclasses.replace(step, job=jobs[step.params["index"]]) if is_job else step
+
+
+def trace_jobs(
+    selection: Selection, invocation: Invocation, types: Sequence[Shaped], storage: str = "float32"
+) -> tuple[ClosedJaxpr, list[Job]]:
+    """Plans one operator. Returns a jaxpr with an `acl_job` equation for each job, and the jobs."""
+    backend, jobs = selection.backend, list[Job]()
+    assert isinstance(backend, JobBackend)
 
     def record(implementation: Implementation, call: Call) -> list[jax.Array]:
         job, arrays = backend.job(call)
@@ -62,13 +73,8 @@ def plan_operator(selection: Selection, step: Step) -> tuple[list[Step], list[Va
         return emit_operator(selection._replace(run=record), invocation, args)
 
     def operator(*args: jax.Array) -> list[jax.Array]:
-        if step.request.storage == "float16":
+        if storage == "float16":
             return run_in_float16(selection.implementation, run, invocation, args)
         return run(invocation, args)
 
-    jaxpr, steps = trace_bare(operator, step.inputs), list[Step]()
-    results = append_steps(steps, jaxpr, step.inputs, step.request, step.scope, step.origin)
-    return [
-        dataclasses.replace(s, job=jobs[s.params["index"]]) if s.name == _job.name else s
-        for s in steps
-    ], results
+    return trace_bare(operator, types), jobs

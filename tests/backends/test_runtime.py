@@ -100,6 +100,15 @@ def test_the_private_jax_name_is_still_there():
     assert _pad.primitive in dispatch.prim_requires_devices_during_lowering
 
 
+def test_a_plain_jit_is_told_from_one_that_places_its_result():
+    def params(**options):
+        return jax.make_jaxpr(jax.jit(lambda x: -x, **options))(X).eqns[0].params
+
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    assert compat.is_plain_jit(params())
+    assert not compat.is_plain_jit(params(out_shardings=sharding))
+
+
 def test_an_old_jaxlib_gets_a_clear_message():
     with pytest.raises(acl.BackendError, match=r"needs jaxlib 99\.0\.0 or newer"):
         compat.require_jaxlib("99.0.0")

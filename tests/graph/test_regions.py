@@ -15,7 +15,9 @@ from jax.sharding import PartitionSpec as P
 import acl_jax as acl
 from acl_jax.backends.gpu import tuning_cache
 from acl_jax.backends.opencl import backend
+from acl_jax.core.backend import choose
 from acl_jax.regions import compiler
+from acl_jax.regions.steps import Computation, Request, Step, Variable
 from tests.support import assert_close, assert_same, compiled, custom_calls, models, random
 from tests.support.calibration import calibrate, error
 from tests.support.graphs import W, X, block, cases, conv, reversed_slope, tripled_slope, while_loop
@@ -245,6 +247,22 @@ class TestWithoutGlue:
         check(lambda x: fill(ring(x)[None]))
         check(lambda x: (fill(fill(x[None])[0]), ring(x), fill(jnp.asarray(X))))
         check(lambda x: (fill((y := ring(x))[None]), ring(y)), count=2)
+
+
+def test_steps_need_no_jaxpr():
+    x, flipped, y, z = (Variable(X.shape, X.dtype) for _ in range(4))
+    two, request = Variable((), X.dtype, 2.0), Request(choose("opencl"), operator="by hand")
+    steps = [
+        Step("rev", {"dimensions": (1,)}, (x,), (flipped,), request),
+        Step("mul", {}, (flipped, two), (y,), request),
+        Step("unheard_of", {}, (y,), (z,), request, origin="mine"),
+    ]
+    computation = Computation([x], steps, [z])
+    region, left = compiler.compile_regions(
+        backend.OPENCL, request.backend.device, computation
+    ).parts
+    assert (left.name, left.origin) == ("unheard_of", "mine")
+    assert_same(jax.jit(functools.partial(region.emit, None))(X)[0], 2 * X[:, ::-1])
 
 
 def with_slope(function):

@@ -14,7 +14,7 @@ from acl_jax.core.backend import backends, default_platform, select, why_cannot_
 from acl_jax.core.call import Shaped
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Invocation
-from acl_jax.core.lowering import abstract_call, planned
+from acl_jax.core.lowering import abstract_call
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
 from acl_jax.graph.enclosure import is_operator
@@ -23,6 +23,7 @@ from acl_jax.graph.explain.survey import Survey
 from acl_jax.graph.layers import Chain, Concatenation, Layer, has_layers
 from acl_jax.graph.nodes import Graph, Node
 from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, IDENTITIES, REDUCTIONS
+from acl_jax.regions.operators import trace_jobs
 from acl_jax.regions.reading import REGION
 from acl_jax.tensor.arguments import entry_point
 
@@ -117,11 +118,8 @@ def _equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
 
 def _kernel(invocation: Invocation, types: Sequence[Shaped]) -> tuple[str, str]:
     """An operator's back end and kernel, and why it is not on the one asked for, if so."""
-    call, choice, platform = (
-        abstract_call(invocation, types),
-        invocation.backend,
-        default_platform(),
-    )
+    call, choice = abstract_call(invocation, types), invocation.backend
+    platform = default_platform()
     selection = select(choice, call, platform)
     wanted = backends().get(platform if choice.name == "auto" else choice.name)
     reason = wanted and why_cannot_run(wanted, call, platform)
@@ -132,9 +130,8 @@ def _kernel(invocation: Invocation, types: Sequence[Shaped]) -> tuple[str, str]:
         return "xla", note
     words = [repr(Choice(selection.backend.name, selection.device))]
     if selection.backend.name == "cpu":
-        calls = _equations(planned(selection, invocation, types))
-        targets = [eqn.params["target_name"] for eqn in calls if "target_name" in eqn.params]
-        words += [target.removeprefix("acl_cpu_") for target in targets[-1:]]
+        jobs = trace_jobs(selection, invocation, types)[1]
+        words += [job.launches[-1].kernel for job in jobs[-1:]]
     return " ".join(words), note
 
 
