@@ -71,7 +71,7 @@ def test_no_driver_is_an_error_with_a_remedy():
 
 def test_a_failed_build_carries_the_compilers_log():
     with pytest.raises(acl.BackendError, match=r"(?s)could not build pad\.cl.*AXES"):
-        programs.built_kernel(devices.session("0"), Program("pad", ()), "pad")
+        programs.build_kernel(devices.session("0"), Program("pad", ()), "pad")
 
 
 @pytest.fixture

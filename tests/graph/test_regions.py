@@ -83,7 +83,7 @@ class TestModels:
     @pytest.mark.parametrize(("name", "form"), EVERY_MODEL if IS_THOROUGH else COUNTED)
     def test_a_model_is_one_call(self, name, form, monkeypatch):
         unbuilt = types.SimpleNamespace(key=0, largest_group=256)
-        monkeypatch.setattr(backend, "built_kernel", lambda *_: unbuilt)
+        monkeypatch.setattr(backend, "build_kernel", lambda *_: unbuilt)
         function, args, options = prepared(name, form)
         with acl.use_backend("opencl"):
             text = jax.jit(acl.accelerate(function, **options)).lower(*args).as_text()

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -64,11 +63,18 @@ class _Cuda(GpuBackend):
         # A kernel that fixes its work-group is compiled to fit it.
         return description().target.largest_group if launch.group else _ALWAYS_FITS
 
-    def trial(self, device: str, inputs: Sequence[np.ndarray], results: Sequence[Any]) -> Trial:
+    def trial(
+        self, device: str, inputs: Sequence[np.ndarray], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> Trial:
         return _CudaTrial(inputs, results)
 
     def emit(
-        self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep
+        self,
+        device: str,
+        job: Job,
+        arrays: Sequence[jax.Array],
+        results: Sequence[jax.ShapeDtypeStruct],
+        keep: Keep,
     ) -> list[jax.Array]:
         sizes, slots = job.arena()
         tables = job.tables
@@ -77,7 +83,7 @@ class _Cuda(GpuBackend):
         numbers |= {id(buffer): len(given) + slot for buffer, slot in slots.items()}
         listed = dict.fromkeys((launch.program, launch.kernel) for launch in job.launches)
         kernels = {kernel: index for index, kernel in enumerate(listed)}
-        plan: list[Any] = [len(kernels)]
+        plan: list[object] = [len(kernels)]
         for program, name in kernels:
             binary = nvrtc.cubin(program, description().architecture)
             parts = encode([binary]), encode([name.encode() + b"\0"])
@@ -91,10 +97,12 @@ class _Cuda(GpuBackend):
 
 
 class _CudaTrial(Trial):
-    def __init__(self, inputs: Sequence[np.ndarray], results: Sequence[Any]) -> None:
+    def __init__(
+        self, inputs: Sequence[np.ndarray], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> None:
         self.inputs, self.results = jax.device_put(list(inputs), jax_devices()[0]), results
 
-    def _compiled(self, job: Job) -> Any:
+    def _jit(self, job: Job) -> Callable[..., list[jax.Array]]:
         return jax.jit(lambda *arrays: CUDA.emit("", job, arrays, self.results, None))
 
     def outputs(self, job: Job) -> list[np.ndarray]:
@@ -104,17 +112,17 @@ class _CudaTrial(Trial):
             for output, result in zip(job.outputs, self.results, strict=True)
             if output not in job.inputs
         }
-        in_place = self._compiled(Job(job.launches, [*job.inputs, *marked], job.outputs))
+        in_place = self._jit(Job(job.launches, [*job.inputs, *marked], job.outputs))
         marks = jax.device_put(list(marked.values()), jax_devices()[0])
         return list(map(np.asarray, in_place(*self.inputs, *marks)))
 
     def seconds(self, job: Job, repeats: int) -> float:
         """What repeating the launches adds to a call, which leaves out the cost of calling."""
         longer = Job([*job.launches] * (1 + 2 * repeats), job.inputs, job.outputs)
-        once, often = (self._call_seconds(self._compiled(each)) for each in (job, longer))
+        once, often = (self._call_seconds(self._jit(each)) for each in (job, longer))
         return max(often - once, 0) / (2 * repeats)
 
-    def _call_seconds(self, function: Any) -> float:
+    def _call_seconds(self, function: Callable[..., list[jax.Array]]) -> float:
         times = []
         for _ in range(6):
             start = time.perf_counter()

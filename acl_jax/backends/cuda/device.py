@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from ctypes import POINTER, c_int
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -28,7 +28,7 @@ class Description(NamedTuple):
     target: Target
 
 
-def jax_devices() -> list[Any]:
+def jax_devices() -> list[jax.Device]:
     try:
         return list(jax.local_devices(backend="cuda"))
     except RuntimeError:
@@ -42,18 +42,18 @@ def description() -> Description:
     first, compiler = jax_devices()[0], nvrtc.version()
     driver = native.load_library("libcuda.so.1", _SIGNATURES)
 
-    def asked(function: str, *arguments: int) -> int:
+    def ask(function: str, *arguments: int) -> int:
         answer = c_int()
         if status := getattr(driver, function)(answer, *arguments):
             raise BackendError(f"CUDA failed in {function} (error {status})")
         return answer.value
 
     def attribute(number: int) -> int:
-        return asked("cuDeviceGetAttribute", number, asked("cuDeviceGet", first.local_hardware_id))
+        return ask("cuDeviceGetAttribute", number, ask("cuDeviceGet", first.local_hardware_id))
 
     limits = map(attribute, (_MULTIPROCESSORS, _THREADS_PER_BLOCK, _SHARED_BYTES_PER_BLOCK))
     return Description(
-        f"{first.device_kind}, CUDA {asked('cuDriverGetVersion')}, {compiler}",
+        f"{first.device_kind}, CUDA {ask('cuDriverGetVersion')}, {compiler}",
         f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}",
         Target(next(limits), next(limits), next(limits), has_fast_local=True, is_cpu=False),
     )

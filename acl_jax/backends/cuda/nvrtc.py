@@ -63,14 +63,14 @@ def cubin(program: Program, architecture: str) -> bytes:
     if binary := binaries.read(path):
         return binary
     _log.info("building CUDA program %s", program)
-    binaries.write(path, binary := _compiled(program.file, source, options))
+    binaries.write(path, binary := _compile(program.file, source, options))
     return binary
 
 
-def _compiled(file: str, source: str, options: tuple[str, ...]) -> bytes:
+def _compile(file: str, source: str, options: tuple[str, ...]) -> bytes:
     nvrtc, handle = library(), c_void_p()
 
-    def fetched(what: str) -> bytes:
+    def fetch(what: str) -> bytes:
         size = c_size_t()
         getattr(nvrtc, f"nvrtcGet{what}Size")(handle, size)
         getattr(nvrtc, f"nvrtcGet{what}")(handle, text := ctypes.create_string_buffer(size.value))
@@ -82,8 +82,8 @@ def _compiled(file: str, source: str, options: tuple[str, ...]) -> bytes:
     try:
         listed = (c_char_p * len(options))(*map(str.encode, options))
         if nvrtc.nvrtcCompileProgram(handle, len(options), listed):
-            log = fetched("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise BackendError(f"{version()} could not build {name}: {log}")
-        return fetched("CUBIN")
+        return fetch("CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(handle)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import jax
 import numpy as np
@@ -71,7 +71,7 @@ class GpuBackend(JobBackend):
     ) -> Trial:
         """Puts the inputs on the device, for jobs with these types of results to be timed on."""
 
-    def job(self, call: Call) -> tuple[Job, list[Any]]:
+    def job(self, call: Call) -> tuple[Job, list[jax.Array]]:
         """The operator's job with its tuned settings, and the arrays for its inputs."""
         tuning_cache.note(self, call)
         stored = tuning_cache.stored(self.identity(call.device), call)
@@ -88,11 +88,13 @@ class GpuBackend(JobBackend):
                 if launch.group and launch.group > self.largest_group(call.device, launch)
             ]
             if not over:
-                return self.grouped(call.device, launches, target), target
+                return self.assign_groups(call.device, launches, target), target
             target = target.replace(largest_group=min(*over, target.largest_group) // 2)
         raise BackendError(f"{self.identity(call.device)} cannot run the kernel of {call.name}")
 
-    def grouped(self, device: str, launches: Sequence[Launch], target: Target) -> list[Launch]:
+    def assign_groups(
+        self, device: str, launches: Sequence[Launch], target: Target
+    ) -> list[Launch]:
         """Gives a work-group size to the launches that can take any."""
         if all(launch.group for launch in launches):
             return list(launches)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import hashlib
 import logging
 from pathlib import Path
-from typing import Any
 
 from acl_jax.storage import cache_directory, write_atomically
 
@@ -18,7 +17,7 @@ _MAGIC = b"acl_jax OpenCL program 1\n"
 _log = logging.getLogger("acl_jax")
 
 
-def path_for(file: str, *ingredients: Any) -> Path:
+def path_for(file: str, *ingredients: object) -> Path:
     name = hashlib.sha256(repr(ingredients).encode()).hexdigest()
     return cache_directory() / "programs" / f"{file}-{name[:32]}.bin"
 

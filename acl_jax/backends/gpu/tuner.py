@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,7 +19,8 @@ from acl_jax.errors import BackendError
 # For each mode: how many of a choice's candidates are tried, and how many passes are made.
 MODES = {"rapid": (3, 1), "normal": (10, 1), "exhaustive": (None, 2)}
 _WORTH_CHANGING = 0.97  # of the best time so far; smaller gains are noise
-_TIMING_SECONDS = 0.005
+_TIMING_SECONDS = 0.005  # spent on repeating a short job
+_FEWEST_REPEATS, _MOST_REPEATS = 3, 25
 _log = logging.getLogger("acl_jax")
 
 
@@ -55,7 +57,8 @@ class Bench:
         rough = self._trial.seconds(job, 1)
         if rough > _TIMING_SECONDS:
             return rough
-        return self._trial.seconds(job, max(3, min(25, int(_TIMING_SECONDS / (rough + 1e-6)))))
+        repeats = int(_TIMING_SECONDS / (rough + 1e-6))
+        return self._trial.seconds(job, max(_FEWEST_REPEATS, min(_MOST_REPEATS, repeats)))
 
 
 def search(backend: GpuBackend, call: Call, mode: str) -> Outcome:
@@ -85,7 +88,7 @@ def _offered(bench: Bench, best: Outcome) -> dict[str, list[str]]:
 def _checked_seconds(
     bench: Bench, chosen: Mapping[str, str], to_beat: float, expected: Sequence[np.ndarray]
 ) -> float:
-    """Infinite for a candidate that is too slow, fails or is wrong."""
+    """A candidate's time, or infinity if it is too slow, fails or is wrong."""
     try:
         seconds = bench.seconds(chosen)
         if seconds >= to_beat:
@@ -107,8 +110,8 @@ def _agrees(got: np.ndarray, want: np.ndarray) -> bool:
     return bool(np.allclose(got, want, rtol=0, atol=tolerance * largest, equal_nan=True))
 
 
-def _scratch(like: Any) -> np.ndarray:
-    """Repeats a random run of prime length, which is much quicker than drawing every value."""
+def _scratch(like: jax.Array) -> np.ndarray:
+    """Random inputs. They repeat a run of prime length, which is quicker than drawing them all."""
     rng, count = np.random.default_rng(like.size), min(like.size, 65521)
     if jnp.issubdtype(like.dtype, jnp.integer):
         values = rng.integers(0, 100, count)

@@ -15,8 +15,8 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
+from acl_jax.core.backend import Backend
 from acl_jax.core.call import Call, Operand
 from acl_jax.errors import BackendError
 from acl_jax.storage import cache_directory, lock_for, write_atomically
@@ -24,7 +24,9 @@ from acl_jax.storage import cache_directory, lock_for, write_atomically
 VERSION = 1
 Winners = dict[str, dict[str, dict[str, str]]]
 _log = logging.getLogger("acl_jax")
-_noted: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("noted", default=None)
+_noted: contextvars.ContextVar[list[tuple[Backend, Call]] | None] = contextvars.ContextVar(
+    "noted", default=None
+)
 
 
 class _NewerFormat(ValueError):
@@ -38,14 +40,14 @@ def path() -> Path:
 def signature(call: Call) -> str:
     """A name for the call that is the same in every process."""
 
-    def described(operand: Operand | None) -> str:
+    def describe(operand: Operand | None) -> str:
         return "-" if operand is None else f"{operand.dtype}{list(operand.shape)}".replace(" ", "")
 
     operands = [x for x in (*call.operands, *call.results) if x is not None]
     details = sorted(call.options.items()), [(x.strides, x.offset) for x in operands]
-    shapes = " ".join(map(described, call.operands)).rstrip(" -")
+    shapes = " ".join(map(describe, call.operands)).rstrip(" -")
     digest = hashlib.sha256(repr(details).encode()).hexdigest()[:12]
-    return f"{call.name} {shapes} to {described(call.result)} {digest}"
+    return f"{call.name} {shapes} to {describe(call.result)} {digest}"
 
 
 def stored(device: str, call: Call) -> Mapping[str, str]:
@@ -82,7 +84,7 @@ def parse(data: bytes) -> Winners:
     return dict(contents["devices"])
 
 
-def _is_nested_text(value: Any, depth: int) -> bool:
+def _is_nested_text(value: object, depth: int) -> bool:
     if depth == 0:
         return isinstance(value, str)
     return isinstance(value, dict) and all(_is_nested_text(v, depth - 1) for v in value.values())
@@ -117,9 +119,9 @@ def _current(file: Path) -> Winners:
 
 
 @contextlib.contextmanager
-def noting() -> Iterator[list[Any]]:
+def noting() -> Iterator[list[tuple[Backend, Call]]]:
     """Collects the back end and the call of each operator that is planned in this block."""
-    calls: list[Any] = []
+    calls: list[tuple[Backend, Call]] = []
     token = _noted.set(calls)
     try:
         yield calls
@@ -127,6 +129,6 @@ def noting() -> Iterator[list[Any]]:
         _noted.reset(token)
 
 
-def note(backend: Any, call: Call) -> None:
+def note(backend: Backend, call: Call) -> None:
     if (calls := _noted.get()) is not None:
         calls.append((backend, call))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,10 +18,10 @@ from acl_jax.backends.gpu.launch import Launch, encode_launches
 from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.opencl import devices, memory
-from acl_jax.backends.opencl.programs import built_kernel
+from acl_jax.backends.opencl.programs import build_kernel
 from acl_jax.backends.opencl.trial import OpenCLTrial
 from acl_jax.core.backend import Device
-from acl_jax.core.job import Job, Keep
+from acl_jax.core.job import Buffer, Job, Keep
 from acl_jax.regions.glue import GlueBackend, GlueKernels
 from acl_jax.regions.steps import Step
 
@@ -33,7 +32,7 @@ class _OpenCL(GpuBackend, GlueBackend):
     def why_not_glue(self, step: Step) -> str | None:
         return translation.why_not_glue(step)
 
-    def glue_kernels(self, device: str, launches: list[Any]) -> GlueKernels:
+    def glue_kernels(self, device: str, launches: list[Launch]) -> GlueKernels:
         return translation.Translator(self, device, launches)
 
     def devices(self) -> list[Device]:
@@ -57,20 +56,27 @@ class _OpenCL(GpuBackend, GlueBackend):
         return devices.session(device).target
 
     def largest_group(self, device: str, launch: Launch) -> int:
-        return built_kernel(devices.session(device), launch.program, launch.kernel).largest_group
+        return build_kernel(devices.session(device), launch.program, launch.kernel).largest_group
 
-    def trial(self, device: str, inputs: Sequence[np.ndarray], results: Sequence[Any]) -> Trial:
+    def trial(
+        self, device: str, inputs: Sequence[np.ndarray], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> Trial:
         return OpenCLTrial(devices.session(device), inputs, results)
 
     def emit(
-        self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep
+        self,
+        device: str,
+        job: Job,
+        arrays: Sequence[jax.Array],
+        results: Sequence[jax.ShapeDtypeStruct],
+        keep: Keep,
     ) -> list[jax.Array]:
         session = devices.session(device)
         memory.require_room(session, job)
         resident = job.tables if memory.can_stay(keep) else []
         embedded = [] if resident else job.tables
         fresh = [buffer for buffer in job.outputs if buffer not in job.inputs]
-        exchanged: list[Any] = [*job.inputs, *embedded, *fresh]
+        exchanged: list[Buffer | np.ndarray] = [*job.inputs, *embedded, *fresh]
 
         # Slots are numbered by size, so that all of a device's jobs can share one arena.
         sizes, slots = job.arena()
@@ -82,7 +88,7 @@ class _OpenCL(GpuBackend, GlueBackend):
         numbers |= {id(buffer): first_slot + rank[slot] for buffer, slot in slots.items()}
 
         def key(launch: Launch) -> int:
-            return built_kernel(session, launch.program, launch.kernel).key
+            return build_kernel(session, launch.program, launch.kernel).key
 
         plan = encode(
             {
@@ -110,7 +116,7 @@ def _build_listed(listing: bytes) -> None:
     try:
         device, kernels = json.loads(listing)
         for (file, macros), name in kernels:
-            built_kernel(devices.session(device), Program(file, tuple(map(tuple, macros))), name)
+            build_kernel(devices.session(device), Program(file, tuple(map(tuple, macros))), name)
     except Exception:  # nothing can be raised through XLA; running the executable is refused
         logging.getLogger("acl_jax").exception("cannot build a cached executable's OpenCL kernels")
 

@@ -6,24 +6,30 @@ import dataclasses
 import functools
 import os
 import threading
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 from acl_jax.backends.abi import native
 from acl_jax.backends.abi.plan import digest
 from acl_jax.backends.gpu.target import Target
 from acl_jax.errors import BackendError
 
+if TYPE_CHECKING:
+    import pyopencl
+
 _REMEDY = (
     "install your GPU's OpenCL driver, or a CPU one: Debian's pocl-opencl-icd, or "
     "`pip install 'pyopencl[pocl]'`"
 )
+_T = TypeVar("_T")
 lock = threading.RLock()  # two threads may lower at once
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Driver:
-    cl: Any  # the pyopencl module
-    devices: tuple[Any, ...]  # GPUs first
+    cl: ModuleType  # pyopencl, which is imported only when it is needed
+    devices: tuple[pyopencl.Device, ...]  # GPUs first
     process: int
 
 
@@ -33,7 +39,7 @@ def _open_driver() -> Driver:
         import pyopencl as cl
     except ImportError as error:
         raise BackendError(f"pyopencl cannot be imported ({error}); pip install pyopencl") from None
-    found: dict[int, Any] = {}  # a platform can be listed twice
+    found: dict[int, pyopencl.Device] = {}  # a platform can be listed twice
     for platform in _listed(cl, cl.get_platforms):
         found |= {d.int_ptr: d for d in _listed(cl, platform.get_devices) if d.available}
     if not found:
@@ -44,7 +50,7 @@ def _open_driver() -> Driver:
     return Driver(cl, tuple(ordered), os.getpid())
 
 
-def _listed(cl: Any, query: Any) -> list[Any]:
+def _listed(cl: ModuleType, query: Callable[[], Sequence[_T]]) -> list[_T]:
     try:
         return list(query())
     except cl.Error:  # how OpenCL says that a list is empty
@@ -61,7 +67,7 @@ def driver() -> Driver:
         return _open_driver()
 
 
-def describe(device: Any) -> str:
+def describe(device: pyopencl.Device) -> str:
     return f"{device.name.strip()}, {device.platform.name.strip()}"
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from acl_jax.backends.abi import native
 from acl_jax.backends.abi.held import Reference, embeds_weights
 from acl_jax.backends.abi.plan import as_bytes, digest
 from acl_jax.backends.opencl.devices import Session
-from acl_jax.core.job import Job
+from acl_jax.core.job import Job, Keep
 from acl_jax.errors import BackendError
 
 
-def can_stay(keep: Any) -> bool:
+def can_stay(keep: Keep) -> TypeGuard[Callable[[object], None]]:
+    """Whether tables may stay on the device, outside the executable."""
     return keep is not None and not embeds_weights()
 
 
@@ -36,7 +37,9 @@ def require_room(session: Session, job: Job) -> None:
             )
 
 
-def hold(session: Session, tables: Sequence[np.ndarray], plan: np.ndarray, keep: Any) -> list[int]:
+def hold(
+    session: Session, tables: Sequence[np.ndarray], plan: np.ndarray, keep: Callable[[object], None]
+) -> list[int]:
     """Uploads the tables. Returns their digests, and last that of the claim on the arena."""
     library, device = native.handlers(), session.key
     digests = []

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 import warnings
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from acl_jax.backends.abi import native
 from acl_jax.backends.abi.plan import digest
@@ -15,24 +15,27 @@ from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.opencl.devices import Session, lock
 from acl_jax.errors import BackendError
 
+if TYPE_CHECKING:
+    import pyopencl
+
 _log = logging.getLogger("acl_jax")
 
 
 class BuiltKernel(NamedTuple):
     key: int
     largest_group: int
-    handle: Any
+    handle: pyopencl.Kernel
 
 
-def built_kernel(session: Session, program: Program, name: str) -> BuiltKernel:
+def build_kernel(session: Session, program: Program, name: str) -> BuiltKernel:
     with lock:
-        return _built_kernel(session, program, name)
+        return _build_kernel(session, program, name)
 
 
 @functools.cache
-def _built_kernel(session: Session, program: Program, name: str) -> BuiltKernel:
+def _build_kernel(session: Session, program: Program, name: str) -> BuiltKernel:
     cl = session.cl
-    handle = cl.Kernel(built_program(session, program), name)
+    handle = cl.Kernel(build_program(session, program), name)
     limit = handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, session.device)
     key = digest(program.source("opencl"), name)
     native.handlers().acl_opencl_add_kernel(session.key, key, handle.int_ptr)
@@ -40,7 +43,7 @@ def _built_kernel(session: Session, program: Program, name: str) -> BuiltKernel:
 
 
 @functools.cache
-def built_program(session: Session, program: Program) -> Any:
+def build_program(session: Session, program: Program) -> pyopencl.Program:
     cl, source, options = session.cl, program.source("opencl"), session.build_options
     path = binaries.path_for(program.file, session.identity, source, options)
     with warnings.catch_warnings():

@@ -5,72 +5,82 @@ from __future__ import annotations
 import contextlib
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 
 from acl_jax.backends.abi.plan import as_bytes
 from acl_jax.backends.gpu.backend import Trial
 from acl_jax.backends.opencl.devices import Session
-from acl_jax.backends.opencl.programs import built_program
+from acl_jax.backends.opencl.programs import build_program
 from acl_jax.core.job import Job
 from acl_jax.errors import BackendError
+
+if TYPE_CHECKING:
+    import pyopencl
+
+    # A kernel with its arguments set, its number of items, and that of a work-group.
+    _Ready = tuple[pyopencl.Kernel, tuple[int], tuple[int | None]]
 
 
 class OpenCLTrial(Trial):
     def __init__(
-        self, session: Session, inputs: Sequence[np.ndarray], results: Sequence[Any]
+        self,
+        session: Session,
+        inputs: Sequence[np.ndarray],
+        results: Sequence[jax.ShapeDtypeStruct],
     ) -> None:
         self.session, self.cl, self.results = session, session.cl, results
         profiling = self.cl.command_queue_properties.PROFILING_ENABLE
         with self._reporting():
             self.queue = self.cl.CommandQueue(session.context, properties=profiling)
-            self.inputs = list(map(self._uploaded, inputs))
+            self.inputs = list(map(self._upload, inputs))
 
     def outputs(self, job: Job) -> list[np.ndarray]:
         arrays = [np.empty(result.shape, result.dtype) for result in self.results]
         with self._reporting():
-            buffers = self._buffers(job)
-            self._enqueue(self._kernels(job, buffers))
+            buffers = self._allocate_buffers(job)
+            self._enqueue(self._set_arguments(job, buffers))
             for array, output in zip(arrays, job.outputs, strict=True):
                 self.cl.enqueue_copy(self.queue, as_bytes(array), buffers[id(output)])
         return arrays
 
     def seconds(self, job: Job, repeats: int) -> float:
         with self._reporting():
-            buffers = self._buffers(job)
-            kernels = self._kernels(job, buffers)
+            buffers = self._allocate_buffers(job)
+            kernels = self._set_arguments(job, buffers)
             runs = [self._enqueue(kernels) for _ in range(repeats + 1)]
             self.queue.finish()
         spans = (events[-1].profile.end - events[0].profile.start for events in runs[1:])
         return float(statistics.median(spans)) * 1e-9
 
-    def _empty(self, nbytes: int) -> Any:
+    def _allocate(self, nbytes: int) -> pyopencl.Buffer:
         return self.cl.Buffer(self.session.context, self.cl.mem_flags.READ_WRITE, max(nbytes, 1))
 
-    def _uploaded(self, array: np.ndarray) -> Any:
-        self.cl.enqueue_copy(self.queue, buffer := self._empty(array.nbytes), as_bytes(array))
+    def _upload(self, array: np.ndarray) -> pyopencl.Buffer:
+        self.cl.enqueue_copy(self.queue, buffer := self._allocate(array.nbytes), as_bytes(array))
         return buffer
 
-    def _buffers(self, job: Job) -> dict[int, Any]:
+    def _allocate_buffers(self, job: Job) -> dict[int, pyopencl.Buffer]:
         sizes, slots = job.arena()
-        arena = list(map(self._empty, sizes))
+        arena = list(map(self._allocate, sizes))
         given = dict(zip(job.inputs, self.inputs, strict=True))
         buffers = {id(buffer): arena[slot] for buffer, slot in slots.items()}
-        buffers |= {id(table): self._uploaded(table) for table in job.tables}
+        buffers |= {id(table): self._upload(table) for table in job.tables}
         buffers |= {id(buffer): memory for buffer, memory in given.items()}
         for output in job.outputs:
-            memory = buffers[id(output)] = self._empty(output.nbytes)
+            memory = buffers[id(output)] = self._allocate(output.nbytes)
             if output in given:
                 self.cl.enqueue_copy(self.queue, memory, given[output])
             else:  # recycled memory would hide a candidate that leaves a result unwritten
                 self.cl.enqueue_fill_buffer(self.queue, memory, np.uint8(0xA5), 0, output.nbytes)
         return buffers
 
-    def _kernels(self, job: Job, buffers: dict[int, Any]) -> list[Any]:
+    def _set_arguments(self, job: Job, buffers: dict[int, pyopencl.Buffer]) -> list[_Ready]:
         kernels = []
         for launch in job.launches:
-            kernel = self.cl.Kernel(built_program(self.session, launch.program), launch.kernel)
+            kernel = self.cl.Kernel(build_program(self.session, launch.program), launch.kernel)
             arguments = [
                 *(buffers[id(item)] for item in launch.buffers),
                 launch.encode_plan().tobytes(),
@@ -80,7 +90,7 @@ class OpenCLTrial(Trial):
             kernels.append((kernel, (launch.groups * (launch.group or 1),), (launch.group,)))
         return kernels
 
-    def _enqueue(self, kernels: Sequence[Any]) -> list[Any]:
+    def _enqueue(self, kernels: Sequence[_Ready]) -> list[pyopencl.Event]:
         return [self.cl.enqueue_nd_range_kernel(self.queue, *kernel) for kernel in kernels]
 
     @contextlib.contextmanager

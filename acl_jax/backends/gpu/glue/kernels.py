@@ -55,7 +55,7 @@ class Kernels(GlueKernels):
         source, plan = _generate(formula, accesses, axes, packed if lanes > 1 else None)
         items = formula.size // lanes
         launch = Launch(source, "map", items, _buffers(accesses), {"items": items, **plan})
-        self.launches += self.backend.grouped(self.device, [launch], self.target.replace())
+        self.launches += self.backend.assign_groups(self.device, [launch], self.target.replace())
 
     def reduce(self, formula: Formula, axes: Sequence[int], name: str, identity: Any) -> Formula:
         """Combines the elements along `axes` by the operation `name`, always in the same order."""
