@@ -12,6 +12,7 @@ import jax
 from tqdm import tqdm
 
 from acl_jax.backends.gpu import tuner, tuning_cache
+from acl_jax.backends.gpu.backend import GpuBackend
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import require_callable, settings_of
 from acl_jax.graph.tracing import Arrays
@@ -107,4 +108,5 @@ def _planned_calls(fn: Callable[..., Any], given: Arrays) -> dict[tuple[str, str
     return {
         (backend.identity(call.device), tuning_cache.signature(call)): (backend, call)
         for backend, call in noted
+        if isinstance(backend, GpuBackend)
     }

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import acl_jax as acl
 from acl_jax.backends.gles import driver, pad
-from acl_jax.backends.shapes.padding import MODES, PadAxis
+from acl_jax.backends.shapes.padding import PadAxis
 from tests.conftest import require
 from tests.support import (
     assert_same,
@@ -26,6 +26,8 @@ from tests.support import (
     run_with_cache,
     seeds,
 )
+
+MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
 
 WIDTHS = ((0, 0), (2, 1), (1, 3))
 

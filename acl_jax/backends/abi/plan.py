@@ -1,38 +1,34 @@
-"""Plans as native code reads them: structs whose fields are all eight bytes wide."""
+"""The words that the handlers read, and the arithmetic that every planner needs."""
 
 from __future__ import annotations
 
 import hashlib
-import struct
-from collections.abc import Iterable, Mapping
-from typing import Any
+import operator
+from collections.abc import Iterable
 
 import numpy as np
 
 
-def encode(fields: Mapping[str, Any] | Iterable[Any]) -> np.ndarray:
-    """The fields in order, nested ones flattened: integers as int64, floats as float64.
-
-    A float32 scalar takes the first half of its field, since not every GPU has float64.
-    """
-    return np.frombuffer(b"".join(_words(fields)), np.int64)
+def encode(values: Iterable[object]) -> np.ndarray:
+    """Joins integers into int64 words, flattening lists. For structs, see `declarations`."""
+    return np.frombuffer(b"".join(map(_words, values)), np.int64)
 
 
-def _words(value: Any) -> Iterable[bytes]:
-    if isinstance(value, bytes):
-        yield value.ljust(round_up(len(value), 8), b"\0")
-    elif isinstance(value, np.float32):
-        yield struct.pack("=f4x", value)
-    elif isinstance(value, float):
-        yield struct.pack("=d", value)
-    elif isinstance(value, (int, np.integer, np.bool_)):
-        yield struct.pack("=q", int(value))
-    else:
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _words(item)
+def _words(value: object) -> bytes:
+    if isinstance(value, np.ndarray) and value.dtype == np.int64:
+        return value.tobytes()
+    if isinstance(value, (list, tuple)):
+        return b"".join(map(_words, value))
+    return np.int64(operator.index(value)).tobytes()  # type: ignore[arg-type]
 
 
-def digest(*parts: Any) -> int:
+def counted_words(data: bytes) -> np.ndarray:
+    """What `PlanReader::list` reads: a count, and that many words, padded with zeros."""
+    count = ceil_div(len(data), 8)
+    return encode([count, np.frombuffer(data.ljust(8 * count, b"\0"), np.int64)])
+
+
+def digest(*parts: object) -> int:
     """A name for native code that is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], signed=True)
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from acl_jax.backends.abi import native
-from acl_jax.backends.abi.plan import as_bytes, digest, encode
+from acl_jax.backends.abi.plan import as_bytes, counted_words, digest, encode
 from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.cuda import nvrtc
 from acl_jax.backends.cuda.device import description, jax_devices
@@ -86,8 +86,11 @@ class _Cuda(GpuBackend):
         plan: list[object] = [len(kernels)]
         for program, name in kernels:
             binary = nvrtc.cubin(program, description().architecture)
-            parts = encode([binary]), encode([name.encode() + b"\0"])
-            plan += [digest(binary, name), *([len(part), part.tobytes()] for part in parts)]
+            plan += [
+                digest(binary, name),
+                counted_words(binary),
+                counted_words(name.encode() + b"\0"),
+            ]
         plan += encode_launches(
             job.launches, lambda launch: kernels[launch.program, launch.kernel], numbers
         )

@@ -10,7 +10,7 @@ import jax
 
 from acl_jax.backends.abi import native
 from acl_jax.backends.abi.declarations import Declarations
-from acl_jax.backends.abi.plan import ceil_div, encode
+from acl_jax.backends.abi.plan import ceil_div, counted_words, encode
 from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.gles import driver
 from acl_jax.core.backend import Backend, Device, Implementation
@@ -60,8 +60,8 @@ def _group_bytes(shader: str) -> int:
 
 def _encode_launch(shader: str, launch: Launch) -> list[object]:
     """The words that `launch` in `lowering/gles/handler.cc` reads."""
-    words, groups = encode([launch.parameters]), ceil_div(launch.target.size, _group_bytes(shader))
-    return [launch.source, launch.target, launch.has_gaps, groups, len(words), words]
+    groups = ceil_div(launch.target.size, _group_bytes(shader))
+    return [launch.source, launch.target, launch.has_gaps, groups, counted_words(launch.parameters)]
 
 
 class _GLES(Backend):

@@ -20,6 +20,7 @@ from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.opencl import devices, memory
 from acl_jax.backends.opencl.programs import build_kernel
 from acl_jax.backends.opencl.trial import OpenCLTrial
+from acl_jax.core import job as jobs
 from acl_jax.core.backend import Device
 from acl_jax.core.job import Buffer, Job, Keep
 from acl_jax.regions.glue import GlueBackend, GlueKernels
@@ -32,7 +33,7 @@ class _OpenCL(GpuBackend, GlueBackend):
     def why_not_glue(self, step: Step) -> str | None:
         return translation.why_not_glue(step)
 
-    def glue_kernels(self, device: str, launches: list[Launch]) -> GlueKernels:
+    def glue_kernels(self, device: str, launches: list[jobs.Launch]) -> GlueKernels:
         return translation.Translator(self, device, launches)
 
     def devices(self) -> list[Device]:
@@ -90,18 +91,11 @@ class _OpenCL(GpuBackend, GlueBackend):
         def key(launch: Launch) -> int:
             return build_kernel(session, launch.program, launch.kernel).key
 
-        plan = encode(
-            {
-                "device": session.key,
-                "arena": [len(sizes), sorted(sizes, reverse=True)],
-                "exchanged": [
-                    len(exchanged),
-                    rank[temporaries:] or [_IN_HOST_MEMORY] * len(exchanged),
-                ],
-                "results": [len(job.outputs), [numbers[id(buffer)] for buffer in job.outputs]],
-                "launches": encode_launches(job.launches, key, numbers),
-            }
-        )
+        arena = sorted(sizes, reverse=True)
+        places = rank[temporaries:] or [_IN_HOST_MEMORY] * len(exchanged)
+        outputs = [numbers[id(buffer)] for buffer in job.outputs]
+        lists = [(len(each), each) for each in (arena, places, outputs)]
+        plan = encode([session.key, lists, encode_launches(job.launches, key, numbers)])
         held = memory.hold(session, resident, plan, keep) if memory.can_stay(keep) else []
         kernels = dict.fromkeys((launch.program, launch.kernel) for launch in job.launches)
         call = jax.ffi.ffi_call("acl_opencl", results, input_output_aliases=job.aliases)

@@ -4,23 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.core.call import Call
 from acl_jax.core.geometry import Geometry
-
-# Both are in the order of the kernels' enums.
-STAGES = ("sums", "real", "rounded", "fixed_point")
-FUNCTIONS = (None, "clamp", "leaky_relu", "hard_swish", "swish", "logistic", "gelu", "gelu_tanh")
-
-
-def activation_fields(activation: Any) -> tuple[int, float, float]:
-    if activation is None:
-        return 0, 0.0, 0.0
-    if activation.bounds:
-        return FUNCTIONS.index("clamp"), activation.bounds[1], activation.bounds[0]
-    return FUNCTIONS.index(activation.name), activation.a, activation.b
 
 
 class FilterBank(NamedTuple):

@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from acl_jax.core.call import Call, Operand
 
-MODES = ("constant", "reflect", "symmetric", "edge", "wrap")  # PadMode in the kernels
-
 
 class PadAxis(NamedTuple):
     """One axis of an inner tensor and of the padded tensor around it. Strides count elements."""
