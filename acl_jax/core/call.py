@@ -29,15 +29,29 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Operand:
-    """An input or a result. Strides and the offset count elements of the underlying buffer."""
+class ArrayType:
+    """A shape and a dtype."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operand(ArrayType):
+    """An input or a result. Strides and the offset count elements of the underlying buffer."""
+
     strides: tuple[int, ...]
     offset: int = 0
     # The buffer, which for a view is its parent. None for a result that is not written in place.
-    array: Any = None
+    array: jax.Array | np.ndarray | None = None
     value: np.ndarray | None = None  # the contents, if they were known while tracing
 
     @classmethod
@@ -57,25 +71,18 @@ class Operand:
         """The underlying array, or the operand itself if it is a result that has none yet."""
         return self if self.array is None else self.array
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
     """One unmapped use of an operator. An optional operand that was left out is None."""
 
     name: str
-    operands: tuple[Any, ...]
+    # `Any` stands for None, so that a planner need not check the operands that are required.
+    operands: tuple[Operand | Any, ...]
     results: tuple[Operand, ...]
     options: Mapping[str, Any]
     device: str
-    # Keeps an object alive until the program is compiled. None if the plan must stand alone.
+    # Keeps an object alive until the executable is compiled. None if the plan must stand alone.
     keep: Callable[[Any], None] | None = None
 
     @property

@@ -41,7 +41,10 @@ def lowering_rule(ctx: Any, *values: Any, invocation: Invocation) -> Any:
 
 
 def lower_bare(
-    function: Callable[..., Any], ctx: Any, types: Sequence[Shaped], values: Sequence[Any]
+    function: Callable[..., Any],
+    ctx: mlir.LoweringRuleContext,
+    types: Sequence[Shaped],
+    values: Sequence[Any],
 ) -> Any:
     """Lowers `function` on `values`, traced without the sharding that shape rules have settled."""
     bare = [jax.core.ShapedArray(each.shape, each.dtype) for each in types]
@@ -49,14 +52,14 @@ def lower_bare(
         return mlir.lower_fun(function)(ctx.replace(avals_in=bare), *values)
 
 
-def only_platform(ctx: Any) -> str | None:
+def only_platform(ctx: mlir.LoweringRuleContext) -> str | None:
     """The one platform that is being lowered for, or None if the result has to be portable."""
     module = ctx.module_context
     platforms = ctx.platforms or module.platforms
     return None if module.lowering_parameters.for_export or len(platforms) != 1 else platforms[0]
 
 
-def is_partitioned(ctx: Any) -> bool:
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     context = ctx.module_context.axis_context
     return (
         isinstance(context, mlir.ShardingContext)
@@ -82,8 +85,8 @@ def trace_bare(function: Callable[..., Any], args: Sequence[Shaped]) -> ClosedJa
 
 
 def emit_operator(
-    selection: Selection | None, invocation: Invocation, args: Sequence[Any]
-) -> list[Any]:
+    selection: Selection | None, invocation: Invocation, args: Sequence[jax.Array]
+) -> list[jax.Array]:
     """Emits the selected back end's calls with the `lax` around them, or else the definition."""
     run = functools.partial(emit_operator, selection)
     if invocation.vmap_axes:
@@ -108,15 +111,15 @@ def emit_operator(
 
 
 def _emit_vmap_loop(
-    selection: Selection | None, invocation: Invocation, args: Sequence[Any]
-) -> list[Any]:
-    def one(*inner: Any) -> list[Any]:
+    selection: Selection | None, invocation: Invocation, args: Sequence[jax.Array]
+) -> list[jax.Array]:
+    def one(*inner: Any) -> list[jax.Array]:
         return emit_operator(selection, invocation.inner(), inner)
 
     if selection is None:
         return list(jax.vmap(one, invocation.in_axes())(*args))
 
-    def step(mapped: list[Any]) -> list[Any]:
+    def step(mapped: list[Any]) -> list[jax.Array]:
         return one(*[arg if m is None else m for arg, m in zip(args, mapped, strict=True)])
 
     has_axis = invocation.vmap_axes[0]
@@ -124,7 +127,7 @@ def _emit_vmap_loop(
 
 
 def _handles_cutouts(
-    selection: Selection | None, invocation: Invocation, args: Sequence[Any]
+    selection: Selection | None, invocation: Invocation, args: Sequence[jax.Array]
 ) -> bool:
     if selection is None or _must_widen(selection, invocation, args):
         return False
@@ -135,7 +138,7 @@ def _handles_cutouts(
     return args[0].ndim <= rank + 1 or all(cutout.rank <= rank for cutout in cutouts)
 
 
-def _must_widen(selection: Selection, invocation: Invocation, args: Sequence[Any]) -> bool:
+def _must_widen(selection: Selection, invocation: Invocation, args: Sequence[jax.Array]) -> bool:
     operands = [operand for operand in invocation.operands(args) if operand is not None]
     return selection.implementation.widen and any(operand.dtype in _HALVES for operand in operands)
 
@@ -149,7 +152,10 @@ def _widen(operand: Any) -> Any:
 
 
 def _describe(
-    invocation: Invocation, args: Sequence[Any], results: Sequence[Any], selection: Selection
+    invocation: Invocation,
+    args: Sequence[jax.Array],
+    results: Sequence[Shaped],
+    selection: Selection,
 ) -> Call:
     def describe_operand(operand: Any, slot: int) -> Operand | None:
         if isinstance(operand, Constant):

@@ -64,7 +64,9 @@ def _explicit_mesh(avals: Sequence[Any]) -> Any:
     return next((aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty), None)
 
 
-def result_avals(invocation: Invocation, avals: Sequence[Any]) -> list[Any]:
+def result_avals(
+    invocation: Invocation, avals: Sequence[jax.core.ShapedArray]
+) -> list[jax.core.ShapedArray]:
     """The shape rule's results, sharded and varying as the arguments are."""
     types = invocation.result_types(avals)
     mesh = _explicit_mesh(avals)
@@ -79,7 +81,7 @@ def result_avals(invocation: Invocation, avals: Sequence[Any]) -> list[Any]:
     ]
 
 
-def align_types(invocation: Invocation, args: Sequence[Any]) -> Sequence[Any]:
+def align_types(invocation: Invocation, args: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """The arguments, cast so that their types agree on how the work is split."""
     avals = [jax.typeof(arg) for arg in args]
     mesh = _explicit_mesh(avals)
@@ -93,24 +95,26 @@ def align_types(invocation: Invocation, args: Sequence[Any]) -> Sequence[Any]:
     ]
 
 
-def cast_like(value: Any, aval: Any) -> Any:
+def cast_like(value: jax.Array, aval: jax.core.ShapedArray) -> jax.Array:
     """A cotangent with the sharding of the operand that it belongs to."""
     return _make_varying(_reshard(value, aval.sharding), aval.manual_axis_type.varying)
 
 
-def _reshard(array: Any, sharding: NamedSharding) -> Any:
+def _reshard(array: jax.Array, sharding: NamedSharding) -> jax.Array:
     if tuple(jax.typeof(array).sharding.spec) == tuple(sharding.spec):
         return array
     with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         return jax.sharding.reshard(array, sharding.spec)
 
 
-def _make_varying(array: Any, axes: frozenset[str]) -> Any:
+def _make_varying(array: jax.Array, axes: frozenset[str]) -> jax.Array:
     missing = axes - jax.typeof(array).manual_axis_type.varying
     return lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
 
 
-def run_partitioned(run: Runner, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
+def run_partitioned(
+    run: Runner, invocation: Invocation, args: Sequence[jax.Array]
+) -> list[jax.Array]:
     """Calls `run` on the shards that XLA's partitioner settles on."""
     # The partitioner's callback is named by its address, which would defeat the persistent cache.
     jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
@@ -162,9 +166,9 @@ def _sharding_rule(invocation: Invocation, args: Sequence[Any]) -> tuple[str, di
 
 
 def _run_shard(
-    run: Runner, invocation: Invocation, split: _Split, shards: Sequence[Any]
-) -> list[Any]:
-    def regroup_labelled(array: Any, labels: Labels, *, to_runs: bool) -> Any:
+    run: Runner, invocation: Invocation, split: _Split, shards: Sequence[jax.Array]
+) -> list[jax.Array]:
+    def regroup_labelled(array: jax.Array, labels: Labels, *, to_runs: bool) -> jax.Array:
         for axis, label in enumerate(labels):
             if label and label.isupper() and split.over(label):
                 runs = split.sizes[label] // split.sizes[label.lower()]
@@ -195,7 +199,7 @@ def _run_shard(
     ]
 
 
-def _sum_shards(partial: Any, axes: MeshAxes, invocation: Invocation) -> Any:
+def _sum_shards(partial: jax.Array, axes: MeshAxes, invocation: Invocation) -> jax.Array:
     if not axes:
         return partial
     if not invocation.options.get("fill"):

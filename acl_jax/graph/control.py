@@ -64,7 +64,7 @@ class Control(Op):
     def bodies(self) -> tuple[Graph, ...]:
         return self.graphs
 
-    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         params = dict(self.eqn.params)
         if not any(map(has_layers, self.graphs)):
             return Equation(self.eqn, params).run(inputs, backend)
@@ -79,7 +79,7 @@ class Control(Op):
             params.update(zip((slot.param for slot in places), jaxprs, strict=True))
         return Equation(self.eqn, params).run(inputs, backend)
 
-    def _run_on_shards(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+    def _run_on_shards(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         params = self.eqn.params
         mapped = jax.shard_map(
             lambda *shards: tuple(self.graphs[0].run(shards, backend)),

@@ -30,7 +30,7 @@ class Enclosure(Op):
     def bodies(self) -> tuple[Graph, ...]:
         return (self.graph,)
 
-    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         if not any(isinstance(array, jax.core.Tracer) for array in inputs):
             return self.graph.run(inputs, backend)
         return list(enclose(self.request, lambda *args: self.graph.run(args, backend), *inputs))

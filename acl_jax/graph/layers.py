@@ -45,10 +45,12 @@ class Layer(Op):
     def describe(self) -> str:
         return self.kind
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         raise NotImplementedError
 
-    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         return [self.apply(inputs, backend)]
 
     @property
@@ -102,21 +104,23 @@ class Convolution(Layer):
         words += [f"in {groups} groups"] * (groups > 1)
         return " + ".join([" ".join(words), *self.absorbed])
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         layer = functools.partial(convolve, geometry=self.geometry, backend=backend)
         return layer(*inputs[:4], activation=self.activation, out=out)
 
-    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         written = self.written_activation
         if written is None:
             return super().run(inputs, backend)
 
-        def unfused(operands: Sequence[Any]) -> jax.Array:
+        def run_unfused(operands: Sequence[Any]) -> jax.Array:
             total = convolve(*operands[:4], geometry=self.geometry, backend=backend)
             arguments = [total.astype(written.inputs[0].dtype), *operands[4:]]
             return jnp.asarray(written.run(arguments, backend)[0], total.dtype)
 
-        return [_differentiate_as(unfused, lambda given: self.apply(given, backend), inputs)]
+        return [_differentiate_as(run_unfused, lambda given: self.apply(given, backend), inputs)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,7 +134,9 @@ class Normalization(Layer):
     def describe(self) -> str:
         return " + ".join(["normalization by batch statistics", *self.absorbed])
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         return normalize(*inputs, clamp=self.clamp, backend=backend)
 
 
@@ -145,7 +151,9 @@ class WeightGradient(Layer):
     def describe(self) -> str:
         return f"weight gradient of conv {_format_size(self.window)}"
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         x, cotangent = map(jnp.asarray, inputs)
         return weight_gradient(x, cotangent, self.window, geometry=self.geometry, backend=backend)
 
@@ -165,7 +173,9 @@ class Pad(Layer):
     def describe(self) -> str:
         return f"{self.mode} pad"
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         options: dict[str, Any] = {"constant_values": self.fill, "out": out, "backend": backend}
         return pad(inputs[0], self.widths, self.mode, **options)
 
@@ -178,14 +188,16 @@ class _ImageLayer(Layer):
         rank = len(vars(self)[next(iter(self.per_axis))])
         return self.axes == [rank - 3, rank - 2]
 
-    def on_images(self, image: jax.Array, **options: Any) -> Any:
+    def on_images(self, image: jax.Array, **options: Any) -> jax.Array:
         raise NotImplementedError
 
     def rows_and_columns(self, field: str) -> tuple[Any, Any]:
         entries = [self.per_axis[field], *(vars(self)[field][axis] for axis in self.axes)]
         return entries[-2], entries[-1]
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         x, axes = jnp.asarray(inputs[0]), self.axes
         if out is not None:
             return self.on_images(x, layout="NHWC", backend=backend, out=out)
@@ -220,7 +232,7 @@ class Pool(_ImageLayer):
         )
         return f"{self.reduction} pool {window}" + f" stride {stride}" * (stride != "1x1")
 
-    def on_images(self, image: jax.Array, **options: Any) -> Any:
+    def on_images(self, image: jax.Array, **options: Any) -> jax.Array:
         options |= {field: self.rows_and_columns(field) for field in self.per_axis}
         return pool2d(image, self.reduction, exclude_padding=self.exclude_padding, **options)
 
@@ -235,7 +247,9 @@ class PoolGradient(Layer):
     def describe(self) -> str:
         return f"gradient of {self.pool.describe()}"
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         cotangent, x = map(jnp.asarray, inputs)
         return jax.vjp(lambda image: self.pool.apply([image], backend), x)[1](cotangent)[0]
 
@@ -260,7 +274,9 @@ class Copy(Layer):
 
     kind = "copy"
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         return inputs[0] if out is None else copy_into(inputs[0], out, backend=backend)
 
 
@@ -275,7 +291,7 @@ class Concatenation(Layer):
     def describe(self) -> str:
         return "concatenation of " + ", ".join(node.name or "a copy" for node in self.branches)
 
-    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         def join(operands: Sequence[Any]) -> jax.Array:
             dealt = _deal_inputs(self.branches, operands)
             parts = [node.op.run(own, backend)[0] for node, own in dealt]
@@ -283,7 +299,9 @@ class Concatenation(Layer):
 
         return [_differentiate_as(join, lambda given: self.apply(given, backend), inputs)]
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         first = self.branches[0].output
         shape, corner = list(first.shape), [0] * first.ndim
         shape[self.axis] = sum(node.output.shape[self.axis] for node in self.branches)
@@ -305,7 +323,7 @@ class Chain(Layer):
     def describe(self) -> str:
         return ", ".join(link.name for link in self.links) + " together, a band of rows at a time"
 
-    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         def one_by_one(operands: Sequence[Any]) -> jax.Array:
             x = operands[0]
             for link, own in _deal_inputs(self.links, operands, skip=1):
@@ -314,7 +332,9 @@ class Chain(Layer):
 
         return [_differentiate_as(one_by_one, lambda given: self.apply(given, backend), inputs)]
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         dealt = [own for _, own in _deal_inputs(self.links, inputs, skip=1)]
         weights = [operand for own in dealt for operand in own[:2]]
         layers = [link.op_as(Convolution) for link in self.links]

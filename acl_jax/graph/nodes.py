@@ -78,7 +78,7 @@ class Op(abc.ABC):
         return ()
 
     @abc.abstractmethod
-    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         """The results, under whatever JAX transformation is active."""
 
 
@@ -104,12 +104,12 @@ class Equation(Op):
     def with_params(self, **changes: Any) -> Equation:
         return Equation(self.source, {**self.params, **changes})
 
-    def bind(self, inputs: Sequence[Any]) -> list[Any]:
+    def bind(self, inputs: Sequence[Any]) -> list[jax.Array]:
         if not isinstance(self.source, JaxprEqn):
             return [self.source(*inputs, **self.params)]
         return rebind(self.source, inputs, self.params)
 
-    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         is_users = isinstance(self.source, JaxprEqn)
         with self.source.ctx.manager if is_users else contextlib.nullcontext():  # type: ignore[union-attr]
             return self.bind(inputs)

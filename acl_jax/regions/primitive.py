@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Literal, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from acl_jax import compat
@@ -136,7 +136,7 @@ def _batch(
     return list(enclose(request, function, *args)), found
 
 
-def _without_dead_code(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _without_dead_code(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     if not any(used):
         return [False] * len(eqn.invars), None
     jaxpr, consts = open_jaxpr(eqn.params["jaxpr"])
@@ -148,7 +148,9 @@ def _without_dead_code(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]
     )
 
 
-def _lower(ctx: Any, *values: Any, jaxpr: ClosedJaxpr, request: Request) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *values: Any, jaxpr: ClosedJaxpr, request: Request
+) -> Any:
     backend, platform = backends()[request.backend.name], only_platform(ctx)
     if platform and request.backend.strict and (reason := why_wrong_platform(backend, platform)):
         raise cannot_run(backend, request.operator, reason)
@@ -172,7 +174,7 @@ def _lower(ctx: Any, *values: Any, jaxpr: ClosedJaxpr, request: Request) -> Any:
     return list(map(read, schedule.outputs))
 
 
-def _lower_step(ctx: Any, step: Step, lowered: dict[Variable, Any]) -> Any:
+def _lower_step(ctx: mlir.LoweringRuleContext, step: Step, lowered: dict[Variable, Any]) -> Any:
     """Lowers a step for XLA with its equation's types, which in a `shard_map` say how it varies."""
     eqn, constants = equation_of(step), [x.value for x in step.inputs]
     places = [index for index, value in enumerate(constants) if value is None]

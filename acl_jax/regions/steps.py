@@ -6,14 +6,13 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike
 
+from acl_jax.core.call import ArrayType
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.job import Job
@@ -30,20 +29,10 @@ class Request(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Variable:
+class Variable(ArrayType):
     """An array that steps read or make. Each is written once, and is equal only to itself."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype
     value: ArrayLike | None = None  # of a literal or a constant
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -104,7 +104,7 @@ def test_a_plain_jit_is_told_from_one_that_places_its_result():
     def params(**options):
         return jax.make_jaxpr(jax.jit(lambda x: -x, **options))(X).eqns[0].params
 
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    sharding = jax.device_put(X).sharding
     assert compat.is_plain_jit(params())
     assert not compat.is_plain_jit(params(out_shardings=sharding))
 

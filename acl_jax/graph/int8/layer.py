@@ -49,7 +49,9 @@ class Int8Convolution(Layer):
     def describe(self) -> str:
         return f"int8 {self.original.describe()}"
 
-    def apply(self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None) -> Any:
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
         x, w, bias, residual, remainder = inputs
         convolve = functools.partial(
             convolve_quantized, geometry=self.original.geometry, backend=backend

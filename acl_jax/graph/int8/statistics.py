@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,9 @@ _SMALLEST_SHARE = 1 / 8  # a channel's weights shrink with its share, and would 
 
 
 class Summary(NamedTuple):
-    counts: Any  # of the values in each bin
-    lows: Any  # of each channel
-    highs: Any
+    counts: jax.Array | np.ndarray  # of the values in each bin
+    lows: jax.Array | np.ndarray  # of each channel
+    highs: jax.Array | np.ndarray
 
     def merge(self, other: Summary) -> Summary:
         counts = np.add(self.counts, other.counts, dtype=np.int64)

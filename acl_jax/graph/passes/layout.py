@@ -271,13 +271,13 @@ class Reframed(Op):
     def bodies(self) -> tuple[Graph, ...]:
         return self.function.bodies
 
-    def run(self, inputs: Sequence[Any], backend: Choice) -> list[Any]:
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         back = inverse(self.frame, len(self.shape))
         operands = [_arrange(x, back) if jax.numpy.ndim(x) else x for x in inputs]
         return [_arrange(self.function.run(operands, backend)[0], self.frame)]
 
 
-def _arrange(array: Any, axes: Axes) -> Any:
+def _arrange(array: jax.Array, axes: Axes) -> jax.Array:
     named = [axis for axis in axes if axis is not None]
     dropped = [axis for axis in range(array.ndim) if axis not in named]
     moved = jax.lax.squeeze(jax.lax.transpose(array, dropped + named), range(len(dropped)))
