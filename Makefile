@@ -38,7 +38,7 @@ test-optimized: build
 	$(RUN) -m tests.project.check_programs_built
 
 test-newest: build newest-jax
-	PYTHONPATH=$(CURDIR) $(NEWEST)/bin/python -m pytest $(PARALLEL) -rs tests/graph
+	PYTHONPATH=$(CURDIR) $(NEWEST)/bin/python -m pytest $(PARALLEL) -rs $(WITH_SLOW) tests/graph
 
 test-peers: build $(VENV)/peers.installed
 	$(RUN) -m pytest $(PARALLEL) -m peers

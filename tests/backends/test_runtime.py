@@ -139,6 +139,7 @@ def test_calls_from_many_threads(family):
         assert all(pool.map(agrees, inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 @pytest.mark.parametrize("cores", [1, 2])
 def test_independent_kernels_do_not_starve_the_pool(cores):
@@ -155,6 +156,7 @@ def test_independent_kernels_do_not_starve_the_pool(cores):
     assert run_python(script, cores).strip() == "120"
 
 
+@pytest.mark.slow
 def test_offsets_beyond_32_bits():
     script = """
         import jax, jax.numpy as jnp, acl_jax as acl
@@ -167,6 +169,7 @@ def test_offsets_beyond_32_bits():
     assert run_python(script, JAX_PLATFORMS="cpu").strip() == "9"
 
 
+@pytest.mark.slow
 def test_sharded_program_hits_the_persistent_cache(tmp_path, opencl):
     script = """
         jax.config.update("jax_num_cpu_devices", 4)

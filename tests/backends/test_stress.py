@@ -46,6 +46,7 @@ def test_sixteen_independent_convolutions_on_one_core():
     assert run_python(script, JAX_PLATFORMS="cpu").strip() == "True"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
 @pytest.mark.parametrize("name", ["cpu", pytest.param("opencl", marks=pytest.mark.large)])
 def test_memory_stays_flat_over_100_000_calls(name):

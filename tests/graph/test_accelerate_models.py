@@ -32,7 +32,8 @@ def expected(name):
     return jax.jit(with_gradients(model.apply))(model.weights, model.batch(2))
 
 
-def report(name, batch=2):
+@functools.cache
+def report(name, batch):
     model = build(name)
     return acl.explain(functools.partial(model.apply, model.weights), model.batch(batch))
 
@@ -71,7 +72,7 @@ def test_only_the_ends_of_a_model_change_layout(name, batch):
 
 @pytest.mark.parametrize("name", ["resnet", "mobilenet"])
 def test_no_elementwise_work_is_left_on_images(name):
-    assert all(row.elements < 100 for row in report(name).left if row.primitive != "reduce_sum")
+    assert all(row.elements < 100 for row in report(name, 2).left if row.primitive != "reduce_sum")
 
 
 @every_model

@@ -195,6 +195,7 @@ class TestNormalization:
         layers, _ = check(lambda x, scale: ending(batch_norm(conv(x), scale), x), X, 4 * A)
         assert layers == ["conv 3x3", f"normalization by batch statistics{absorbed}"]
 
+    @pytest.mark.optimized
     @pytest.mark.parametrize("shape", [(3, 5, 1), (2, 70, 9, 36)])
     def test_kernels(self, backend, shape):
         def function(x, scale):

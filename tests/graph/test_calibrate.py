@@ -57,7 +57,7 @@ def calibration():
     return calibrate(block, [(images(16),), (images(16, seed=1),)])
 
 
-@pytest.mark.parametrize("name", models.MODELS)
+@pytest.mark.parametrize("name", models.quick_and_slow("resnet", "unet"))
 def test_models_stay_close_at_another_batch_size(name):
     model = models.MODELS[name]()
     fn = functools.partial(model.apply, model.weights)
@@ -68,12 +68,13 @@ def test_models_stay_close_at_another_batch_size(name):
     assert products and all(row.computes.startswith("int8") for row in products)
 
 
-def test_every_back_end_gives_the_same_bits(calibration, backend):
-    got, want = (
-        jax.jit(acl.accelerate(block, calibration=calibration, backend=name))(images(2, seed=5))
-        for name in (backend, "xla")
-    )
-    np.testing.assert_array_equal(got, want)
+def test_every_back_end_gives_the_same_bits(calibration, everywhere):
+    def run(x, backend):
+        return acl.accelerate(block, calibration=calibration, backend=backend)(x)
+
+    *ours, want = everywhere(run, images(2, seed=5))
+    for got in ours:
+        np.testing.assert_array_equal(got, want)
 
 
 def test_activations_stay_in_bytes_through_pooling_and_residuals(calibration):
@@ -110,7 +111,7 @@ def test_signed_tensors_stay_in_bytes_through(name):
 
     fast, x = in_int8(fn), images(2, seed=5)
     assert conversions(fast, x) == [1, 0]
-    assert error(fast(x), fn(x)) < 0.05
+    assert error(fast(x), jax.jit(fn)(x)) < 0.05
 
 
 def test_a_tensor_can_be_read_in_both_forms():

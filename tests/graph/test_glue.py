@@ -78,6 +78,7 @@ def test_integers(dtype):
     check_same(in_rows(operations), *pairs(dtype))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_floats_that_are_exact(dtype):
     operations = [lax.add, lax.sub, lax.mul, *ORDER, lambda a, b: lax.clamp(b, a, -b)]
@@ -85,6 +86,7 @@ def test_floats_that_are_exact(dtype):
     check_same(in_rows([*operations, *unary(lax.is_finite, lax.square)]), *pairs(dtype))
 
 
+@pytest.mark.optimized
 def test_functions():
     first = [lax.div, lax.rem, lax.pow, lax.atan2, *unary(lambda a: a**-2, lax.cbrt, lax.sqrt)]
     first += unary(lax.rsqrt, lax.exp, lax.exp2, lax.expm1, lax.log, lax.log1p, lax.logistic)
@@ -185,6 +187,7 @@ def test_sums_over_any_axes(shape):
     check_same(lambda x: [x.sum(axes) for axes in subsets], random(shape, np.int32))
 
 
+@pytest.mark.optimized
 def test_other_reductions():
     x = np.round(random((5, 300)))
     x[1, [7, 200]], x[2] = np.nan, -np.inf

@@ -53,6 +53,7 @@ def test_it_prints_the_report_the_classes_and_the_speed_up(small, folder):
     assert "conv 7x7 stride 2x2 + scale + bias + relu" in done.stdout and "as fast" in done.stdout
 
 
+@pytest.mark.slow
 def test_int8_prints_the_error_and_the_speed_up(folder):
     done = classify("--int8", "--weights", folder)
     assert done.returncode == 0, done.stderr
@@ -60,6 +61,7 @@ def test_int8_prints_the_error_and_the_speed_up(folder):
         assert part in done.stdout
 
 
+@pytest.mark.slow
 def test_opencl_gives_the_same_labels_in_one_call(small, folder, opencl):
     done = classify("coffee", "--weights", folder, "--backend", opencl)
     assert done.returncode == 0, done.stderr

@@ -57,6 +57,7 @@ def weights(tmp_path_factory):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_five_operators(tmp_path, opencl):
     Image.fromarray(random((41, 57), np.uint8)).save(tmp_path / "grey photo.png")
     printed = run("five_operators.py", "grey photo.png", cwd=tmp_path)
@@ -66,18 +67,21 @@ def test_five_operators(tmp_path, opencl):
     assert "is not a file" in run("five_operators.py", "missing.jpg", cwd=tmp_path, code=1)
 
 
+@pytest.mark.slow
 def test_train_digits(tmp_path):
     lines = run("train_digits.py", "--epochs", "3", cwd=tmp_path).splitlines()
     accuracies = [float(line.split("accuracy ")[1].split("%")[0]) for line in lines[:2]]
     assert min(accuracies) > 75
 
 
+@pytest.mark.slow
 def test_detect(tmp_path, weights):
     run("detect.py", "--weights", weights, cwd=tmp_path)
     (picture,) = (tmp_path / "out").iterdir()
     assert Image.open(picture).size[0] > 100
 
 
+@pytest.mark.slow
 def test_data_parallel_matches_one_process_and_a_second_start_compiles_nothing(tmp_path):
     line = r"process (\d), (.+): (\d+) kernels, collectives \[(.*)\], (\S+) from one process"
     for found in 0, 2:

@@ -138,7 +138,6 @@ class Contract:
         return functools.partial(example.function, backend=require(name))
 
     @_short
-    @pytest.mark.optimized
     def test_eager_jit_and_eval_shape_agree(self, example, op):
         want = _wanted(_values, example)
         assert_close(op(*example.args), want)
@@ -161,6 +160,10 @@ class Contract:
 
     @_short
     @pytest.mark.optimized
+    def test_values_and_gradient(self, example, op):
+        got = _values_and_gradient(example, op)
+        assert_close(got, _wanted(_values_and_gradient, example), 1e-4)
+
     def test_derivatives(self, example, op):
         if example.differentiable:
             assert_close(_derivatives(example, op), _wanted(_derivatives, example), 1e-4)

@@ -260,3 +260,8 @@ def training_step(apply):
         return {"params": params, **updates}, value
 
     return step
+
+
+def quick_and_slow(*quick):
+    """The names of all models as a test's parameters, of which `make test` runs only these."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in MODELS]

@@ -1,5 +1,6 @@
 """Reads the results and verdicts recorded from ACL; `data/acl/README.md` describes them."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -118,20 +119,20 @@ def acl_activation(params):
     return params and acl.Activation(params["function"], params["a"], params["b"])
 
 
-def convolved(case, backend):
-    """Our result for one of the convolution cases, in floats or in 8 bits."""
+def convolved(case, everywhere):
+    """Each back end's result for one of the convolution cases, in floats or in 8 bits."""
     params = case.params
     op = acl.depthwise_conv2d if "depth_multiplier" in params else acl.conv2d
-    return op(
-        *map(case.tensor, ("input", "weights", "bias")),
+    layer = functools.partial(
+        op,
         stride=params["stride"],
         padding=params["paddings"],
         dilation=params["dilation"],
         activation=acl_activation(params["activation"]),
         layout=case.layout,
         out_quantization=case.quantization("output"),
-        backend=backend,
     )
+    return everywhere(layer, *map(case.tensor, ("input", "weights", "bias")))
 
 
 def is_float(case):

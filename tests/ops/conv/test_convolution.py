@@ -64,8 +64,9 @@ def check_with_gradients(x, w, geometry, backends):
 
 
 @vectors.cases("convolution", "direct_convolution", "depthwise_convolution", where=is_float)
-def test_acl_vectors(case, backend):
-    case.check(vectors.convolved(case, backend))
+def test_acl_vectors(case, everywhere):
+    for got in vectors.convolved(case, everywhere):
+        case.check(got)
 
 
 @vectors.cases("fully_connected", where=is_float)

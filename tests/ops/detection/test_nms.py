@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,23 +54,23 @@ def test_acl_vectors(case, backend):
     per_class=st.booleans(),
     seed=seeds,
 )
-def test_equals_the_greedy_rule(backend, count, overlap, limit, lowest, per_class, seed):
+def test_equals_the_greedy_rule(natives, count, overlap, limit, lowest, per_class, seed):
     boxes, scores = random_boxes(count, seed)
     classes = np.random.default_rng(seed).choice([-1, 0, 255, 256], count) if per_class else None
     want = greedy_nms(boxes, scores, overlap, classes)
     want = [i for i in want if lowest is None or scores[i] >= lowest][:limit]
     options = {"max_output": limit, "score_threshold": lowest, "classes": classes}
-    assert kept(boxes, scores, overlap, backend=backend, **options) == want
+    for backend in *natives, "xla":
+        assert kept(boxes, scores, overlap, backend=backend, **options) == want
 
 
-@pytest.mark.optimized
 @pytest.mark.parametrize("classes", [1, 3, 1000])
-def test_enough_boxes_to_share_among_threads(backend, classes):
+def test_enough_boxes_to_share_among_threads(natives, classes):
     boxes, scores = random_boxes(3000, 0, field=100)
     labels = np.arange(3000) % classes
     want = greedy_nms(boxes, scores, 0.25, labels)
     assert len(want) > 1024
-    for limit in None, 1000:
+    for backend, limit in itertools.product([*natives, "xla"], [None, 1000]):
         got = kept(boxes, scores, 0.25, classes=labels, max_output=limit, backend=backend)
         assert got == want[:limit]
 
@@ -87,12 +89,14 @@ def test_equals_torchvision(backend, overlap, seed):
     assert kept(boxes, scores, overlap, classes=classes, backend=backend) == want.tolist()
 
 
+@pytest.mark.optimized
 def test_a_chain_in_which_each_box_depends_on_the_one_before(backend):
     left = np.arange(1100, dtype=F)
     boxes = np.column_stack([left, 0 * left, left + 4, 0 * left + 1])
     assert kept(boxes, -left, 0.5, backend=backend) == list(range(0, 1100, 2))
 
 
+@pytest.mark.optimized
 def test_a_long_sort_leaves_ties_in_order(native):
     _, scores = random_boxes(4500, 0)
     got = kept(np.zeros((4500, 4)), scores, 0.5, backend=native)

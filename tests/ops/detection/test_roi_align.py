@@ -89,23 +89,23 @@ def check(backends, x, rois, size, scale=1.0, samples=0, aligned=False, layout="
 
 
 @vectors.cases("roi_align")
-def test_acl_vectors(case, backend):
+def test_acl_vectors(case, everywhere):
     size, scale, samples = map(case.params.get, ("pooled_size", "spatial_scale", "sampling_ratio"))
-    got = acl.roi_align(
-        case.tensor("input"),
-        case.tensor("rois"),
-        size,
-        scale,
+    op = functools.partial(
+        acl.roi_align,
+        output_size=size,
+        spatial_scale=scale,
         sampling_ratio=samples,
         layout=case.layout,
         out_quantization=case.quantization("output"),
-        backend=backend,
     )
-    if "negative coordinates" not in case.entry["note"]:
-        return case.check(got)
-    x = np.moveaxis(case.array("input"), case.layout.index("C"), -1)  # ACL moves such bins
-    want, _ = reference(x, case.array("rois"), size, scale, samples)
-    assert_close(got, to_layout(want, case.layout))
+    for got in everywhere(op, case.tensor("input"), case.tensor("rois")):
+        if "negative coordinates" in case.entry["note"]:  # ACL moves such bins
+            x = np.moveaxis(case.array("input"), case.layout.index("C"), -1)
+            want, _ = reference(x, case.array("rois"), size, scale, samples)
+            assert_close(got, to_layout(want, case.layout))
+        else:
+            case.check(got)
 
 
 @vectors.verdicts("roi_align")
@@ -146,6 +146,7 @@ def test_equals_every_sample_taken_in_turn(
     check(natives, x, rois, size, scale, samples, aligned, layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("samples", "aligned", "layout"), [(0, False, "NCHW"), (3, True, "NHWC")])
 def test_so_does_the_definition(samples, aligned, layout):
     x = random((2, 30, 40, 70))  # enough to take the regions in several batches
@@ -195,12 +196,14 @@ def test_known_bins(backend, roi, aligned, want):
     assert got[0, ..., 0].tolist() == want
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bins", [7, 12])
-def test_sample_counts_and_edges_follow_float32_for_every_extent(family, bins):
+def test_sample_counts_and_edges_follow_float32_for_every_extent(natives, bins):
     rois = F([[0, left, 0, left + width, 1] for width in range(1, 120) for left in (0, -3, -20)])
-    check([family], random((1, 1, 40, 1)), rois, (1, bins))
+    check([*natives, "xla"], random((1, 1, 40, 1)), rois, (1, bins))
 
 
+@pytest.mark.slow
 def test_huge_boxes_and_sample_counts_take_bounded_time(family):
     x = random((1, 9, 11, 3))
     for roi in (0, -3e5, -2e5, 5e5, 4e5), (0, 2, -1.2e7, 7, 1.1e6):
@@ -334,6 +337,7 @@ def test_quantized_is_rounded_and_the_same_everywhere(
         assert_same(other.values, first.values)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 @pytest.mark.parametrize("samples", [0, 7])
 def test_quantized_weights_round_alike_everywhere(everywhere, samples):
@@ -414,6 +418,7 @@ def test_multiscale_equals_torchvision(canonical):
     assert_close(acl.multiscale_roi_align(nchw, rois, 7, SCALES, **options), want)
 
 
+@pytest.mark.slow
 def test_multiscale_levels_may_be_views_and_differ_in_quantization(family):
     values, rois, chosen = _pyramid(np.int8)
     levels = [acl.QTensor(x, acl.QuantizationInfo(1 / (i + 1), i)) for i, x in enumerate(values)]

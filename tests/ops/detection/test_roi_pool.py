@@ -30,17 +30,17 @@ F = np.float32
 
 
 @vectors.cases("roi_pooling")
-def test_acl_vectors(case, backend):
-    got = acl.roi_pool(
-        case.tensor("input"),
-        case.array("rois"),
-        case.params["pooled_size"],
-        case.params["spatial_scale"],
+def test_acl_vectors(case, everywhere):
+    op = functools.partial(
+        acl.roi_pool,
+        rois=case.array("rois"),
+        output_size=case.params["pooled_size"],
+        spatial_scale=case.params["spatial_scale"],
         layout=case.layout,
         out_quantization=case.quantization("output"),
-        backend=backend,
     )
-    case.check(got)
+    for got in everywhere(op, case.tensor("input")):
+        case.check(got)
 
 
 @vectors.verdicts("roi_pooling")

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,19 +17,16 @@ def _margins(params):
 
 
 @vectors.cases("space_to_batch", "batch_to_space")
-def test_acl_vectors(case, backend):
-    op, x = getattr(acl, case.entry["op"]), case.tensor("input")
-    geometry, options = (
-        (case.params["block"], _margins(case.params)),
-        {"layout": case.layout, "backend": backend},
-    )
+def test_acl_vectors(case, everywhere):
+    op = functools.partial(getattr(acl, case.entry["op"]), layout=case.layout)
+    x, geometry = case.tensor("input"), (case.params["block"], _margins(case.params))
     if case.params["form"] == "static":
-        case.check(op(x, *geometry, **options))
+        results = everywhere(lambda x, backend: op(x, *geometry, backend=backend), x)
     else:
-        shape = case.array("output").shape
-        case.check(
-            jax.jit(lambda *a: op(*a, output_shape=shape, **options))(x, *map(np.array, geometry))
-        )
+        op = functools.partial(op, output_shape=case.array("output").shape)
+        results = everywhere(op, x, *map(np.array, geometry))
+    for got in results:
+        case.check(got)
 
 
 @vectors.verdicts("space_to_batch", "batch_to_space")

@@ -59,8 +59,12 @@ def test_values_and_gradients(everywhere, shape, size, beta, over, layout):
         y, pull_back = jax.vjp(op, x)
         return y, pull_back(jnp.cos(x))[0]
 
-    want, pull_back = jax.vjp(jax.jit(functools.partial(normalized, xp=jnp, **options)), x)
-    wants = to_layout(want, layout), to_layout(pull_back(np.cos(x))[0], layout)
+    @jax.jit
+    def reference(x):
+        y, pull_back = jax.vjp(functools.partial(normalized, xp=jnp, **options), x)
+        return y, pull_back(jnp.cos(x))[0]
+
+    wants = tuple(to_layout(np.asarray(want), layout) for want in reference(x))
     for got in everywhere(both, to_layout(x, layout)):
         assert_close(got, wants)
 

@@ -28,8 +28,9 @@ def is_quantized(case):
 
 
 @vectors.cases("convolution", "depthwise_convolution", where=is_quantized)
-def test_acl_convolution(case, backend):
-    case.check(vectors.convolved(case, backend))
+def test_acl_convolution(case, everywhere):
+    for got in vectors.convolved(case, everywhere):
+        case.check(got)
 
 
 @vectors.cases("fully_connected", where=is_quantized)
@@ -47,26 +48,32 @@ def test_acl_fully_connected(case, backend):
 
 
 def output_stage(case, sums, stage):
-    return acl.requantize(
-        sums,
-        stage["multiplier"],
-        stage["shift"],
+    requantize = functools.partial(
+        acl.requantize,
+        multiplier=stage["multiplier"],
+        shift=stage["shift"],
         bias=case.array("bias"),
         zero_point=stage["offset"],
         dtype=case.array("output").dtype,
         bounds=(stage["min"], stage["max"]),
         stage=stage["type"],
     )
+    return jax.jit(requantize)(sums)
 
 
 @vectors.cases("gemmlowp")
-def test_acl_gemmlowp(case, backend):
+def test_acl_gemmlowp(case, everywhere):
     zero_points = {f"{name}_zero_point": case.quantization(name).zero_point for name in "ab"}
-    sums = acl.gemmlowp(case.array("a"), case.array("b"), **zero_points, backend=backend)
+
+    def both(a, b, backend):
+        given = acl.gemmlowp(a.values, b.values, **zero_points, backend=backend)
+        return given, acl.gemmlowp(a, b, backend=backend)
+
+    sums, *others = jax.tree.leaves(everywhere(both, case.tensor("a"), case.tensor("b")))
     stage = case.params["output_stage"]
     case.check(output_stage(case, sums, stage) if stage else sums)
-    own = acl.gemmlowp(case.tensor("a"), case.tensor("b"), backend=backend)
-    np.testing.assert_array_equal(own, sums)
+    for other in others:
+        assert_same(other, sums)
 
 
 @vectors.cases("gemmlowp_output_stage")
@@ -202,11 +209,13 @@ def test_views_a_residual_and_out(layout, family):
 
 
 @pytest.mark.parametrize("groups", [1, 2, 6])
-def test_transposed_convolution_is_the_float_one(groups, family):
+def test_transposed_convolution_is_the_float_one(groups, everywhere):
     x, w = tensor((2, 4, 5, 6)), per_channel(3, 4, 6, 6 // groups)
     options = {"stride": (2, 3), "padding": 1, "output_padding": 1, "groups": groups}
-    want = acl.conv2d_transpose(acl.dequantize(x), acl.dequantize(w), **options, backend="xla")
-    assert_close(acl.conv2d_transpose(x, w, **options, backend=family), want)
+    op = functools.partial(acl.conv2d_transpose, **options)
+    want = op(np.float32(real_values(x)), np.float32(real_values(w)), backend="xla")
+    for got in everywhere(op, x, w):
+        assert_close(got, want)
 
 
 @pytest.mark.parametrize(
@@ -263,6 +272,7 @@ def test_activations_that_are_not_fused(family):
         assert_rounds(got, total / (1 + np.exp(-total)), RESULT)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(("source", "result"), [(U8, S8), (S8, U8)])
 def test_activation_of_every_stored_value(source, result, backend):
     x = acl.QTensor(np.arange(70001).astype(source.dtype), source)

@@ -38,9 +38,10 @@ def _arguments(case):
 
 
 @vectors.cases("pooling")
-def test_acl_vectors(case, backend):
+def test_acl_vectors(case, everywhere):
     options = {**_arguments(case), "out_quantization": case.quantization("output")}
-    case.check(jax.jit(lambda x: acl.pool2d(x, **options, backend=backend))(case.tensor("input")))
+    for got in everywhere(functools.partial(acl.pool2d, **options), case.tensor("input")):
+        case.check(got)
 
 
 @vectors.verdicts("pooling")
@@ -155,11 +156,11 @@ def test_quantized_results_are_rounded_once_and_the_same_everywhere(
     x = acl.QTensor(random(shape, dtype), source)
     op = functools.partial(acl.pool2d, kind=kind, out_quantization=target, **geometry)
     first, *others = everywhere(op, x)
-    real = pooled(np.asarray(acl.dequantize(x)), kind, **geometry)
+    real = pooled(np.float32(x.values - 77.0) * np.float32(source.scale), kind, **geometry)
     if kind == "max":
         real = np.maximum(real, (np.iinfo(dtype).min - 77) * np.asarray(source.scale))
     assert first.quantization == target
-    assert np.abs(first.values - np.clip(real / 0.03 - 9, -128, 127)).max() < 0.501
+    assert np.abs(np.asarray(first.values) - np.clip(real / 0.03 - 9, -128, 127)).max() < 0.501
     for other in others:
         assert_same(other.values, first.values)
 
@@ -229,6 +230,13 @@ def test_each_gpu_method(like_a_gpu, kind, dtype, layout, shape, window, stride,
 
     got, (_, gradient) = (both(to_layout(x, layout), name) for name in (like_a_gpu, "xla"))
     assert_close(got, (want, gradient), 1e-5 if dtype == np.float32 else 2e-3)
+
+
+@pytest.mark.optimized
+def test_the_tangent_of_max_comes_from_the_maximum(native):
+    op = functools.partial(acl.pool2d, kind="max", window=(1, 2), backend=native)
+    _, got = jax.jvp(op, (row([1, 2, 4, 3, 5, 5]),), (row([10, 20, 30, 40, 50, 60]),))
+    assert_same(got, row([20, 30, 50]))
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_out_quantization(everywhere, configuration, dtype):
     shape, options = configuration
     x = acl.QTensor(random(shape, dtype), acl.QuantizationInfo(0.125, 31, dtype))
     target = acl.QuantizationInfo(0.06, 100, np.uint8)
-    want = np.clip(resized(np.asarray(acl.dequantize(x)), **options) / 0.06 + 100, 0, 255)
+    want = np.clip(resized((x.values - 31.0) * 0.125, **options) / 0.06 + 100, 0, 255)
     first, *others = everywhere(
         functools.partial(acl.resize, out_quantization=target, **options), x
     )
