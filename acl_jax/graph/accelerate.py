@@ -21,7 +21,7 @@ from acl_jax.graph.int8.rewrite import parse_keep_float, rewrite_in_int8
 from acl_jax.graph.layers import has_layers
 from acl_jax.graph.nnx import with_modules
 from acl_jax.graph.nodes import Graph
-from acl_jax.graph.pipeline import place, rewrite_in_floats
+from acl_jax.graph.pipeline import join_cpu_layers, place, rewrite_in_floats
 from acl_jax.graph.tracing import Traced, trace
 from acl_jax.regions.steps import Request
 from acl_jax.tensor.arguments import entry_point, one_of
@@ -60,7 +60,8 @@ class Settings:
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         traced = dataclasses.replace(self, fn=fn).trace(args, kwargs)
         if traced.has_fixed_shapes() and has_layers(graph := self.graph(traced)):
-            return traced.finish(graph.run(traced.arrays, self.choice()))
+            choice = self.choice()
+            return traced.finish(join_cpu_layers(graph, choice).run(traced.arrays, choice))
         if self.calibration and not traced.has_fixed_shapes():
             raise ValidationError("accelerate: int8 needs fixed shapes, but these are symbolic")
         return traced.finish(jaxpr_as_fun(traced.jaxpr)(*traced.arrays))

@@ -1,10 +1,10 @@
-"""Hands runs of nodes to the region compiler, for a back end that runs whole regions."""
+"""Hands runs of nodes to the region compiler, which makes few custom calls of many layers."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +12,12 @@ from jax.extend import source_info_util
 
 from acl_jax.core.choice import Choice
 from acl_jax.graph.control import with_bodies
+from acl_jax.graph.layers import Concatenation
 from acl_jax.graph.nodes import Graph, Node, Op, Origin, Value
 from acl_jax.regions.primitive import enclose
 from acl_jax.regions.steps import Request
+
+_RESHAPES = ("reshape", "squeeze")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,18 +52,53 @@ def enclose_operators(graph: Graph, request: Request) -> Graph:
         body = tuple(
             with_bodies(node, lambda inner: enclose_operators(inner, request)) for node in members
         )
-        if has_effects or not any(map(is_operator, Graph((), body, ()).walk())):
-            nodes += body
-            continue
-        made = dict.fromkeys(value for node in body for value in node.outputs)
-        read = dict.fromkeys(value for node in body for value in node.operands)
-        inputs = tuple(value for value in read if value not in made and _is_operand(value))
-        outputs = tuple(v for v in made if any(user not in members for user in users[v]))
-        origin = Origin(body[0].origin.position, source_info_util.new_name_stack(), None)
-        nodes.append(
-            Node(Enclosure(Graph(inputs, body, outputs), request), inputs, outputs, origin)
-        )
+        has_work = not has_effects and any(map(is_operator, Graph((), body, ()).walk()))
+        nodes += [_enclose(body, members, users, request)] if has_work else body
     return dataclasses.replace(graph, nodes=tuple(nodes))
+
+
+def enclose_consecutive_operators(graph: Graph, request: Request) -> Graph:
+    """Puts an `Enclosure` around each run of operators that nothing of XLA's interrupts.
+
+    This is for a back end that shares XLA's memory, where a longer enclosure would save no
+    transfer, and would keep more tensors alive at once than XLA's own order does.
+    """
+    users, nodes, run = graph.users(), list[Node](), list[Node]()
+
+    def end_run() -> None:
+        is_worth_it = sum(map(is_operator, run)) > 1 or any(
+            isinstance(n.op, Concatenation) for n in run
+        )
+        nodes.extend([_enclose(run, set(run), users, request)] if is_worth_it else run)
+        run.clear()
+
+    made: set[Value] = set()
+    for node in graph.nodes:
+        if is_operator(node) or (run and node.kind in _RESHAPES):
+            run.append(node)
+            made.update(node.outputs)
+            continue
+        is_constant = bool(node.outputs) and all(value.known for value in node.outputs)
+        if not (is_constant and made.isdisjoint(node.operands)):  # a constant can go first
+            end_run()
+        nodes.append(with_bodies(node, lambda body: enclose_consecutive_operators(body, request)))
+    end_run()
+    return dataclasses.replace(graph, nodes=tuple(nodes))
+
+
+def _enclose(
+    body: Sequence[Node],
+    members: Collection[Node],
+    users: Mapping[Value, Sequence[Node | None]],
+    request: Request,
+) -> Node:
+    """One node for `body`. `members` are the nodes that it stands for, as `users` knows them."""
+    made = dict.fromkeys(value for node in body for value in node.outputs)
+    read = dict.fromkeys(value for node in body for value in node.operands)
+    inputs = tuple(value for value in read if value not in made and _is_operand(value))
+    outputs = tuple(v for v in made if any(user not in members for user in users[v]))
+    origin = Origin(body[0].origin.position, source_info_util.new_name_stack(), None)
+    return Node(Enclosure(Graph(inputs, tuple(body), outputs), request), inputs, outputs, origin)
 
 
 def _is_operand(value: Value) -> bool:

@@ -7,10 +7,10 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-from acl_jax.core.backend import default_platform, has_regions
+from acl_jax.core.backend import backends, default_platform, has_regions
 from acl_jax.core.choice import Choice
 from acl_jax.graph.control import with_bodies
-from acl_jax.graph.enclosure import enclose_operators
+from acl_jax.graph.enclosure import enclose_consecutive_operators, enclose_operators
 from acl_jax.graph.layers import Layer
 from acl_jax.graph.nodes import Graph
 from acl_jax.graph.passes.chains import chain_depthwise
@@ -56,6 +56,13 @@ def place(graph: Graph, request: Request) -> Graph:
     if has_regions(request.backend):
         return enclose_operators(graph, request)
     return apply_passes(graph, (chain_depthwise,))
+
+
+def join_cpu_layers(graph: Graph, choice: Choice) -> Graph:
+    """Makes one call of each run of layers, if they are for the CPU. It changes no layer."""
+    if choice.name == "auto" and default_platform() == "cpu":
+        choice = Choice("cpu", backends()["cpu"].resolve(""))
+    return enclose_consecutive_operators(graph, Request(choice)) if choice.name == "cpu" else graph
 
 
 def apply_passes(graph: Graph, passes: Sequence[Pass]) -> Graph:

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from acl_jax import compat
 from acl_jax.compat import open_jaxpr
-from acl_jax.core.backend import backends, cannot_run, why_wrong_platform
+from acl_jax.core.backend import backends, cannot_run, has_regions, why_wrong_platform
 from acl_jax.core.invocation import overlay
 from acl_jax.core.job import JobBackend
 from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
@@ -87,9 +87,17 @@ def _function_of(
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, request: Request
 ) -> tuple[list[Any], list[Any]]:
-    """Makes two regions, the second of them linear, so that JAX can transpose it."""
+    """Makes two regions, the second of them linear, so that JAX can transpose it.
+
+    Without glue kernels there is no region: a derivative has `lax` between all of its operators.
+    """
     free = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     given, request = [tangents[index] for index in free], _for_derivatives(request)
+
+    if not has_regions(request.backend):
+        primals_given = [primals[index] for index in free]
+        results, every = jax.jvp(_function_of(jaxpr, primals, free), primals_given, given)
+        return results, _with_zeros(results, {i: every[i] for i in _dependent_results(jaxpr, free)})
 
     def linearize(*args: Any) -> Any:
         return jax.linearize(_function_of(jaxpr, args, free), *[args[index] for index in free])
@@ -100,9 +108,13 @@ def _jvp(
         return {index: every[index] for index in _dependent_results(closed, range(len(values)))}
 
     results, linear = enclose(request, linearize, *primals)
-    found = enclose(request, changes, linear, given)
+    return results, _with_zeros(results, enclose(request, changes, linear, given))
+
+
+def _with_zeros(results: Sequence[Any], tangents: dict[int, Any]) -> list[Any]:
+    """A tangent for each result, which is a symbolic zero where `tangents` has none."""
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-    return results, overlay(zeros, list(found), list(found.values()))
+    return overlay(zeros, list(tangents), list(tangents.values()))
 
 
 def _transpose(

@@ -22,6 +22,7 @@ from acl_jax.graph.layers import Concatenation, has_layers
 from acl_jax.graph.nodes import Graph, Node, Op
 from acl_jax.ir.dead_code import remove_dead_code
 from acl_jax.regions.compiler import Schedule, compile_regions, why_cannot_join
+from acl_jax.regions.glue import GlueBackend
 from acl_jax.regions.joining import Region
 from acl_jax.regions.reading import REGION, declare_origin, equation_of, origin_p, read_jaxpr
 from acl_jax.regions.steps import Step, Variable
@@ -92,7 +93,7 @@ class Survey:
             backend = request and backends()[request.backend.name]
             if (
                 request
-                and isinstance(backend, JobBackend)
+                and isinstance(backend, GlueBackend)
                 and backend.platform == default_platform()
             ):
                 steps = read_jaxpr(eqn.params["jaxpr"], request, scope, origin)
