@@ -30,7 +30,10 @@ os.environ.setdefault("ACL_JAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), _
 import acl_jax as acl  # noqa: E402
 from acl_jax.backends.gpu import tuning_cache  # noqa: E402
 from acl_jax.core.backend import backends  # noqa: E402
+from acl_jax.graph import cost  # noqa: E402
 from tests.support.executables import run_on_each  # noqa: E402
+
+cost.every_layer_pays = True  # or `accelerate` would leave the tests' tiny layers to XLA
 
 settings.register_profile(
     "quick",
