@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -87,6 +86,7 @@ class Convolution(Layer):
     absorbed: tuple[str, ...] = ()  # what was folded or fused, in order
     activation: Activation | None = None
     written_activation: Graph | None = None
+    is_exact: bool = False  # whether it must sum its products as they are, without Winograd
 
     @property
     def kind(self) -> str:
@@ -107,8 +107,11 @@ class Convolution(Layer):
     def apply(
         self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
     ) -> jax.Array:
-        layer = functools.partial(convolve, geometry=self.geometry, backend=backend)
-        return layer(*inputs[:4], activation=self.activation, out=out)
+        return self._convolve(inputs, activation=self.activation, out=out, backend=backend)
+
+    def _convolve(self, inputs: Sequence[Any], **options: Any) -> jax.Array:
+        winograd = False if self.is_exact else None
+        return convolve(*inputs[:4], geometry=self.geometry, winograd=winograd, **options)
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         written = self.written_activation
@@ -116,7 +119,7 @@ class Convolution(Layer):
             return super().run(inputs, backend)
 
         def run_unfused(operands: Sequence[Any]) -> jax.Array:
-            total = convolve(*operands[:4], geometry=self.geometry, backend=backend)
+            total = self._convolve(operands, backend=backend)
             arguments = [total.astype(written.inputs[0].dtype), *operands[4:]]
             return jnp.asarray(written.run(arguments, backend)[0], total.dtype)
 

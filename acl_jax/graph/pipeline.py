@@ -16,6 +16,7 @@ from acl_jax.graph.nodes import Graph
 from acl_jax.graph.passes.chains import chain_depthwise
 from acl_jax.graph.passes.concatenation import concatenate_in_place
 from acl_jax.graph.passes.convolutions import Scope, find_convolutions
+from acl_jax.graph.passes.exactness import keep_exact
 from acl_jax.graph.passes.fusion import fuse
 from acl_jax.graph.passes.layout import keep_one_layout
 from acl_jax.graph.passes.normalization import fuse_normalization
@@ -47,7 +48,7 @@ def fuse_layers(graph: Graph, scope: Scope = Scope.MOST) -> Graph:
         fuse,
         fuse_normalization,
     )
-    return _name_layers(apply_passes(graph, passes))
+    return _name_layers(keep_exact(apply_passes(graph, passes)))
 
 
 def place(graph: Graph, request: Request) -> Graph:

@@ -18,6 +18,7 @@ from acl_jax.graph.builder import Builder, arranged_type, inverse
 from acl_jax.graph.constants import known_scalar
 from acl_jax.graph.layers import Convolution, Layer, WeightGradient
 from acl_jax.graph.nodes import Graph, Node, Value
+from acl_jax.graph.passes.exactness import needs_exact_sums
 from acl_jax.graph.passes.limits import why_unsupported
 
 _PRODUCTS = ("conv_general_dilated", "dot_general")
@@ -124,7 +125,10 @@ def _convolution(builder: Builder, node: Node, producers: dict[Value, Node]) -> 
         (x, axes, geometry), absorbed = unpadded, ("padding",)
     weights = builder.arrange(w, _weight_axes(*w_spec))
     window = weights.shape[0], weights.shape[1]
-    layer = Convolution(geometry, window, declared_dtype=node.output.dtype, absorbed=absorbed)
+    is_exact = needs_exact_sums(params["precision"], weights)
+    layer = Convolution(
+        geometry, window, declared_dtype=node.output.dtype, absorbed=absorbed, is_exact=is_exact
+    )
     operands = builder.arrange(x, axes), weights, None, None
     return _add_layer(builder, layer, operands, node.output, _image_axes(*result_spec))
 

@@ -47,9 +47,8 @@ def conv2d(
     """`activation(conv(x, w) + bias + residual)`, where `w` is `[kh, kw, C / groups, filters]`.
 
     Weights that are known while tracing are packed once. A 3x3 window may run as Winograd's
-    algorithm, under which a NaN or an infinity reaches up to three pixels further;
-    `winograd=False` or `ACL_JAX_WINOGRAD=0` rules that out. With `out`, the result is written
-    into that view and its parent is returned.
+    algorithm, which rounds differently; `winograd=False` or `ACL_JAX_WINOGRAD=0` rules that out.
+    With `out`, the result is written into that view and its parent is returned.
 
     `x` and `w` may both be `QTensor`s of int8 or uint8, and `w` may have a scale for each filter.
     `bias` is then int32, in units of `x.scale * w.scale`. The result is a `QTensor` in

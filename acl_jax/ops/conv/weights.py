@@ -30,6 +30,7 @@ class Prepared:
     operator: str = dataclasses.field(metadata={"static": True})
     groups: int = dataclasses.field(metadata={"static": True})
     packing: Hashable = dataclasses.field(metadata={"static": True})
+    is_exact: bool = dataclasses.field(default=False, metadata={"static": True})  # no Winograd
 
 
 def parse_weights(name: str, value: object) -> Weights:

@@ -1,9 +1,13 @@
 // 3x3 convolution by Winograd's algorithm. An item transforms a few tiles of input into its own
 // scratch, multiplies each position of the tiles by that position's panel, and transforms back, so
 // nothing but the weights leaves the second-level cache.
+//
+// The transforms mix a tile's pixels, which would leak rounding errors into a window of zeros, and
+// an infinity into the windows beside its own. Such windows are summed again, tap by tap.
 #include "kernels/cpu/conv/winograd.h"
 
 #include <atomic>
+#include <cmath>
 
 #include "kernels/cpu/conv/panels.h"
 #include "kernels/cpu/gemm/gemm.h"
@@ -29,7 +33,9 @@ struct WinogradPlan {
 template <int kOutputs>
 class WinogradItem {
   static constexpr int kSide = kOutputs + 2, kPositions = kSide * kSide;
+  static constexpr unsigned kAllWindows = (1u << kOutputs * kOutputs) - 1;
   using Transforms = Winograd<kOutputs>;
+  using Pixels = const float* [kSide][kSide];
 
  public:
   // Strides get one spare cache line, or the positions of a tile would all share a cache set.
@@ -42,6 +48,7 @@ class WinogradItem {
         sum_plane_((plan.max_tiles * round_up(plan.block_columns, 16)) | 16),
         input_rows_(arena.take<const float*>(plan.max_tiles)),
         sum_rows_(arena.take<float*>(plan.max_tiles)),
+        blank_windows_(arena.take<unsigned>(plan.max_tiles)),
         zeros_(arena.take<float>(input_row_)),
         inputs_(arena.take<float>(kPositions * input_plane_)),
         sums_(arena.take<float>(kPositions * sum_plane_)) {}
@@ -53,14 +60,16 @@ class WinogradItem {
     for (Index i = 0; i < tiles.size(); ++i) {
       input_rows_[i] = inputs_ + i * input_row_;
       sum_rows_[i] = sums_ + i * plan_.block_columns;
-      transform_tile(corner_of(tiles.begin + i), inputs_ + i * input_row_);
+      Pixels pixels;
+      find_pixels(corner_of(tiles.begin + i), pixels);
+      transform_tile(pixels, inputs_ + i * input_row_);
+      blank_windows_[i] = find_blank_windows(pixels);
     }
   }
 
   void run_block(Range tiles, const Block& block, Lookahead& lookahead) {
     const Index channels = layer_.input.c;
-    const float* panel =
-        buffer<const float>(context_, kWeights) + block.padded_channel * kPositions * channels;
+    const float* panel = panel_of(block);
     const Index size = channels * block.width;
     Product product = {};
     product.inputs = input_rows_, product.panels = &panel;
@@ -73,16 +82,27 @@ class WinogradItem {
         lookahead.weights = FetchRange::of(panel + size, size * sizeof(float));
       multiply(product, lookahead);
     }
-    for (Index i = 0; i < tiles.size(); ++i)
-      store_tile(corner_of(tiles.begin + i), sum_rows_[i], block);
+    for (Index i = 0; i < tiles.size(); ++i) {
+      const Corner corner = corner_of(tiles.begin + i);
+      store_tile(corner, sum_rows_[i], block);
+      if (!has_finite_inputs(sum_rows_[i])) {
+        store_directly(corner, block, kAllWindows, channels);
+      } else if (blank_windows_[i]) {
+        store_directly(corner, block, blank_windows_[i], 0);
+      }
+    }
   }
 
  private:
   Corner corner_of(Index tile) const { return TileGrid<kOutputs>(layer_.output).corner(tile); }
 
-  void transform_tile(Corner corner, float* target) const {
+  const float* panel_of(const Block& block) const {
+    return buffer<const float>(context_, kWeights) +
+           block.padded_channel * kPositions * layer_.input.c;
+  }
+
+  ACL_INLINE void find_pixels(Corner corner, Pixels& pixels) const {
     const Image& input = layer_.input;
-    const float* pixels[kSide][kSide];
     for (Index i = 0, y = corner.y - plan_.top; i < kSide; ++i, ++y) {
       for (Index j = 0, x = corner.x - plan_.left; j < kSide; ++j, ++x) {
         const bool inside = y >= 0 && y < input.h && x >= 0 && x < input.w;
@@ -90,8 +110,43 @@ class WinogradItem {
             inside ? buffer<const float>(context_, kInput) + input.at(corner.image, y, x) : zeros_;
       }
     }
+  }
+
+  ACL_INLINE bool is_blank(const float* pixel) const {
+    for (Index c = 0; c < layer_.input.c; c += kLanes) {
+      const Floats values = load_first<Floats>(pixel + c, layer_.input.c - c);
+      if (greater_lanes(values, Floats{}) | greater_lanes(Floats{}, values)) return false;
+    }
+    return true;  // or it has a NaN, which has_finite_inputs finds
+  }
+
+  // A bit for each of the tile's outputs whose window holds only zeros.
+  ACL_INLINE unsigned find_blank_windows(const Pixels& pixels) const {
+    constexpr int kMiddle = kSide / 2;  // every window has one of the four pixels around it
+    if (!is_blank(pixels[kMiddle - 1][kMiddle - 1]) && !is_blank(pixels[kMiddle - 1][kMiddle]) &&
+        !is_blank(pixels[kMiddle][kMiddle - 1]) && !is_blank(pixels[kMiddle][kMiddle])) {
+      return 0;
+    }
+    unsigned filled[kSide] = {}, windows = 0;  // a bit for each pixel of a row
+    for (int i = 0; i < kPositions; ++i)
+      filled[i / kSide] |= unsigned(!is_blank(pixels[i / kSide][i % kSide])) << i % kSide;
+    for (int y = 0; y < kOutputs; ++y) {
+      const unsigned columns = filled[y] | filled[y + 1] | filled[y + 2];
+      windows |= (~(columns | columns >> 1 | columns >> 2) & ((1u << kOutputs) - 1))
+                 << y * kOutputs;
+    }
+    return windows;
+  }
+
+  // Every pixel takes part in one of the four corners of the transformed tile, for any filter.
+  bool has_finite_inputs(const float* sums) const {
+    const auto at = [&](Index position) { return sums[position * sum_plane_]; };
+    return std::isfinite(at(0) + at(kSide - 1) + at(kPositions - kSide) + at(kPositions - 1));
+  }
+
+  ACL_INLINE void transform_tile(const Pixels& pixels, float* target) const {
     const Index plane = input_plane_;
-    for_each_vector(input.c, [&](Index c, Index lanes) ACL_LAMBDA {
+    for_each_vector(layer_.input.c, [&](Index c, Index lanes) ACL_LAMBDA {
       float* next = target + c;
       transform_square<kSide, kSide, Transforms::input, kOutputs == 4 ? kInputRowsOfFour : kSide>(
           [&](int y, int x) ACL_LAMBDA { return load_first<Floats>(pixels[y][x] + c, lanes); },
@@ -129,12 +184,50 @@ class WinogradItem {
     }
   }
 
+  // Stores the outputs that have a bit in `windows` as plain sums over the first `channels`.
+  __attribute__((noinline)) void store_directly(Corner corner, const Block& block, unsigned windows,
+                                                Index channels) const {
+    Pixels pixels;
+    find_pixels(corner, pixels);
+    const float *biases = buffer<const float>(context_, kBias),
+                *residual = buffer<const float>(context_, kResidual);
+    const Index plane = layer_.input.c * block.width;
+    for (Index c = 0; c < block.columns; c += kLanes) {
+      const Index filter = block.first + c, lanes = std::min<Index>(kLanes, block.columns - c);
+      Floats sums[kOutputs * kOutputs] = {};
+      for (Index channel = 0; channel < channels; ++channel) {
+        const float* row = panel_of(block) + channel * block.width + c;
+        transform_square<kSide, 3, Transforms::taps>(
+            [&](int y, int x) ACL_LAMBDA { return load<Floats>(row + (y * kSide + x) * plane); },
+            [&](int y, int x, Floats tap) ACL_LAMBDA {
+              _Pragma("GCC unroll 1") for (int i = 0; i < kOutputs * kOutputs; ++i) sums[i] =
+                  scaled_add(pixels[i / kOutputs + y][i % kOutputs + x][channel], tap, sums[i]);
+            });
+      }
+      for (unsigned left = windows; left; left &= left - 1) {
+        const int i = __builtin_ctz(left);
+        const Index y = corner.y + i / kOutputs, x = corner.x + i % kOutputs;
+        if (y >= layer_.output.h || x >= layer_.output.w) continue;
+        Floats value = sums[i];
+        if (biases) value += load_first<Floats>(biases + filter, lanes);
+        if (residual)
+          value +=
+              load_first<Floats>(residual + layer_.residual.at(corner.image, y, x, filter), lanes);
+        float* target =
+            buffer<float>(context_, kOutput) + layer_.output.at(corner.image, y, x, filter);
+        store_first(target, Clamp(layer_.activation)(value), lanes);
+        layer_.activation.apply(target, lanes);
+      }
+    }
+  }
+
   const WinogradPlan& plan_;
   const Layer& layer_;
   const Context& context_;
   Index input_row_, input_plane_, sum_plane_;
   const float** input_rows_;
   float** sum_rows_;
+  unsigned* blank_windows_;
   float *zeros_, *inputs_, *sums_;
 };
 

@@ -55,6 +55,11 @@ struct Winograd<2> : TwoOutputs<Floats, Floats> {
     const Floats even = g[0] + g[2];
     u[0] = g[0], u[1] = (even + g[1]) * 0.5f, u[2] = (even - g[1]) * 0.5f, u[3] = g[2];
   }
+
+  // The inverse of `weights`.
+  ACL_INLINE static void taps(const Floats* u, Floats* g) {
+    g[0] = u[0], g[1] = u[1] - u[2], g[2] = u[3];
+  }
 };
 
 // At 0, a, -a, b, -b and infinity, with a = sqrt(1 / 2) and b = sqrt(2). These lose a third as
@@ -79,6 +84,10 @@ struct Winograd<4> {
     u[2] = scaled_add(-kA, g[1], even_a) * (-2 / 3.f);
     u[3] = scaled_add(kB, g[1], even_b) * (1 / 6.f),
     u[4] = scaled_add(-kB, g[1], even_b) * (1 / 6.f);
+  }
+
+  ACL_INLINE static void taps(const Floats* u, Floats* g) {
+    g[0] = u[0], g[1] = (u[3] - u[4]) * (3 / kB), g[2] = u[5];
   }
 
   ACL_INLINE static void output(const Floats* m, Floats* y) {

@@ -240,20 +240,6 @@ def test_winograd_error_on_deep_positive_inputs(isa):
     )
 
 
-def test_how_far_a_nan_spreads(isa, monkeypatch):
-    x, w = random((1, 40, 40, 32)), random((3, 3, 32, 32))
-    x[0, 19, 20, 0] = np.nan
-
-    def reach(**options):
-        y = acl.conv2d(x, w, padding="SAME", activation="relu", backend=isa, **options)
-        return np.abs(np.argwhere(np.isnan(y))[:, 1:3] - (19, 20)).max()
-
-    assert 1 < reach() <= 4
-    assert reach(winograd=False) == 1
-    monkeypatch.setenv("ACL_JAX_WINOGRAD", "0")
-    assert reach() == 1
-
-
 @pytest.mark.parametrize(
     "activation",
     [

@@ -41,18 +41,19 @@ def plan_conv(call: Call) -> Launches:
     problem = Problem.of(call)
     x, w, bias, residual, _ = call.operands
     weights, lanes = Arranged(w), isa_of(call).lanes
+    winograd = conv_weights.may_use_winograd(call, problem.bank, problem.geometry)
     if problem.bank.is_depthwise:
         kernel, fields = "depthwise", depthwise_fields(problem)
     elif vectors := conv_weights.group_vectors(problem.bank, lanes):
         weights, bank = conv_weights.make_filters_adjacent(call, w, problem.bank)
         problem = problem._replace(bank=bank)
         kernel, fields = "conv_small_groups", _small_groups_fields(problem, vectors)
-    elif conv_weights.has_few_filters(problem, lanes, call.options["winograd"]):
+    elif conv_weights.has_few_filters(problem, lanes, winograd):
         weights, bank = conv_weights.make_channels_adjacent(call, w, problem.bank)
         problem = problem._replace(bank=bank)
         kernel, fields = "conv_few_filters", _few_filters_fields(problem)
     else:
-        tile_size, panels = _choose_method(call, problem)
+        tile_size, panels = _choose_method(call, problem, winograd)
         weights = panels or weights
         if tile_size == DIRECT:
             kernel, fields = "conv", direct_fields(call, problem, panels is not None)
@@ -64,12 +65,12 @@ def plan_conv(call: Call) -> Launches:
     return [*weights.launches, Launch(kernel, plan, buffers)]
 
 
-def _choose_method(call: Call, problem: Problem) -> tuple[int, Arranged | None]:
+def _choose_method(call: Call, problem: Problem, winograd: bool) -> tuple[int, Arranged | None]:
     """The cheapest tile size, and its panels. The direct kernel packs traced weights itself."""
     w, prepared, packing = call.operands[1], call.operands[4], call.options["packing"]
     ready = packing.tile_size if packing and packing.isa == call.device else None
     tile_size = min(
-        conv_weights.tile_sizes(problem.bank, problem.geometry, call.options["winograd"]),
+        conv_weights.tile_sizes(problem.bank, problem.geometry, winograd),
         key=lambda size: conv_weights.cost(
             problem, size, isa_of(call).lanes, is_packed=size == ready or w.value is not None
         ),
