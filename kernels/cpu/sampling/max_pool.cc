@@ -13,6 +13,7 @@ struct Maximum {
   using Out = T;
   using Weight = Byte;  // unused
   using Limits = std::numeric_limits<T>;
+  static constexpr bool kUnrolls = sizeof(T) == 1 || std::is_floating_point_v<T>;
   static constexpr T kIdentity = Limits::has_infinity ? -Limits::infinity() : Limits::min();
 
   template <class V>

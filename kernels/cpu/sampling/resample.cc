@@ -39,6 +39,7 @@ struct WeightedSum {
 struct FloatSum : WeightedSum<float> {
   using In = float;
   using Out = float;
+  static constexpr bool kUnrolls = true;
 
   template <class V>
   ACL_INLINE static V read(const float* source) {
@@ -55,6 +56,7 @@ template <class T, class Result>
 struct FixedPointSum : WeightedSum<std::int32_t> {
   using In = T;
   using Out = Result;
+  static constexpr bool kUnrolls = sizeof(Out) == 1;
   static constexpr int kFractionBits = 22;  // of two weights; see tensor/taps.py
 
   template <class V>

@@ -5,6 +5,7 @@
 // A Reduction says what is done with the taps:
 //   In, Sum, Out             the element types in the source, in registers and in the result
 //   kIdentity                the Sum of no taps
+//   kUnrolls                 whether it is common enough to be compiled for each number of taps
 //   read<V>(source)          a vector of Sums
 //   first(x, weight), next(sum, x, weight), where the weight is a scalar or a vector
 //   write(target, sums, count)
@@ -41,15 +42,6 @@ constexpr int kMostRows = 16;
 struct Span {
   std::int32_t first, count;
 };
-
-// Calls body with the usual numbers of taps as compile-time constants.
-template <class Body>
-ACL_INLINE void with_taps(Index count, const Body& body) {
-  if (count == 2) return body(std::integral_constant<int, 2>());
-  if (count == 3) return body(std::integral_constant<int, 3>());
-  if (count == 4) return body(std::integral_constant<int, 4>());
-  body(count);
-}
 
 // Stores may alias a table, so only a copy of its kEach entries per tap can stay in registers.
 template <int kEach, class Count, class T>
@@ -178,6 +170,17 @@ class Separable {
   bool may_overread(const Taps<In>& taps, Index length) const {
     return taps.first - source_ + (taps.count - 1) * taps.step + length + kWide <=
            plan_.source_size;
+  }
+
+  // Calls body with the usual numbers of taps as compile-time constants.
+  template <class Body>
+  ACL_INLINE static void with_taps(Index count, const Body& body) {
+    if constexpr (Reduction::kUnrolls) {
+      if (count == 2) return body(std::integral_constant<int, 2>());
+      if (count == 3) return body(std::integral_constant<int, 3>());
+      if (count == 4) return body(std::integral_constant<int, 4>());
+    }
+    body(count);
   }
 
   // A constant count is at least one, and unrolls.
