@@ -20,7 +20,14 @@ from acl_jax.ops.movement.relayout import relayout
 from acl_jax.ops.norm.normalize import normalize
 from tests.support.processes import ROOT
 
-GPU = Target(units=8, largest_group=256, local_bytes=48 << 10, has_fast_local=True, is_cpu=False)
+GPU = Target(
+    units=8,
+    largest_group=256,
+    local_bytes=48 << 10,
+    has_fast_local=True,
+    is_cpu=False,
+    has_many_registers=False,
+)
 IMAGES, RING = np.ones((2, 16, 16, 8), "f4"), ((0, 0), (1, 1), (1, 1), (0, 0))
 ROIS, STEPS = np.ones((3, 5), "f4"), acl.QuantizationInfo(0.1)
 
@@ -44,6 +51,9 @@ CASES = [
     (lambda x: acl.conv2d_transpose(x, x[:, :2, :8], stride=2), {"cut": "4x8"}),
     (lambda x: _gradient(lambda w: acl.conv2d(x, w))(x[:, :2, :8]), {"cut": "4x8"}),
     (lambda x: acl.depthwise_conv2d(x.astype("f2"), np.ones((3, 3, 8), "f2")), {}),
+    (lambda x: acl.depthwise_conv2d(x.repeat(99, 0), np.ones((5, 5, 8), "f4")), {}),
+    (lambda x: acl.depthwise_conv2d(x.repeat(199, 0), np.ones((7, 7, 8), "f4")), {}),
+    (lambda x: acl.conv2d(x.repeat(99, 0), np.ones((3, 3, 8, 256), "f4")), {}),
     (lambda x: acl.conv2d(_int8(x), _int8(np.ones((1, 1, 8, 8), "f4"))), {"cut": "4x8"}),
     (lambda x: acl.activation(_int8(x), "logistic", out_quantization=STEPS), {}),
     (_gradient(lambda x: acl.roi_align(x, ROIS, 2, layout="NCHW")), {}),

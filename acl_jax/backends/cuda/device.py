@@ -55,5 +55,12 @@ def description() -> Description:
     return Description(
         f"{first.device_kind}, CUDA {ask('cuDriverGetVersion')}, {compiler}",
         f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}",
-        Target(next(limits), next(limits), next(limits), has_fast_local=True, is_cpu=False),
+        Target(
+            next(limits),
+            next(limits),
+            next(limits),
+            has_fast_local=True,
+            is_cpu=False,
+            has_many_registers=True,
+        ),
     )

@@ -16,6 +16,7 @@ class Target:
     local_bytes: int
     has_fast_local: bool  # local memory is a memory of its own, not a part of the global one
     is_cpu: bool
+    has_many_registers: bool  # 255 for an item, as on NVIDIA's GPUs
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     offered: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 

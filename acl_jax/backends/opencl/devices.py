@@ -22,6 +22,7 @@ _REMEDY = (
     "install your GPU's OpenCL driver, or a CPU one: Debian's pocl-opencl-icd, or "
     "`pip install 'pyopencl[pocl]'`"
 )
+_NVIDIA = 0x10DE  # its number as a vendor
 _T = TypeVar("_T")
 lock = threading.RLock()  # two threads may lower at once
 
@@ -97,6 +98,7 @@ class Session:
             local_bytes=device.local_mem_size,
             has_fast_local=device.local_mem_type == cl.device_local_mem_type.LOCAL,
             is_cpu=not device.type & cl.device_type.GPU,
+            has_many_registers=device.vendor_id == _NVIDIA,
         )
         is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self.build_options = "-w" + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(is_exact)

@@ -19,7 +19,12 @@ static inline void add_products(value_t* sums, const value_t* inputs, const valu
 #if WINDOW
 static inline void sum_windows(value_t sums[COLUMNS][ROWS][4], Position corner, index_t count,
                                CONV_PARAMETERS) {
-  EACH (across, (COLUMNS - 1) * STRIDE + WINDOW) {
+#if ROLLED  // or a compiler may load all columns first, into more registers than there are
+#pragma unroll 1
+#else
+#pragma unroll
+#endif
+  for (int across = 0; across < (COLUMNS - 1) * STRIDE + WINDOW; ++across) {
     value_t inputs[(ROWS - 1) * STRIDE + WINDOW][4];
     EACH (down, (ROWS - 1) * STRIDE + WINDOW) {
       const Position at = {corner.n, corner.y + down, corner.x + across, corner.c};

@@ -232,6 +232,7 @@ def _plan_depthwise(part: _Part, target: Target) -> list[Launch]:
     steps = {(axis.stride, axis.dilation) for axis in (down, across)}
     if channels % 4 == 0 and bank.h == bank.w in (3, 5, 7) and steps in ({(1, 1)}, {(2, 1)}):
         macros = {"WINDOW": bank.h, "STRIDE": down.stride}
+        macros["ROLLED"] = bank.h > 3 and not target.has_many_registers
         patches = depthwise_patches(bank.h, down.stride, part.product.rows * quads, target)
         rows, columns = target.choose("patch", patches)
     macros |= {} if part.call.operands[3] else {"HAS_RESIDUAL": 0}

@@ -36,6 +36,11 @@ class Tile(NamedTuple):
         """Two slices of four-byte values for each operand; the input's have a spare quad."""
         return 2 * 4 * self.slice * (self.rows + 4 + self.columns)
 
+    @property
+    def needs_many_registers(self) -> bool:
+        """Whether it spills when compiled for Intel's Gen12LP."""
+        return self.item_rows * self.item_columns > (16 if self.slice else 32)
+
     def count(self, product: Product) -> int:
         across = ceil_div(product.columns, self.columns) * product.groups
         return ceil_div(product.rows, self.rows) * across
@@ -104,7 +109,9 @@ def choose_cut(product: Product, target: Target) -> Cut:
 def _rank(cut: Cut, product: Product, target: Target) -> tuple[bool, float]:
     if target.is_cpu:  # one program for most shapes, since building takes longer than running
         return cut != Cut(Tile(4, 8, 4, 8), 1), _cycles(cut, product, target)
-    return bool(cut.tile.slice) and not target.has_fast_local, _cycles(cut, product, target)
+    lacks_local = bool(cut.tile.slice) and not target.has_fast_local
+    spills = cut.tile.needs_many_registers and not target.has_many_registers
+    return lacks_local or spills, _cycles(cut, product, target)
 
 
 def _cycles(cut: Cut, product: Product, target: Target) -> float:
@@ -130,7 +137,7 @@ def depthwise_patches(
 ) -> list[tuple[int, int]]:
     """The rows and columns that an item may have, best first. `quads` counts the results."""
     best = (3, 2) if window == 3 else (4, 2)
-    if stride > 1:
+    if stride > 1 or (window == 7 and not target.has_many_registers):
         best = (2, 1) if window == 3 else (2, 2)
     if target.is_cpu or quads < _BUSY_QUADS * target.units:
         best = (2, 1)
