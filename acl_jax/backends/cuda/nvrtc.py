@@ -17,7 +17,12 @@ from acl_jax.backends.gpu.program import Program
 from acl_jax.errors import BackendError
 
 # Bin edges must round as other back ends' do, so a multiply and an add fuse only by asking.
-_OPTIONS = ("--device-as-default-execution-space", "--fmad=false", "--disable-warnings")
+_OPTIONS = (
+    "--device-as-default-execution-space",
+    "--fmad=false",
+    "--ftz=true",
+    "--disable-warnings",
+)
 _SIGNATURES: native.Signatures = {
     "nvrtcVersion": (c_int, POINTER(c_int), POINTER(c_int)),
     "nvrtcCreateProgram": (c_int, POINTER(c_void_p), c_char_p, c_char_p, c_int, c_void_p, c_void_p),

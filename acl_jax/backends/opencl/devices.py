@@ -101,7 +101,10 @@ class Session:
             has_many_registers=device.vendor_id == _NVIDIA,
         )
         is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self.build_options = "-w" + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(is_exact)
+        options = ["-w", "-cl-denorms-are-zero"]
+        options += ["-cl-fp32-correctly-rounded-divide-sqrt"] if is_exact else []
+        options += ["-DHAS_FMA"] if device.vendor_id == _NVIDIA else []
+        self.build_options = " ".join(options)
         try:
             self.context = self.cl.Context([self.device])
             self.queue = self.cl.CommandQueue(self.context)

@@ -8,11 +8,11 @@
 #if QUANTIZED
 typedef int value_t;
 typedef int4 value4_t;
+#undef multiply_add
 #define multiply_add(a, b, c) ((a) * (b) + (c))
 #else
 typedef float value_t;
 typedef float4 value4_t;
-#define multiply_add fma
 #endif
 
 #ifndef HAS_RESIDUAL
@@ -162,7 +162,7 @@ static inline float activate(float v, ConvPlan plan) {
     case GELU:
       return 0.5f * v * erfc(v * -0.70710678f);
     case GELU_TANH:
-      return v * logistic(v * fma(v * v, 0.0713548163f, 1.59576912f));
+      return v * logistic(v * multiply_add(v * v, 0.0713548163f, 1.59576912f));
     default:
       return clip(v, plan.low, plan.high);
   }

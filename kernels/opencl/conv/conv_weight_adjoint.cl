@@ -43,7 +43,7 @@ __kernel void sum_slabs(__global const float* x, __global const float* cotangent
         cotangent + offset_of(plan.cotangent, n, row, column, group * filters + filter);
     EACH (i, 16) {
       if (channel + i / 4 < channels && filter + i % 4 < filters)
-        block[i] = fma(a[i / 4], b[i % 4], block[i]);
+        block[i] = multiply_add(a[i / 4], b[i % 4], block[i]);
     }
   }
   const index_t tap = tap_y * (index_t)plan.taps_x.value + tap_x, columns = plan.cotangent.c;

@@ -80,7 +80,7 @@ static inline void add_bins(float sums[TILE * TILE][PACK], Position at, Position
     EACH (p, TILE * TILE) {
       const float weight = row_weights[j / 2][p / TILE] * column_weights[j % 2][p % TILE];
       if (weight == 0) continue;  // so that a NaN reaches only the pixels that its bin read
-      EACH (i, PACK) sums[p][i] = fma(WIDEN(DTYPE)(terms[j].at[i]), weight, sums[p][i]);
+      EACH (i, PACK) sums[p][i] = multiply_add(WIDEN(DTYPE)(terms[j].at[i]), weight, sums[p][i]);
     }
   }
 #endif

@@ -31,11 +31,11 @@ static inline ELEMENT finish(int sum, __global const float* multiplier, RoiAlign
 typedef float sum_t;
 
 static inline float add_pixel(float column, ELEMENT pixel, int zero_point, float weight) {
-  return fma(WIDEN(DTYPE)(pixel), weight, column);
+  return multiply_add(WIDEN(DTYPE)(pixel), weight, column);
 }
 
 static inline float add_column(float sum, float column, float weight) {
-  return fma(column, weight, sum);
+  return multiply_add(column, weight, sum);
 }
 
 static inline ELEMENT finish(float sum, __global const float* multiplier, RoiAlignPlan plan) {

@@ -31,7 +31,7 @@ __kernel void normalize_rows(__global const float* x, __global const float* cent
   }
   EACH (k, STEPS) {
     EACH (l, LANES) {
-      float value = fma(values[k].lane[l] - centre.lane[l], scale.lane[l], shift.lane[l]);
+      float value = multiply_add(values[k].lane[l] - centre.lane[l], scale.lane[l], shift.lane[l]);
       if (plan.has_optional) value += added[k].lane[l];
       values[k].lane[l] = value <= plan.low ? plan.low : value >= plan.high ? plan.high : value;
     }
@@ -61,7 +61,8 @@ __kernel void normalize_adjoint(__global const float* x, __global const float* c
         if (!(y.lane[l] > plan.low && y.lane[l] < plan.high)) change.lane[l] = 0;
     }
     EACH (l, LANES) {
-      of_scale.lane[l] = fma(change.lane[l], value.lane[l] - centre.lane[l], of_scale.lane[l]);
+      of_scale.lane[l] =
+          multiply_add(change.lane[l], value.lane[l] - centre.lane[l], of_scale.lane[l]);
       of_shift.lane[l] += change.lane[l];
     }
   }

@@ -14,6 +14,7 @@
 #define get_global_id(axis) ((size_t)blockIdx.x * blockDim.x + threadIdx.x)
 #define barrier(fence) __syncthreads()
 #define atomic_or atomicOr
+#define multiply_add fma
 
 #define INFINITY __int_as_float(0x7F800000)
 #define NAN __int_as_float(0x7FC00000)

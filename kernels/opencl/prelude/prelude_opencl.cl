@@ -10,6 +10,14 @@
 // Declares an array in local memory. A pointer to it is __local.
 #define SHARED __local
 
+// For sums, where either one rounding or two will do. `fma` is emulated, many times slower, on a
+// device that lacks it. NVIDIA's driver is told HAS_FMA, and a CPU's compiler names the extension.
+#if defined(FP_FAST_FMAF) || defined(HAS_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define multiply_add fma
+#else
+#define multiply_add mad
+#endif
+
 typedef char schar;
 
 static inline float max_keeping_nan(float a, float b) { return a > b || isnan(a) ? a : b; }

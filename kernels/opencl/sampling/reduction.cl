@@ -81,7 +81,7 @@ static inline Total accumulate(Total total, Total term, int weight) {
 #elif INTEGERS
   total.value = (uint)total.value + (uint)term.value * weight;
 #else
-  total.value = fma(term.value, as_float((uint)weight), total.value);
+  total.value = multiply_add(term.value, as_float((uint)weight), total.value);
 #endif
   return total;
 }
@@ -113,7 +113,8 @@ static inline void finish(__global const STORED(SOURCE) * source, __global STORE
   const source_t own = load_source(source, pixel_at(plan.source, at, row, at.column),
                                    lanes_of(plan.source, at, plan.images));
   EACH (l, LANES) {
-    const float factor = inverse_power(fma(plan.alpha, totals[l].value, plan.kappa), plan.beta);
+    const float factor =
+        inverse_power(multiply_add(plan.alpha, totals[l].value, plan.kappa), plan.beta);
     pack.lane[l] = NARROW(RESULT)(WIDEN(SOURCE)(own.lane[l]) * factor);
   }
 #elif INTEGERS
