@@ -16,6 +16,7 @@ using Count = std::uint32_t;
 using std::size_t;
 
 constexpr Flags kReadWrite = 1, kReadOnly = 4, kUseHostPointer = 8, kAllocateHostPointer = 16;
+constexpr Flags kCopyHostPointer = 32;
 constexpr Flags kMapRead = 1, kMapWrite = 2;
 
 // CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_RESOURCES, CL_OUT_OF_HOST_MEMORY,

@@ -3,7 +3,9 @@
 // backends/opencl/backend.py writes the plan. Its buffers are numbered in this order: those that
 // are exchanged with the host (arguments, then results that replace none), held tables, the arena.
 #include <algorithm>
+#include <cstdint>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "lowering/common/launch_list.h"
@@ -48,19 +50,35 @@ std::vector<Exchanged> read_exchanged(PlanReader& plan, ffi::RemainingArgs args,
   return buffers;
 }
 
-Memory memory_for(const Exchanged& buffer, const std::vector<Exchanged>& all, Device& device) {
-  if (buffer.slot != kInHostMemory) {
-    const Device::Slot& slot = numbered(device.arena, buffer.slot);
-    require_intact(Index(buffer.bytes) <= slot.bytes);
-    return slot.memory;
+bool overlap(const Exchanged& a, const Exchanged& b) {
+  const auto start = [](const Exchanged& x) { return reinterpret_cast<std::uintptr_t>(x.host); };
+  return start(a) < start(b) + b.bytes && start(b) < start(a) + a.bytes;
+}
+
+// Lets the device work on XLA's memory. Arguments may be views of one NumPy array, and OpenCL does
+// not allow two buffers over the same bytes, so the smaller one shares the buffer or gets a copy.
+void share_host_memory(std::vector<Exchanged>& all, Device& device) {
+  std::vector<Exchanged*> order, shared;
+  for (Exchanged& buffer : all) {
+    if (buffer.slot == kInHostMemory) order.push_back(&buffer);
   }
-  bool is_written = false;
-  for (const Exchanged& other : all) {  // an array that is passed twice must stay one buffer
-    if (other.host == buffer.host && other.memory) return other.memory;
-    is_written |= other.host == buffer.host && other.is_result;
+  std::sort(order.begin(), order.end(), [](const Exchanged* a, const Exchanged* b) {
+    return std::pair(a->is_result, a->bytes) > std::pair(b->is_result, b->bytes);
+  });
+  for (Exchanged* buffer : order) {
+    const auto other = std::find_if(shared.begin(), shared.end(),
+                                    [&](const Exchanged* each) { return overlap(*each, *buffer); });
+    if (other == shared.end()) {
+      const Flags access = buffer->is_result ? kReadWrite : kReadOnly;
+      buffer->memory = device.allocate(access | kUseHostPointer, buffer->bytes, buffer->host);
+      shared.push_back(buffer);
+    } else if ((*other)->host == buffer->host && (*other)->bytes >= buffer->bytes) {
+      buffer->memory = (*other)->memory;
+    } else {
+      require_intact(!buffer->is_result);  // XLA's results never overlap each other
+      buffer->memory = device.allocate(kReadOnly | kCopyHostPointer, buffer->bytes, buffer->host);
+    }
   }
-  return device.allocate((is_written ? kReadWrite : kReadOnly) | kUseHostPointer, buffer.bytes,
-                         buffer.host);
 }
 
 void enqueue(Device& device, const Launch& launch, const std::vector<Handle>& buffers) {
@@ -81,10 +99,11 @@ void enqueue(Device& device, const Launch& launch, const std::vector<Handle>& bu
         "launching");
 }
 
-// Mapping is what makes a driver bring the host's copy up to date.
+// Mapping is what makes a driver bring the host's copy up to date. It blocks, because a driver may
+// refuse to unmap what is not mapped yet.
 void synchronize(Device& device, const Exchanged& buffer) {
   Status status = 0;
-  void* mapped = api.map(device.queue, buffer.memory.get(), false, kMapRead, 0, buffer.bytes, 0,
+  void* mapped = api.map(device.queue, buffer.memory.get(), true, kMapRead, 0, buffer.bytes, 0,
                          nullptr, nullptr, &status);
   check(status, "downloading");
   check(api.unmap(device.queue, buffer.memory.get(), mapped, 0, nullptr, nullptr), "downloading");
@@ -99,10 +118,15 @@ void run_job(Device& device, Scheduler& threads, ffi::RemainingArgs args,
 
   Transfers transfers(device, threads);
   std::vector<Handle> buffers;
+  share_host_memory(exchanged, device);
   for (Exchanged& buffer : exchanged) {
-    buffer.memory = memory_for(buffer, exchanged, device);
-    if (buffer.slot != kInHostMemory && buffers.size() < args.size()) {
-      transfers.upload(buffer.memory.get(), buffer.host, buffer.bytes);
+    if (buffer.slot != kInHostMemory) {
+      const Device::Slot& slot = numbered(device.arena, buffer.slot);
+      require_intact(Index(buffer.bytes) <= slot.bytes);
+      buffer.memory = slot.memory;
+      if (buffers.size() < args.size()) {
+        transfers.upload(buffer.memory.get(), buffer.host, buffer.bytes);
+      }
     }
     buffers.push_back(buffer.memory.get());
   }
