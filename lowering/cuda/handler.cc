@@ -2,8 +2,10 @@
 // time, so the build needs no CUDA. backends/cuda/backend.py writes the plan.
 #include <dlfcn.h>
 
+#include <cstdint>
 #include <map>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "lowering/common/launch_list.h"
@@ -57,54 +59,84 @@ void check(Status status, const char* step) {
       std::string("CUDA failed while ") + step + ": " + (text ? text : "unknown error")};
 }
 
-// Makes a stream's context the thread's current one for a while.
-struct CurrentContext {
-  Handle handle = nullptr;
-
-  explicit CurrentContext(Handle stream) {
-    check(api().context_of(stream, &handle), "finding the stream's context");
-    check(api().push_context(handle), "entering the stream's context");
+// Makes a context the thread's current one for a while.
+class CurrentContext {
+ public:
+  explicit CurrentContext(Handle context) {
+    check(api().push_context(context), "entering the stream's context");
   }
   CurrentContext(const CurrentContext&) = delete;
-  ~CurrentContext() { api().pop_context(&handle); }
+  ~CurrentContext() {
+    Handle popped = nullptr;
+    api().pop_context(&popped);
+  }
 };
 
-// A kernel is a digest, a compiled program and a name. Each context loads it once.
-Handle read_kernel(PlanReader& plan, Handle context) {
-  static auto& lock = *new std::mutex;
-  static auto& loaded = *new std::map<std::pair<Handle, Index>, Handle>;
-  const Index digest = plan.word();
-  const Words image = plan.list(), name = plan.list();
-  const std::lock_guard<std::mutex> guard(lock);
-  Handle& function = loaded[{context, digest}];
-  if (!function) {
-    const std::string text(reinterpret_cast<const char*>(name.begin()),
-                           name.size() * sizeof(Index));
-    Handle module = nullptr;
-    check(api().load_module(&module, image.begin()), "loading a program");
-    check(api().get_function(&function, module, text.c_str()), "finding a kernel");
-  }
-  return function;
+struct Kernel {
+  Handle context = nullptr, function = nullptr;
+};
+
+Kernel load_kernel(Handle stream, Words image, Words name) {
+  Kernel kernel;
+  check(api().context_of(stream, &kernel.context), "finding the stream's context");
+  const CurrentContext current(kernel.context);
+  const std::string text(reinterpret_cast<const char*>(name.begin()), name.size() * sizeof(Index));
+  Handle module = nullptr;
+  check(api().load_module(&module, image.begin()), "loading a program");
+  check(api().get_function(&kernel.function, module, text.c_str()), "finding a kernel");
+  return kernel;
 }
 
-void run_job(Handle stream, const std::vector<void*>& buffers, PlanReader plan) {
-  const CurrentContext context(stream);
-  std::vector<Handle> kernels;
-  for (Index left = plan.word(); left > 0; --left)
-    kernels.push_back(read_kernel(plan, context.handle));
+// A plan starts with its kernels: a digest, a compiled program and a name for each. A device loads
+// each once. Loading can wait for the device, so no lock is held meanwhile.
+std::vector<Kernel> read_kernels(PlanReader& plan, Handle stream, int device) {
+  static auto& lock = *new std::mutex;
+  static auto& loaded = *new std::map<std::pair<int, Index>, Kernel>;
+  std::vector<Kernel> kernels;
+  for (Index left = plan.word(); left > 0; --left) {
+    const std::pair<int, Index> key(device, plan.word());
+    const Words image = plan.list(), name = plan.list();
+    std::unique_lock<std::mutex> guard(lock);
+    auto found = loaded.find(key);
+    if (found == loaded.end()) {
+      guard.unlock();
+      const Kernel kernel = load_kernel(stream, image, name);
+      guard.lock();
+      found = loaded.emplace(key, kernel).first;
+    }
+    kernels.push_back(found->second);
+  }
+  return kernels;
+}
+
+// XLA initializes all of an executable's calls before it runs any. Loading later could wait for
+// ever behind a collective that is waiting for this device.
+ffi::Error initialize(Handle stream, std::int32_t device, Words words) {
+  return reporting([&] {
+    PlanReader plan(words);
+    read_kernels(plan, stream, device);
+  });
+}
+
+// This only launches, so XLA may record it in a command buffer.
+void run_job(Handle stream, int device, const std::vector<void*>& buffers, PlanReader plan) {
+  const std::vector<Kernel> kernels = read_kernels(plan, stream, device);
+  if (kernels.empty()) return;
+  const CurrentContext current(kernels.front().context);
   std::vector<const void*> arguments;
   for (const Launch& launch : read_launches(plan)) {
     if (launch.groups >> 31) refuse("the array is too large for one CUDA launch");
     arguments.clear();
     for (const Index number : launch.buffers) arguments.push_back(&numbered(buffers, number));
     arguments.push_back(launch.plan.begin());
-    check(api().launch(numbered(kernels, launch.kernel), launch.groups, 1, 1, launch.group, 1, 1, 0,
-                       stream, arguments.data(), nullptr),
+    check(api().launch(numbered(kernels, launch.kernel).function, launch.groups, 1, 1, launch.group,
+                       1, 1, 0, stream, arguments.data(), nullptr),
           "launching");
   }
 }
 
-ffi::Error run(Handle stream, ffi::RemainingArgs args, ffi::RemainingRets results, Words plan) {
+ffi::Error run(Handle stream, std::int32_t device, ffi::RemainingArgs args,
+               ffi::RemainingRets results, Words plan) {
   return reporting([&] {
     std::vector<void*> buffers;
     for (std::size_t i = 0; i < args.size(); ++i) {
@@ -113,19 +145,30 @@ ffi::Error run(Handle stream, ffi::RemainingArgs args, ffi::RemainingRets result
     for (std::size_t i = 0; i < results.size(); ++i) {
       buffers.push_back((*results.get<ffi::AnyBuffer>(i))->untyped_data());
     }
-    run_job(stream, buffers, PlanReader(plan));
+    run_job(stream, device, buffers, PlanReader(plan));
   });
 }
 
 }  // namespace
 
+ACL_EXPORT XLA_FFI_Error* acl_cuda_initialize(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::BindInitialize()
+                             .Ctx<ffi::PlatformStream<Handle>>()
+                             .Ctx<ffi::DeviceOrdinal>()
+                             .Attr<Words>("plan")
+                             .To(initialize)
+                             .release();
+  return handler->Call(frame);
+}
+
 ACL_EXPORT XLA_FFI_Error* acl_cuda_handler(XLA_FFI_CallFrame* frame) {
   static auto* handler = ffi::Ffi::Bind()
                              .Ctx<ffi::PlatformStream<Handle>>()
+                             .Ctx<ffi::DeviceOrdinal>()
                              .RemainingArgs()
                              .RemainingRets()
                              .Attr<Words>("plan")
-                             .To(run)
+                             .To(run, {ffi::Traits::kCmdBufferCompatible})
                              .release();
   return handler->Call(frame);
 }

@@ -136,5 +136,9 @@ class _CudaTrial(Trial):
 
 CUDA = _Cuda("cuda", platform="cuda")
 native.register_targets(
-    ["acl_cuda"], platform="CUDA", instantiate="acl_check_seal", execute="acl_cuda_handler"
+    ["acl_cuda"],
+    platform="CUDA",
+    instantiate="acl_check_seal",
+    initialize="acl_cuda_initialize",
+    execute="acl_cuda_handler",
 )
