@@ -85,7 +85,7 @@ class _Cuda(GpuBackend):
         kernels = {kernel: index for index, kernel in enumerate(listed)}
         plan: list[object] = [len(kernels)]
         for program, name in kernels:
-            binary = nvrtc.cubin(program, description().architecture)
+            binary = nvrtc.cubin(description().compiler, program, description().architecture)
             plan += [
                 digest(binary, name),
                 counted_words(binary),

@@ -24,7 +24,8 @@ _SIGNATURES: native.Signatures = {
 
 class Description(NamedTuple):
     identity: str
-    architecture: str
+    architecture: int  # 90 for sm_90
+    compiler: nvrtc.Compiler
     target: Target
 
 
@@ -39,7 +40,7 @@ def jax_devices() -> list[jax.Device]:
 
 @functools.cache
 def description() -> Description:
-    first, compiler = jax_devices()[0], nvrtc.version()
+    first = jax_devices()[0]
     driver = native.load_library("libcuda.so.1", _SIGNATURES)
 
     def ask(function: str, *arguments: int) -> int:
@@ -52,9 +53,12 @@ def description() -> Description:
         return ask("cuDeviceGetAttribute", number, ask("cuDeviceGet", first.local_hardware_id))
 
     limits = map(attribute, (_MULTIPROCESSORS, _THREADS_PER_BLOCK, _SHARED_BYTES_PER_BLOCK))
+    version, architecture = ask("cuDriverGetVersion"), 10 * attribute(_MAJOR) + attribute(_MINOR)
+    compiler = nvrtc.choose(version // 1000, architecture)  # 12040 is 12.4
     return Description(
-        f"{first.device_kind}, CUDA {ask('cuDriverGetVersion')}, {compiler}",
-        f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}",
+        f"{first.device_kind}, CUDA {version}, {compiler}",
+        architecture,
+        compiler,
         Target(
             next(limits),
             next(limits),

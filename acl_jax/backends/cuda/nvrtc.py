@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -10,6 +9,7 @@ import logging
 from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 
 from acl_jax.backends.abi import native
 from acl_jax.backends.gpu import binaries
@@ -25,6 +25,8 @@ _OPTIONS = (
 )
 _SIGNATURES: native.Signatures = {
     "nvrtcVersion": (c_int, POINTER(c_int), POINTER(c_int)),
+    "nvrtcGetNumSupportedArchs": (c_int, POINTER(c_int)),
+    "nvrtcGetSupportedArchs": (c_int, POINTER(c_int)),
     "nvrtcCreateProgram": (c_int, POINTER(c_void_p), c_char_p, c_char_p, c_int, c_void_p, c_void_p),
     "nvrtcCompileProgram": (c_int, c_void_p, c_int, POINTER(c_char_p)),
     "nvrtcGetProgramLogSize": (c_int, c_void_p, POINTER(c_size_t)),
@@ -33,6 +35,7 @@ _SIGNATURES: native.Signatures = {
     "nvrtcGetCUBIN": (c_int, c_void_p, c_char_p),
     "nvrtcDestroyProgram": (c_int, POINTER(c_void_p)),
 }
+_TURING = 75
 _log = logging.getLogger("acl_jax")
 
 
@@ -45,35 +48,63 @@ def _candidates() -> Iterator[list[str]]:
     yield from ([f"libnvrtc.so{version}"] for version in (".13", ".12", ""))
 
 
-@functools.cache
-def library() -> ctypes.CDLL:
+class Compiler(NamedTuple):
+    """One installed version of NVRTC."""
+
+    library: ctypes.CDLL
+    major: int
+    minor: int
+    architectures: tuple[int, ...]  # that it builds for, such as 90 for sm_90
+
+    def __str__(self) -> str:
+        return f"NVRTC {self.major}.{self.minor}"
+
+
+def installed() -> Iterator[Compiler]:
+    """Loads them one at a time, those in Python packages first."""
     for *builtins, file in _candidates():
-        with contextlib.suppress(OSError):
+        try:
             for each in builtins:
                 ctypes.CDLL(each)
-            return native.load_library(file, _SIGNATURES)
-    raise BackendError("NVRTC was not found; pip install nvidia-cuda-nvrtc, or 'jax[cuda13]'")
+            library = native.load_library(file, _SIGNATURES)
+        except (OSError, AttributeError):  # it is not there, or too old to have these functions
+            continue
+        major, minor, count = c_int(), c_int(), c_int()
+        library.nvrtcVersion(major, minor)
+        library.nvrtcGetNumSupportedArchs(count)
+        library.nvrtcGetSupportedArchs(architectures := (c_int * count.value)())
+        yield Compiler(library, major.value, minor.value, tuple(architectures))
 
 
-def version() -> str:
-    major, minor = c_int(), c_int()
-    library().nvrtcVersion(major, minor)
-    return f"NVRTC {major.value}.{minor.value}"
+def choose(driver_major: int, architecture: int) -> Compiler:
+    """The first that builds for the GPU, and whose programs a driver of this CUDA version loads."""
+    unfit = {}
+    for compiler in installed():
+        if architecture not in compiler.architectures:
+            unfit[str(compiler)] = f"cannot build for sm_{architecture}"
+        elif compiler.major > driver_major:
+            unfit[str(compiler)] = f"is too new for a driver of CUDA {driver_major}"
+        else:
+            return compiler
+    found = " and ".join(f"{name} {why}" for name, why in unfit.items()) or "NVRTC was not found"
+    # CUDA 13 dropped the GPUs before Turing.
+    suffix = "-cu12" if driver_major < 13 or architecture < _TURING else ""
+    raise BackendError(f"{found}; pip install nvidia-cuda-nvrtc{suffix}")
 
 
 @functools.cache
-def cubin(program: Program, architecture: str) -> bytes:
-    source, options = program.source("cuda"), (*_OPTIONS, f"--gpu-architecture={architecture}")
-    path = binaries.path_for(program.file, version(), source, options)
+def cubin(compiler: Compiler, program: Program, architecture: int) -> bytes:
+    source, options = program.source("cuda"), (*_OPTIONS, f"--gpu-architecture=sm_{architecture}")
+    path = binaries.path_for(program.file, str(compiler), source, options)
     if binary := binaries.read(path):
         return binary
     _log.info("building CUDA program %s", program)
-    binaries.write(path, binary := _compile(program.file, source, options))
+    binaries.write(path, binary := _compile(compiler, program.file, source, options))
     return binary
 
 
-def _compile(file: str, source: str, options: tuple[str, ...]) -> bytes:
-    nvrtc, handle = library(), c_void_p()
+def _compile(compiler: Compiler, file: str, source: str, options: tuple[str, ...]) -> bytes:
+    nvrtc, handle = compiler.library, c_void_p()
 
     def fetch(what: str) -> bytes:
         size = c_size_t()
@@ -83,12 +114,12 @@ def _compile(file: str, source: str, options: tuple[str, ...]) -> bytes:
 
     name = f"{file}.cl"
     if nvrtc.nvrtcCreateProgram(handle, source.encode(), name.encode(), 0, None, None):
-        raise BackendError(f"{version()} could not read {name}")
+        raise BackendError(f"{compiler} could not read {name}")
     try:
         listed = (c_char_p * len(options))(*map(str.encode, options))
         if nvrtc.nvrtcCompileProgram(handle, len(options), listed):
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise BackendError(f"{version()} could not build {name}: {log}")
+            raise BackendError(f"{compiler} could not build {name}: {log}")
         return fetch("CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
