@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import shutil
 from pathlib import Path
 
 import filelock
@@ -23,11 +24,13 @@ def lock_for(path: Path) -> filelock.BaseFileLock:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Replaces `path` in one step. If anything fails, the old file stays as it was."""
+    """Replaces `path` in one step, keeping its permissions. On a failure it stays as it was."""
     path = Path(os.path.realpath(path))
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with open(temporary, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):  # before anyone could read the data
+                shutil.copymode(path, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
