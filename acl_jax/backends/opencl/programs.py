@@ -34,29 +34,59 @@ def build_kernel(session: Session, program: Program, name: str) -> BuiltKernel:
 
 @functools.cache
 def _build_kernel(session: Session, program: Program, name: str) -> BuiltKernel:
-    cl = session.cl
-    handle = cl.Kernel(build_program(session, program), name)
-    limit = handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, session.device)
+    handle, limit = create_kernel(session, build_program(session, program), name)
     key = digest(program.source("opencl"), name)
     native.handlers().acl_opencl_add_kernel(session.key, key, handle.int_ptr)
-    return BuiltKernel(key, min(limit, session.target.largest_group), handle)
+    return BuiltKernel(key, limit, handle)
+
+
+def create_kernel(
+    session: Session, built: pyopencl.Program, name: str
+) -> tuple[pyopencl.Kernel, int]:
+    """The kernel, and its largest work-group. Some drivers, such as Apple's, compile only now."""
+    cl = session.cl
+    try:
+        handle = cl.Kernel(built, name)
+        limit = handle.get_work_group_info(
+            cl.kernel_work_group_info.WORK_GROUP_SIZE, session.device
+        )
+    except cl.Error as error:
+        log = built.get_build_info(session.device, cl.program_build_info.LOG)
+        raise BackendError(
+            f"{session.identity} could not build {name}: {error}\n{log}".strip()
+        ) from None
+    except OSError as error:  # the program had imported pyopencl already, with its cache on
+        raise BackendError(
+            f"pyopencl cannot write its cache ({error}); set PYOPENCL_NO_CACHE=1"
+        ) from None
+    return handle, min(limit, session.target.largest_group)
 
 
 @functools.cache
 def build_program(session: Session, program: Program) -> pyopencl.Program:
+    """From the cache on disk if it is there, and otherwise into it."""
     cl, source, options = session.cl, program.source("opencl"), session.build_options
     path = binaries.path_for(program.file, session.identity, source, options)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)
-        if binary := binaries.read(path):
-            with contextlib.suppress(cl.Error):
-                return cl.Program(session.context, [session.device], [binary]).build(options)
-        _log.info("building OpenCL program %s", program)
-        try:
-            built = cl.Program(session.context, source).build(options, cache_dir=False)
-        except cl.Error as error:
-            raise BackendError(
-                f"{session.identity} could not build {program.file}.cl: {error}"
-            ) from None
+    if binary := binaries.read(path):
+        with contextlib.suppress(cl.Error), _ignoring_warnings(session):
+            return cl.Program(session.context, [session.device], [binary]).build(options)
+    _log.info("building OpenCL program %s", program)
+    built = compile_program(session, program)
     binaries.write(path, bytes(built.binaries[0]))
     return built
+
+
+def compile_program(session: Session, program: Program) -> pyopencl.Program:
+    """From its source, without the cache."""
+    try:
+        with _ignoring_warnings(session):
+            unbuilt = session.cl.Program(session.context, program.source("opencl"))
+            return unbuilt.build(session.build_options, cache_dir=False)
+    except session.cl.Error as error:
+        raise BackendError(
+            f"{session.identity} could not build {program.file}.cl: {error}"
+        ) from None
+
+
+def _ignoring_warnings(session: Session) -> warnings.catch_warnings:
+    return warnings.catch_warnings(action="ignore", category=session.cl.CompilerWarning)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -12,8 +12,9 @@ import numpy as np
 
 from acl_jax.backends.abi.plan import as_bytes
 from acl_jax.backends.gpu.backend import Trial
+from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.opencl.devices import Session
-from acl_jax.backends.opencl.programs import build_program
+from acl_jax.backends.opencl.programs import build_program, create_kernel
 from acl_jax.core.job import Job
 from acl_jax.errors import BackendError
 
@@ -30,8 +31,10 @@ class OpenCLTrial(Trial):
         session: Session,
         inputs: Sequence[np.ndarray],
         results: Sequence[jax.ShapeDtypeStruct],
+        build: Callable[[Session, Program], pyopencl.Program] = build_program,
     ) -> None:
         self.session, self.cl, self.results = session, session.cl, results
+        self._build = build
         profiling = self.cl.command_queue_properties.PROFILING_ENABLE
         with self._reporting():
             self.queue = self.cl.CommandQueue(session.context, properties=profiling)
@@ -80,7 +83,8 @@ class OpenCLTrial(Trial):
     def _set_arguments(self, job: Job, buffers: dict[int, pyopencl.Buffer]) -> list[_Ready]:
         kernels = []
         for launch in job.launches:
-            kernel = self.cl.Kernel(build_program(self.session, launch.program), launch.kernel)
+            built = self._build(self.session, launch.program)
+            kernel, _ = create_kernel(self.session, built, launch.kernel)
             arguments = [
                 *(buffers[id(item)] for item in launch.buffers),
                 launch.encode_plan().tobytes(),
