@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
-import shutil
+import stat
 from pathlib import Path
 
 import filelock
@@ -30,7 +30,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     try:
         with open(temporary, "xb") as file:
             with contextlib.suppress(FileNotFoundError):  # before anyone could read the data
-                shutil.copymode(path, temporary)
+                _copy_permissions(path.stat(), file.fileno())
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -38,3 +38,10 @@ def write_atomically(path: Path, data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
+    for owner, group in (-1, old.st_gid), (old.st_uid, -1):
+        with contextlib.suppress(OSError):  # only root may give a file away
+            os.fchown(descriptor, owner, group)
+    os.fchmod(descriptor, stat.S_IMODE(old.st_mode))

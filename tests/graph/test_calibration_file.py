@@ -93,3 +93,27 @@ def test_a_failed_save_keeps_the_old_file(calibration, path, monkeypatch):
 def test_a_path_is_not_a_calibration(path):
     with pytest.raises(acl.ValidationError, match=r"Calibration\.load"):
         acl.accelerate(model, calibration=path)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_keeps_the_files_permissions(calibration, path, mode):
+    path.chmod(mode)
+    if os.geteuid() == 0:
+        os.chown(path, 1, 2)
+    before = path.stat()
+    calibration.save(path)
+    after = path.stat()
+    assert (after.st_mode & 0o777, after.st_uid, after.st_gid) == (
+        mode,
+        before.st_uid,
+        before.st_gid,
+    )
+
+
+def test_a_new_file_follows_the_umask(calibration, tmp_path):
+    previous = os.umask(0o027)
+    try:
+        calibration.save(tmp_path / "new.json")
+    finally:
+        os.umask(previous)
+    assert (tmp_path / "new.json").stat().st_mode & 0o777 == 0o640
