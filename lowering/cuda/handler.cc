@@ -121,8 +121,7 @@ ffi::Error initialize(Handle stream, std::int32_t device, Words words) {
 // This only launches, so XLA may record it in a command buffer.
 void run_job(Handle stream, int device, const std::vector<void*>& buffers, PlanReader plan) {
   const std::vector<Kernel> kernels = read_kernels(plan, stream, device);
-  if (kernels.empty()) return;
-  const CurrentContext current(kernels.front().context);
+  const CurrentContext current(numbered(kernels, 0).context);
   std::vector<const void*> arguments;
   for (const Launch& launch : read_launches(plan)) {
     if (launch.groups >> 31) refuse("the array is too large for one CUDA launch");

@@ -28,6 +28,7 @@ GPU = Target(
     is_cpu=False,
     has_many_registers=False,
 )
+NVIDIA = GPU.replace(has_many_registers=True)
 IMAGES, RING = np.ones((2, 16, 16, 8), "f4"), ((0, 0), (1, 1), (1, 1), (0, 0))
 ROIS, STEPS = np.ones((3, 5), "f4"), acl.QuantizationInfo(0.1)
 
@@ -76,7 +77,7 @@ CASES = [
 
 
 @functools.cache
-def planned_kernels():
+def planned_kernels(target=GPU):
     """For each program, the kernels of it that were launched."""
     found = {}
 
@@ -89,8 +90,8 @@ def planned_kernels():
     without_a_device = {
         "resolve": lambda request: "0",
         "identity": lambda device: "no device",
-        "target": lambda device: GPU,
-        "largest_group": lambda device, launch: GPU.largest_group,
+        "target": lambda device: target,
+        "largest_group": lambda device, launch: target.largest_group,
         "emit": emit,
     }
     with contextlib.ExitStack() as stack:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.backends.abi import native
@@ -18,7 +19,7 @@ from acl_jax.backends.abi.plan import as_bytes, counted_words, digest, encode
 from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.cuda import nvrtc
 from acl_jax.backends.cuda.device import description, jax_devices
-from acl_jax.backends.gpu.backend import GpuBackend, Trial
+from acl_jax.backends.gpu.backend import UNWRITTEN, GpuBackend, Trial
 from acl_jax.backends.gpu.launch import Launch, encode_launches
 from acl_jax.backends.gpu.target import Target
 from acl_jax.core.backend import Device
@@ -27,6 +28,7 @@ from acl_jax.core.job import Job, Keep
 from acl_jax.errors import BackendError
 
 _ALWAYS_FITS = 256  # threads in a block, even with the most registers that a thread can have
+_TIMED_CALLS = 5  # after one that compiles
 
 
 class _Cuda(GpuBackend):
@@ -76,6 +78,12 @@ class _Cuda(GpuBackend):
         results: Sequence[jax.ShapeDtypeStruct],
         keep: Keep,
     ) -> list[jax.Array]:
+        if not job.launches:  # XLA refuses a command buffer that stays empty
+            unchanged = dict(zip(job.inputs, arrays, strict=True))
+            return [
+                unchanged[output] if output in unchanged else jnp.zeros(result.shape, result.dtype)
+                for output, result in zip(job.outputs, results, strict=True)
+            ]
         sizes, slots = job.arena()
         tables = job.tables
         given = [*job.inputs, *tables, *job.outputs]
@@ -109,9 +117,8 @@ class _CudaTrial(Trial):
         return jax.jit(lambda *arrays: CUDA.emit("", job, arrays, self.results, None))
 
     def outputs(self, job: Job) -> list[np.ndarray]:
-        # Recycled memory would hide a candidate that leaves a result unwritten.
         marked = {
-            output: np.full(output.nbytes, 0xA5, np.uint8).view(result.dtype).reshape(result.shape)
+            output: np.full(output.nbytes, UNWRITTEN).view(result.dtype).reshape(result.shape)
             for output, result in zip(job.outputs, self.results, strict=True)
             if output not in job.inputs
         }
@@ -127,7 +134,7 @@ class _CudaTrial(Trial):
 
     def _call_seconds(self, function: Callable[..., list[jax.Array]]) -> float:
         times = []
-        for _ in range(6):
+        for _ in range(1 + _TIMED_CALLS):
             start = time.perf_counter()
             jax.block_until_ready(function(*self.inputs))
             times.append(time.perf_counter() - start)

@@ -16,11 +16,10 @@ from acl_jax.backends.gpu import binaries
 from acl_jax.backends.gpu.program import Program
 from acl_jax.errors import BackendError
 
-# Bin edges must round as other back ends' do, so a multiply and an add fuse only by asking.
 _OPTIONS = (
     "--device-as-default-execution-space",
-    "--fmad=false",
-    "--ftz=true",
+    "--fmad=false",  # bin edges must round as other back ends' do, so only `fma` fuses
+    "--ftz=true",  # denormals are zero, as on the other back ends
     "--disable-warnings",
 )
 _SIGNATURES: native.Signatures = {
@@ -35,7 +34,7 @@ _SIGNATURES: native.Signatures = {
     "nvrtcGetCUBIN": (c_int, c_void_p, c_char_p),
     "nvrtcDestroyProgram": (c_int, POINTER(c_void_p)),
 }
-_TURING = 75
+_TURING = 75  # the oldest architecture that CUDA 13 builds for
 _log = logging.getLogger("acl_jax")
 
 
@@ -61,7 +60,7 @@ class Compiler(NamedTuple):
 
 
 def installed() -> Iterator[Compiler]:
-    """Loads them one at a time, those in Python packages first."""
+    """Loads each version of NVRTC in turn, those in Python packages first."""
     for *builtins, file in _candidates():
         try:
             for each in builtins:
@@ -77,7 +76,7 @@ def installed() -> Iterator[Compiler]:
 
 
 def choose(driver_major: int, architecture: int) -> Compiler:
-    """The first that builds for the GPU, and whose programs a driver of this CUDA version loads."""
+    """The first NVRTC that builds for the GPU, and is no newer than the driver's CUDA."""
     unfit = {}
     for compiler in installed():
         if architecture not in compiler.architectures:
@@ -87,7 +86,6 @@ def choose(driver_major: int, architecture: int) -> Compiler:
         else:
             return compiler
     found = " and ".join(f"{name} {why}" for name, why in unfit.items()) or "NVRTC was not found"
-    # CUDA 13 dropped the GPUs before Turing.
     suffix = "-cu12" if driver_major < 13 or architecture < _TURING else ""
     raise BackendError(f"{found}; pip install nvidia-cuda-nvrtc{suffix}")
 

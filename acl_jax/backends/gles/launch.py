@@ -27,8 +27,11 @@ class Bytes(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """Uploads a piece of the first operand, runs an invocation for each 32-bit word of a piece of
-    the result, and downloads that. A piece with gaps, which must not change, is uploaded first."""
+    """One run of a shader, from a piece of the first operand to a piece of the result.
+
+    Each invocation writes one 32-bit word. A piece of the result that has gaps, which must not
+    change, is uploaded first.
+    """
 
     source: Bytes
     target: Bytes

@@ -40,7 +40,7 @@ class _Stretch(NamedTuple):
     size: int
 
     def sources(self, mode: str) -> range:
-        """From the least to the greatest index that these positions copy."""
+        """The range of indices that these positions copy from."""
         length, start = self.axis.length, self.first - self.axis.before
         last = start + self.size - 1
         if mode == "constant":
@@ -127,5 +127,5 @@ def plan_pad(call: Call) -> tuple[str, list[Launch]]:
 
 @GLES.implements("fill_border", why_unsupported=_why_unsupported, views="any")
 def plan_fill_border(call: Call) -> tuple[str, list[Launch]]:
-    """The inside is copied onto itself: it makes the trip anyway, between the rows' margins."""
+    """Also copies the inside onto itself, since it is uploaded and downloaded with the margins."""
     return _plan(call, interior(call))

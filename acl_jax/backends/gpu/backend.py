@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeVar
 
@@ -21,6 +22,8 @@ _Planner = TypeVar("_Planner", bound=Callable[[Call, Target], Sequence[Launch]])
 
 # The first is a multiple of every vendor's SIMD width. A kernel's own limit may lower it.
 _GROUPS = (128, 256, 64, 512, 32, 16)
+# A trial fills results with this first, since recycled memory would hide what is left unwritten.
+UNWRITTEN = np.uint8(0xA5)
 _IMPLEMENTATIONS: dict[str, Implementation] = {}
 
 
@@ -80,29 +83,38 @@ class GpuBackend(JobBackend):
     def plan(self, call: Call, chosen: Mapping[str, str]) -> tuple[list[Launch], Target]:
         """The launches, each with a work-group size that its built kernel allows."""
         target = self.target(call.device).replace(settings=chosen)
-        while target.largest_group:
-            launches = self.implementations[call.name].plan(call, target)
-            over = [
-                launch.group
-                for launch in launches
-                if launch.group and launch.group > self.largest_group(call.device, launch)
-            ]
-            if not over:
-                return self.assign_groups(call.device, launches, target), target
-            target = target.replace(largest_group=min(*over, target.largest_group) // 2)
-        raise BackendError(f"{self.identity(call.device)} cannot run the kernel of {call.name}")
+        return plan_launches(call, target, functools.partial(self.largest_group, call.device))
 
     def assign_groups(
         self, device: str, launches: Sequence[Launch], target: Target
     ) -> list[Launch]:
         """Gives a work-group size to the launches that can take any."""
-        if all(launch.group for launch in launches):
-            return list(launches)
-        size = target.choose("group", _GROUPS)
-        return [
-            launch.replace(group=launch.group or min(size, self.largest_group(device, launch)))
-            for launch in launches
-        ]
+        return _assign_groups(launches, target, functools.partial(self.largest_group, device))
+
+
+def plan_launches(
+    call: Call, target: Target, largest_group: Callable[[Launch], int]
+) -> tuple[list[Launch], Target]:
+    """Plans with ever smaller work-groups until the built kernels allow them.
+
+    Also returns the target that was planned for, which knows what choices were offered.
+    """
+    while target.largest_group:
+        launches = _IMPLEMENTATIONS[call.name].plan(call, target)
+        over = [each.group for each in launches if each.group and each.group > largest_group(each)]
+        if not over:
+            return _assign_groups(launches, target, largest_group), target
+        target = target.replace(largest_group=min(*over, target.largest_group) // 2)
+    raise BackendError(f"the device allows no work-group for the kernel of {call.name}")
+
+
+def _assign_groups(
+    launches: Sequence[Launch], target: Target, largest_group: Callable[[Launch], int]
+) -> list[Launch]:
+    if all(launch.group for launch in launches):
+        return list(launches)
+    size = target.choose("group", _GROUPS)
+    return [each.replace(group=each.group or min(size, largest_group(each))) for each in launches]
 
 
 class Trial(abc.ABC):

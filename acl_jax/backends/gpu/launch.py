@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -32,8 +31,8 @@ class Launch:
     plan: Mapping[str, object]
     group: int | None = None
 
-    def replace(self, **changes: Any) -> Launch:
-        return dataclasses.replace(self, **changes)
+    def replace(self, **changes: object) -> Launch:
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def encode_plan(self) -> np.ndarray:
         """The kernel's last argument, as int64 words."""

@@ -8,19 +8,19 @@ from __future__ import annotations
 
 from acl_jax.core.call import Call
 
+_MEDIUM_BYTES, _LARGE_BYTES = 24 << 20, 384 << 20  # in a call's largest array
+
 
 def always(call: Call) -> bool:
     return True
 
 
 def if_medium(call: Call) -> bool:
-    """From 24 MiB in the largest array."""
-    return _largest_bytes(call) >= 24 << 20
+    return _largest_bytes(call) >= _MEDIUM_BYTES
 
 
 def if_large(call: Call) -> bool:
-    """From 384 MiB in the largest array."""
-    return _largest_bytes(call) >= 384 << 20
+    return _largest_bytes(call) >= _LARGE_BYTES
 
 
 def _largest_bytes(call: Call) -> int:

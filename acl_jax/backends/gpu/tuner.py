@@ -21,6 +21,8 @@ MODES = {"rapid": (3, 1), "normal": (10, 1), "exhaustive": (None, 2)}
 _WORTH_CHANGING = 0.97  # of the best time so far; smaller gains are noise
 _TIMING_SECONDS = 0.005  # spent on repeating a short job
 _FEWEST_REPEATS, _MOST_REPEATS = 3, 25
+_RANDOM_RUN = 65521  # values; a prime, so that repeats do not line up with an axis
+_TOLERANCE = 1e-4  # of the largest result, for sums in another order
 _log = logging.getLogger("acl_jax")
 
 
@@ -104,15 +106,15 @@ def _checked_seconds(
 def _agrees(got: np.ndarray, want: np.ndarray) -> bool:
     if not jnp.issubdtype(want.dtype, jnp.floating):
         return got.tobytes() == want.tobytes()
-    tolerance = max(1e-4, 2 * float(jnp.finfo(want.dtype).eps))
+    tolerance = max(_TOLERANCE, 2 * float(jnp.finfo(want.dtype).eps))
     got, want = got.astype(np.float32, copy=False), want.astype(np.float32, copy=False)
     largest = np.abs(want).max(initial=0, where=np.isfinite(want))
     return bool(np.allclose(got, want, rtol=0, atol=tolerance * largest, equal_nan=True))
 
 
 def _scratch(like: jax.Array) -> np.ndarray:
-    """Random inputs. They repeat a run of prime length, which is quicker than drawing them all."""
-    rng, count = np.random.default_rng(like.size), min(like.size, 65521)
+    """Random inputs. They repeat one run, which is quicker than drawing them all."""
+    rng, count = np.random.default_rng(like.size), min(like.size, _RANDOM_RUN)
     if jnp.issubdtype(like.dtype, jnp.integer):
         values = rng.integers(0, 100, count)
     else:

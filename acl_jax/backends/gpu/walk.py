@@ -9,16 +9,17 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from acl_jax.backends.abi.plan import ceil_div
-from acl_jax.backends.gpu.program import WIDEST_UNIT, divisors, widest_unit
+from acl_jax.backends.gpu.program import divisors, widest_unit
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.image import Image
 
 _T = TypeVar("_T")
 _ITEMS_PER_UNIT = 1024  # that hide the latency of memory from one compute unit
 _LONGEST_BAND = 32  # rows, unless the tuner finds that more are better
-_LANES = 4  # a 16-byte load of float32
+LANES = 4  # a 16-byte load of float32
 _FEWEST_IMAGES = 3  # to be taken as lanes; with fewer, at least half the lanes would idle
 _MOST_LANES = 8  # each takes registers, however narrow it is in memory
+_STEPS = {1: 16, 2: 16, 4: 16, 8: 8, 16: 2}  # for each size of unit in bytes: up to 64 bytes in all
 
 
 class Strides(NamedTuple):
@@ -66,13 +67,13 @@ class Walk(NamedTuple):
     def in_lanes(cls, target: Target, batches: Sequence[Image], element_bytes: int) -> Walk:
         """For a kernel that computes: adjacent channels if it can have them, or else images."""
         pack = min(_widest_pack(batches, element_bytes), _MOST_LANES)
-        if pack >= _LANES:
-            return cls.of(batches, _LANES if target.is_cpu else pack)
+        if pack >= LANES:
+            return cls.of(batches, LANES if target.is_cpu else pack)
         walk = cls.of(batches)
         return (
             walk
             if target.is_cpu or walk.images < _FEWEST_IMAGES
-            else walk._replace(image_lanes=_LANES)
+            else walk._replace(image_lanes=LANES)
         )
 
     @property
@@ -101,8 +102,8 @@ def _widest_pack(batches: Sequence[Image], element_bytes: int) -> int:
 
 
 def steps(target: Target, unit_bytes: int) -> int:
-    """How many units an item of a data-movement kernel has in flight: up to 64 bytes of them."""
-    usual = 2 if target.is_cpu or unit_bytes == WIDEST_UNIT else 8 if unit_bytes == 8 else 16
+    """How many units an item of a data-movement kernel has in flight."""
+    usual = 2 if target.is_cpu else _STEPS[unit_bytes]
     return choice(target, "steps", usual, (1, 2, 4, 8, 16))
 
 

@@ -20,6 +20,7 @@ from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.opencl import devices, memory
 from acl_jax.backends.opencl.programs import build_kernel
 from acl_jax.backends.opencl.trial import OpenCLTrial
+from acl_jax.backends.opencl.verdicts import known_verdict, require_trusted, trusted_session
 from acl_jax.core import job as jobs
 from acl_jax.core.backend import Device
 from acl_jax.core.job import Buffer, Job, Keep
@@ -38,31 +39,37 @@ class _OpenCL(GpuBackend, GlueBackend):
 
     def devices(self) -> list[Device]:
         driver = devices.driver()
-        return [
+        usable = [
             Device(
                 f"opencl:{index}",
                 devices.describe(device),
                 "gpu" if device.type & driver.cl.device_type.GPU else "cpu",
             )
             for index, device in enumerate(driver.devices)
+            if not (devices.why_unusable(device) or known_verdict(devices.identify(device)))
         ]
+        if not usable:
+            self.resolve("")  # raises the first one's reason
+        return usable
 
     def resolve(self, request: str) -> str:
-        return str(devices.find(request))
+        index = devices.find(request)
+        require_trusted(devices.identify(devices.driver().devices[index]))
+        return str(index)
 
     def identity(self, device: str) -> str:
-        return devices.session(device).identity
+        return trusted_session(device).identity
 
     def target(self, device: str) -> Target:
-        return devices.session(device).target
+        return trusted_session(device).target
 
     def largest_group(self, device: str, launch: Launch) -> int:
-        return build_kernel(devices.session(device), launch.program, launch.kernel).largest_group
+        return build_kernel(trusted_session(device), launch.program, launch.kernel).largest_group
 
     def trial(
         self, device: str, inputs: Sequence[np.ndarray], results: Sequence[jax.ShapeDtypeStruct]
     ) -> Trial:
-        return OpenCLTrial(devices.session(device), inputs, results)
+        return OpenCLTrial(trusted_session(device), inputs, results)
 
     def emit(
         self,
@@ -72,7 +79,7 @@ class _OpenCL(GpuBackend, GlueBackend):
         results: Sequence[jax.ShapeDtypeStruct],
         keep: Keep,
     ) -> list[jax.Array]:
-        session = devices.session(device)
+        session = trusted_session(device)
         memory.require_room(session, job)
         resident = job.tables if memory.can_stay(keep) else []
         embedded = [] if resident else job.tables
@@ -110,7 +117,7 @@ def _build_listed(listing: bytes) -> None:
     try:
         device, kernels = json.loads(listing)
         for (file, macros), name in kernels:
-            build_kernel(devices.session(device), Program(file, tuple(map(tuple, macros))), name)
+            build_kernel(trusted_session(device), Program(file, tuple(map(tuple, macros))), name)
     except Exception:  # nothing can be raised through XLA; running the executable is refused
         logging.getLogger("acl_jax").exception("cannot build a cached executable's OpenCL kernels")
 

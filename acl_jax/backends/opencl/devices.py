@@ -21,7 +21,7 @@ from acl_jax.errors import BackendError
 if TYPE_CHECKING:
     import pyopencl
 
-REMEDY = (
+_REMEDY = (
     "install your GPU's newest OpenCL driver (Mesa's rusticl also needs RUSTICL_ENABLE set to the "
     "GPU's driver, such as iris or radeonsi), or a CPU one: Debian's pocl-opencl-icd, or "
     "`pip install 'pyopencl[pocl]'`"
@@ -42,7 +42,7 @@ class Driver:
 
 
 def _import_pyopencl() -> ModuleType:
-    """Turns its own cache off: that is under HOME, and it fails if it cannot write there."""
+    """Imports it with its own cache off, which is under HOME and fails if that is read-only."""
     is_set = "PYOPENCL_NO_CACHE" in os.environ
     os.environ.setdefault("PYOPENCL_NO_CACHE", "1")  # which is read once, on import
     try:
@@ -64,7 +64,7 @@ def _open_driver() -> Driver:
     if not found:
         raise BackendError(_why_no_device({platform.name.strip() for platform in platforms}))
     if not native.handlers().acl_opencl_load(os.fsencode(cl._cl.__file__)):
-        raise BackendError(f"pyopencl's OpenCL loader lacks functions of OpenCL 1.2; {REMEDY}")
+        raise BackendError(f"pyopencl's OpenCL loader lacks functions of OpenCL 1.2; {_REMEDY}")
     ordered = sorted(
         found.values(), key=lambda d: (bool(why_unusable(d)), not d.type & cl.device_type.GPU)
     )
@@ -81,7 +81,7 @@ def _why_no_device(platforms: set[str]) -> str:
             "write its cache; set POCL_CACHE_DIR to a folder that it can write"
         )
     installed = f" by {' or '.join(sorted(platforms))}" if platforms else ""
-    return f"no OpenCL device was found{installed}; {REMEDY}"
+    return f"no OpenCL device was found{installed}; {_REMEDY}"
 
 
 def why_unusable(device: pyopencl.Device) -> str | None:
@@ -135,10 +135,10 @@ def find(request: str) -> int:
         text = f"{describe(device)} {device.vendor} {device.platform.version}".lower()
         if request == str(index) or (not request.isdigit() and request.lower() in text):
             if why := why_unusable(device):
-                raise BackendError(f"{describe(device)} cannot be used: {why}; {REMEDY}")
+                raise BackendError(f"{describe(device)} cannot be used: {why}; {_REMEDY}")
             return index
     known = "; ".join(f"opencl:{i} is {describe(device)}" for i, device in enumerate(devices))
-    raise BackendError(f"no OpenCL device matches {request!r} ({known}); pick one, or {REMEDY}")
+    raise BackendError(f"no OpenCL device matches {request!r} ({known}); pick one, or {_REMEDY}")
 
 
 class Session:

@@ -1,4 +1,4 @@
-"""Builds OpenCL programs, and files their kernels with the handler."""
+"""Builds OpenCL programs, and registers their kernels with the handler."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def create_kernel(
 
 @functools.cache
 def build_program(session: Session, program: Program) -> pyopencl.Program:
-    """From the cache on disk if it is there, and otherwise into it."""
+    """Loads the program from the cache on disk, or else compiles it and stores it there."""
     cl, source, options = session.cl, program.source("opencl"), session.build_options
     path = binaries.path_for(program.file, session.identity, source, options)
     if binary := binaries.read(path):
@@ -77,7 +77,7 @@ def build_program(session: Session, program: Program) -> pyopencl.Program:
 
 
 def compile_program(session: Session, program: Program) -> pyopencl.Program:
-    """From its source, without the cache."""
+    """Compiles the program from its source, without the cache."""
     try:
         with _ignoring_warnings(session):
             unbuilt = session.cl.Program(session.context, program.source("opencl"))

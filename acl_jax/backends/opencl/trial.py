@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from acl_jax.backends.abi.plan import as_bytes
-from acl_jax.backends.gpu.backend import Trial
+from acl_jax.backends.gpu.backend import UNWRITTEN, Trial
 from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.opencl.devices import Session
 from acl_jax.backends.opencl.programs import build_program, create_kernel
@@ -76,8 +76,8 @@ class OpenCLTrial(Trial):
             memory = buffers[id(output)] = self._allocate(output.nbytes)
             if output in given:
                 self.cl.enqueue_copy(self.queue, memory, given[output])
-            else:  # recycled memory would hide a candidate that leaves a result unwritten
-                self.cl.enqueue_fill_buffer(self.queue, memory, np.uint8(0xA5), 0, output.nbytes)
+            else:
+                self.cl.enqueue_fill_buffer(self.queue, memory, UNWRITTEN, 0, output.nbytes)
         return buffers
 
     def _set_arguments(self, job: Job, buffers: dict[int, pyopencl.Buffer]) -> list[_Ready]:

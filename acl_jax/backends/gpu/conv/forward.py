@@ -25,7 +25,7 @@ from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.job import Buffer
 
-_MOST_PHASES = 64 * 64
+_MOST_PHASES = 64 * 64  # each is a launch
 # How far a kernel may compute positions past the last output and the last tap.
 _SPARE_OUTPUTS, _SPARE_TAPS = 8, 64
 _QUAD_BYTES = 16  # of four partial sums

@@ -38,8 +38,9 @@ class Tile(NamedTuple):
 
     @property
     def needs_many_registers(self) -> bool:
-        """Whether it spills when compiled for Intel's Gen12LP."""
-        return self.item_rows * self.item_columns > (16 if self.slice else 32)
+        """Whether an item's sums are too many for the registers of other GPUs than NVIDIA's."""
+        most = _MOST_TILED_SUMS if self.slice else _MOST_DIRECT_SUMS
+        return self.item_rows * self.item_columns > most
 
     def count(self, product: Product) -> int:
         across = ceil_div(product.columns, self.columns) * product.groups
@@ -79,6 +80,7 @@ TILES = {
 }
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _PATCHES = ((3, 2), (4, 2), (2, 1), (4, 1), (2, 2), (4, 4), (8, 1), (1, 1))
+_MOST_TILED_SUMS, _MOST_DIRECT_SUMS = 16, 32  # for an item; Intel's Gen12LP spills larger tiles
 _SHORTEST_SPLIT = 32  # values of the depth
 _PARTIAL_SUMS = 1 << 24  # at most, which bounds the scratch memory
 _BUSY_QUADS = 4096  # results for each compute unit, below which large patches leave it idle
@@ -136,6 +138,7 @@ def depthwise_patches(
     window: int, stride: int, quads: int, target: Target
 ) -> list[tuple[int, int]]:
     """The rows and columns that an item may have, best first. `quads` counts the results."""
+    # Measured on an H200. AMD's gfx1030 spills a larger patch of 7x7 windows.
     best = (3, 2) if window == 3 else (4, 2)
     if stride > 1 or (window == 7 and not target.has_many_registers):
         best = (2, 1) if window == 3 else (2, 2)

@@ -15,7 +15,6 @@ from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
 from acl_jax.core.job import Buffer
 
-_ITEMS_PER_UNIT = 2048  # the most that a compute unit of an H200 holds at once
 _SMALLEST_SLAB = 32  # pixels; smaller slabs would cost more to add up than to sum
 
 
@@ -34,7 +33,7 @@ def plan_weight_adjoint(call: Call, target: Target) -> list[Launch]:
         "taps_y": bank.h,
     }
     pixels, blocks = cotangent.n * cotangent.h * cotangent.w, math.prod(axes.values())
-    wanted = ceil_div(_ITEMS_PER_UNIT * target.units, blocks)
+    wanted = ceil_div(target.resident_items, blocks)
     slab_pixels = max(_SMALLEST_SLAB, ceil_div(pixels, wanted))
     slabs = ceil_div(pixels, slab_pixels)
     down, across = (
@@ -63,7 +62,7 @@ def plan_weight_adjoint(call: Call, target: Target) -> list[Launch]:
         abs(n) for sides in geometry.padding for n in sides
     )
     source = Program.of("conv_weight_adjoint", max(largest_buffer(call), slabs * weights, reach))
-    sums = Buffer(4 * slabs * weights)
+    sums = Buffer(slabs * call.result.nbytes)
     return [
         Launch(source, "sum_slabs", slabs * blocks, [*operands, sums], plan),
         Launch(source, "add_slabs", weights, [sums, call.result], plan),

@@ -14,10 +14,8 @@ from acl_jax.backends.shapes.detection import why_no_nms
 from acl_jax.core.call import Call
 from acl_jax.core.job import Buffer
 
-_KEY_BYTES, _FLAG_BYTES = (
-    8,
-    4,
-)  # of a box's `ulong` sort key, and its `uint` that says it is dropped
+_KEY_BYTES = 8  # a box's sort key is a `ulong`
+_FLAG_BYTES = 4  # a `uint` says that a box is dropped
 _WORD_BITS = 32  # each word of `rivals` marks this many boxes
 _CPU_GROUP = 64  # a CPU runs a work-group on one core, so more items gain nothing
 _ROUND = 1024  # boxes; on an H200, half and twice as many are both slower

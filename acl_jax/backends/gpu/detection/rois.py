@@ -31,9 +31,11 @@ from acl_jax.core.job import Buffer
 _MARKS_PER_WORD = 64  # `mark_readers` has a bit of a `ulong` for each roi
 _MOST_LANES = 8  # each takes registers, however narrow it is in memory
 _ROI_VALUES = 5  # an image and two corners
-# These, and the lanes of each walk, were measured on an H200.
+# The rest were measured on an H200.
 _PIXELS_COPIED_PER_BIN = 128  # that take about as long as reading one bin from planes
-_ITEMS_PER_UNIT = 2048  # that keep it busy
+# Neighbouring items that take adjacent packs of channels: where both sides are interleaved, where
+# the results are planes, and where the source is.
+_LANES, _LANES_TO_PLANES, _LANES_FROM_PLANES = 32, 8, 4
 
 
 class Pixels(NamedTuple):
@@ -131,8 +133,8 @@ class RoiPlanner:
         if images[0].c_stride != 1:
             return _walk(self.pooled, pack, lanes=1)
         if self.pooled.c_stride != 1:
-            return _walk(self.pooled, pack, lanes=8, blocks_last=False)
-        return _walk(self.pooled, pack, lanes=32)
+            return _walk(self.pooled, pack, lanes=_LANES_TO_PLANES, blocks_last=False)
+        return _walk(self.pooled, pack, lanes=_LANES)
 
     def prepare_features(self, operands: Sequence[Operand]) -> list[Pixels]:
         """The features as the bins should read them: interleaved first, if that pays."""
@@ -147,7 +149,7 @@ class RoiPlanner:
             return source
         image, size = source.image.interleaved(), self.dtype.itemsize
         copy, pack = Buffer(image.n * image.n_stride * size), self.pack([image])
-        items, walk = _walk(image, pack, lanes=4, blocks_last=False)
+        items, walk = _walk(image, pack, lanes=_LANES_FROM_PLANES, blocks_last=False)
         plan = {"source": source.image, "target": image, "walk": walk}
         buffers = source.buffer, copy
         self.add("channels_last", "channels_last", items, buffers, plan, UNIT_BYTES=size, PACK=pack)
@@ -179,10 +181,10 @@ class RoiPlanner:
         terms = self.interleave(self.pixels(change))
         pack = self.pack([terms.image])
         # Neighbouring pixels mostly read the same bins, but larger tiles leave fewer items.
-        is_large = self.call.result.size // (4 * pack) >= _ITEMS_PER_UNIT * self.target.units
+        is_large = self.call.result.size // (2 * 2 * pack) >= self.target.resident_items
         tile = self.target.choose("tile", (2, 1) if is_large else (1, 2))
         tiles = result._replace(h=ceil_div(result.h, tile), w=ceil_div(result.w, tile))
-        items, walk = _walk(tiles, pack, lanes=32, blocks_last=False)
+        items, walk = _walk(tiles, pack, lanes=_LANES, blocks_last=False)
         plan = {
             "features": (maxima or terms).image,
             "change": terms.image,

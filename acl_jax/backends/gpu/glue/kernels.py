@@ -7,25 +7,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import GpuBackend
 from acl_jax.backends.gpu.glue.spellings import FLOATS, computed_as, spell
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element
+from acl_jax.backends.gpu.target import SECTOR
 from acl_jax.core import job
-from acl_jax.regions.formula import Access, Formula, Number, Shape, merge_axes
+from acl_jax.regions.formula import Access, Formula, Number, Shape, Term, merge_axes
 from acl_jax.regions.glue import GlueKernels
 
-RANKS = (4, 8)
+RANKS = (4, 8)  # the numbers of axes that a program has room for, so that few are built
 _ARGUMENT_BYTES = 920  # of OpenCL's 1024, less what every plan has
-_MAX_TERMS = 96
+_MAX_TERMS = 96  # of one kernel, which bounds the time that it takes to build
 _LANES = 4  # adjacent elements that one item computes
 _LARGE = 1 << 14  # elements; for fewer, a more specialized program is not worth building
 _LONGEST_RUN = 128  # elements that one item adds up, which bounds both its time and its error
+_SHORTEST_RUN = 4  # elements that make one more item worth its share of the merging
 
 
 def _rank(axes: int) -> int:
@@ -36,6 +38,8 @@ def fits(formula: Formula) -> bool:
     """Whether one kernel can compute it."""
     rank = _rank(sum(length > 1 for length in formula.shape))
     numbers = sum(isinstance(term, Number) for term in formula.terms)
+    # Each axis has a divisor of three words. Each access, and the result, has a stride for each
+    # axis, an offset and a pointer.
     words = 3 * rank + (rank + 2) * (len(formula.accesses) + 1) + numbers
     return 8 * words <= _ARGUMENT_BYTES and len(formula.terms) <= _MAX_TERMS
 
@@ -57,7 +61,9 @@ class Kernels(GlueKernels):
         launch = Launch(source, "map", items, _buffers(accesses), {"items": items, **plan})
         self.launches += self.backend.assign_groups(self.device, [launch], self.target.replace())
 
-    def reduce(self, formula: Formula, axes: Sequence[int], name: str, identity: Any) -> Formula:
+    def reduce(
+        self, formula: Formula, axes: Sequence[int], name: str, identity: ArrayLike
+    ) -> Formula:
         """Combines the elements along `axes` by the operation `name`, always in the same order."""
         kept = [axis for axis in range(len(formula.shape)) if axis not in axes]
         shape = tuple(formula.shape[axis] for axis in kept)
@@ -98,11 +104,11 @@ class Kernels(GlueKernels):
 
     def _team(self, outputs: int, count: int, group: int, is_across: bool) -> int:
         """How many items of a work-group share one output."""
-        team, enough = 1, 2048 * self.target.units
-        while team < group and 4 * team < count:
+        team, enough = 1, self.target.resident_items
+        while team < group and _SHORTEST_RUN * team < count:
             if is_across and outputs * team >= enough and count <= team * _LONGEST_RUN:
                 break
-            if is_across and group // team <= min(8, outputs):
+            if is_across and group // team <= min(SECTOR, outputs):
                 break  # fewer neighbours would waste most of each memory transaction
             team *= 2
         return team
@@ -123,11 +129,12 @@ def _is_packed(access: Access, index: int, axes: Sequence[tuple[int, Shape]]) ->
     return all(count % _LANES == 0 for count in counts)
 
 
-def _buffers(accesses: Sequence[Access]) -> list[Any]:
+def _buffers(accesses: Sequence[Access]) -> list[job.Buffer]:
     return [access.buffer for access in accesses if access.buffer]
 
 
-def _bits(number: Any) -> int:
+def _bits(number: Term) -> int:
+    assert isinstance(number, Number)
     return int.from_bytes(number.bits or b"", "little")
 
 
@@ -138,7 +145,7 @@ def _generate(
     packed: Sequence[bool] | None,
     total: np.dtype | None = None,
     combine: str = "",
-) -> tuple[Program, dict[str, Any]]:
+) -> tuple[Program, dict[str, object]]:
     """The program and the plan's common fields. With `total` and `combine`, it is a reduction."""
     sources, loads, statements, numbers, index = [], [], [], list[int](), 0
     for place, term in enumerate(formula.terms):

@@ -23,6 +23,8 @@ _REDUCTIONS = {
     **{f"reduce_{name}": name for name in ("max", "min", "and", "or")},
 }
 _MAX_PRODUCTS = 1 << 29  # of a `dot_general`; more need a tiled kernel
+# An operand is stored, not computed again, if a result this large repeats it this often.
+_MANY_ELEMENTS, _MANY_REPEATS = 1 << 18, 16
 _MAX_CASES = 4  # of a `select_n`
 
 Rule = Callable[..., Formula | list[Formula]]  # of the kernels, the step and its operands
@@ -107,7 +109,7 @@ def _elementwise(kernels: Kernels, step: Step, *operands: Formula) -> Formula:
 
 def _spread(kernels: Kernels, x: Formula, result: Variable) -> Formula:
     """Stores what would otherwise be computed again for very many elements."""
-    is_repeated = result.size >= 1 << 18 and result.size >= 16 * x.size
+    is_repeated = result.size >= max(_MANY_ELEMENTS, _MANY_REPEATS * x.size)
     is_worth_storing = is_repeated and len(x.terms) > 2 and bool(x.accesses)
     return kernels.store(x) if is_worth_storing else x
 

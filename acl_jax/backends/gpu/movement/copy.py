@@ -19,7 +19,7 @@ _USUAL_AXES = 6  # a program has this many or the most, so that few are built
 _RUN_UNITS = 64  # neighbouring items should cover at least this many adjacent units
 UNUSED_AXIS = PadAxis(1, 0, 0, 0, 0)  # fills the slots that a call has no axis for
 _WORD_BYTES = 4
-_FEW_WASTED = 0.9  # the share of an item's steps that are used, from which more is no better
+_FEW_WASTED = 0.9  # an axis that uses this share of an item's steps is as good as any
 
 
 def slots(axes: Sequence[PadAxis]) -> int:
@@ -95,7 +95,10 @@ class Copy:
         return Launch(program(self.call, "pad", **macros), "pad", items, buffers, plan)
 
     def _pieces(self, inner: Sequence[tuple[int, int]], *starts: int) -> int:
-        """Units in a word, if the result's axes with these counts and strides are whole words."""
+        """How many small units an item stores as one word: 1 unless the result's runs are aligned.
+
+        `inner` has the count and stride of each of the result's axes but the stepped one.
+        """
         pieces, run, outer = max(_WORD_BYTES // self.unit, 1), 1, list(inner)
         while outer and outer[-1][1] == run:
             run *= outer.pop()[0]
@@ -125,7 +128,7 @@ def _stepped_axis(counts: Sequence[int], count: int) -> int:
 def plan_permutation(
     call: Call, target: Target, loops: Sequence[Loop], offset: int = 0
 ) -> list[Launch]:
-    """Plans a reordering, nested so that neither side returns to a cache line long after."""
+    """Plans a reordering. The loops with small strides go innermost, to reuse cache lines."""
     nested = sorted(loops, key=lambda loop: (-min(loop[1:]), -loop[1]))
     axes = merged_axes([PadAxis(length, 0, 0, src, dst) for length, dst, src in nested])
     offsets = call.operands[0].offset + offset, call.result.offset

@@ -18,6 +18,7 @@ from acl_jax.backends.gpu.movement.copy import (
 from acl_jax.backends.gpu.preference import if_large, if_medium
 from acl_jax.backends.gpu.program import divisor, element, program
 from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.gpu.walk import LANES
 from acl_jax.backends.shapes.padding import PadAxis, interior, pad_axes
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype, unless_whole_bytes
 from acl_jax.core.call import Call, Operand
@@ -74,8 +75,8 @@ def plan_pad_adjoint(call: Call, target: Target) -> list[Launch]:
 
 
 def _plan_rim_sums(call: Call, axes: Sequence[PadAxis], rim_axis: int) -> Launch:
-    """Rewrites the ends of one axis, counted from the last, as far in as the margins copy from."""
-    lanes = 1 if axes[-1].is_padded or axes[-1].length % 4 else 4
+    """Adds the margins' gradient to the elements they copied, near both ends of one axis."""
+    lanes = 1 if axes[-1].is_padded or axes[-1].length % LANES else LANES
     axes = [*[UNUSED_AXIS] * (slots(axes) - len(axes)), *in_packs(axes, lanes)]
     counts, rim = [axis.length for axis in axes], axes[rim_axis]
     counts[rim_axis] = min(rim.length, 2 * max(rim.before, rim.after) + 2)

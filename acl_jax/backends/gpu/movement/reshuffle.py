@@ -13,6 +13,7 @@ from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype, unless_whole_
 from acl_jax.core.call import Call
 
 _THIN = 8  # rows or columns, which would leave most of a tile empty
+_TILES = 32, 64  # the sides that a tile may have
 _GROUP = 256  # items that share a tile
 _FORWARD = ("space_to_depth", "depth_to_space", "channel_shuffle")
 _unless_transposable = unless_dtype(*FLOATS, "int8", "uint8")
@@ -33,7 +34,8 @@ def plan_relayout(call: Call, target: Target) -> list[Launch]:
         return plan_permutation(
             call, target, [(images, size, size), (rows, 1, columns), (columns, rows, 1)]
         )
-    tile = target.choose("tile", (64, 32) if min(rows, columns) > 32 else (32, 64))
+    tiles = sorted(_TILES, reverse=min(rows, columns) > min(_TILES))
+    tile = target.choose("tile", tiles)
     across, down = ceil_div(columns, tile), ceil_div(rows, tile)
     return [
         Launch(

@@ -13,7 +13,7 @@ from acl_jax.backends.gpu.preference import if_large
 from acl_jax.backends.gpu.program import divisor, program
 from acl_jax.backends.gpu.sampling.separable import AxisTaps, Images, Separable
 from acl_jax.backends.gpu.target import Target
-from acl_jax.backends.gpu.walk import enough_items
+from acl_jax.backends.gpu.walk import LANES, enough_items
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import unless_dtype
 from acl_jax.core.call import Call, Operand
@@ -24,11 +24,11 @@ _FEWEST_ROWS = 4  # for an item of the adjoint, which writes two rows of sums
 
 
 def _lanes(call: Call) -> int:
-    return 1 if call.operands[0].shape[-1] % 4 else 4
+    return 1 if call.operands[0].shape[-1] % LANES else LANES
 
 
 def _launch(call: Call, kernel: str, runs: int, result: Argument) -> Launch:
-    """A launch with items for `runs` rows of channels, which each go on in steps of that many."""
+    """A launch with items for the first `runs` rows. Each then takes every `runs`-th row."""
     x, lanes, clamp = call.operands[0], _lanes(call), call.options["clamp"]
     channels = x.shape[-1] // lanes
     low, high = clamp.bounds if clamp else (-math.inf, math.inf)

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.launch import Argument, Launch
 from acl_jax.backends.gpu.program import Program, divisors, element, largest_buffer
-from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.gpu.target import LINE, SECTOR, Target
 from acl_jax.backends.gpu.walk import Walk, band_rows, choice, enough_items
 from acl_jax.backends.shapes.image import Image
 from acl_jax.core.call import Call, Operand
@@ -35,10 +35,13 @@ _MOST_REREADS = {"bands": 36, "windows": 4}  # of an input, before two passes co
 _LONGEST_SHARE = 128  # taps for one worker, when there are too few workers to hide their latency
 _GROUP = 256  # items, for the `windows` kernel
 _TOTALS_BYTES = 64  # of local memory for each of them: eight lanes of a value and a code
-_SECTOR, _LINE = 8, 32  # float32s in a GPU's smallest read from memory, and in a cache line
 # Taps that make a worker worth its set-up: if the device would be idle, if it has few items to
 # balance, and if it helps to fill a cache line.
 _TAPS_IF_IDLE, _TAPS_FOR_BALANCE, _TAPS_FOR_LINES = 2, 24, 12
+# Multiples of `enough_items`: the workers that hide a long share's latency, and that balance well.
+_WAVES_TO_HIDE, _WAVES_TO_BALANCE = 4, 8
+_NEIGHBOURS = 4  # outputs side by side, whose reads together make good use of a cache line
+_BAND_PER_OVERLAP = 4  # a band's input rows, for each that it shares with the band above
 
 
 class Images(NamedTuple):
@@ -82,7 +85,7 @@ class AxisTaps(NamedTuple):
         return np.maximum.accumulate(self.taps.first + self.taps.count)
 
     def reach(self) -> int:
-        """How far back from its end any output looks."""
+        """The most inputs between an output's first and its entry in `ends`."""
         return int((self.ends() - self.taps.first).max(initial=1, where=self.taps.count > 0))
 
     def identity(self, length: int) -> AxisTaps:
@@ -182,13 +185,15 @@ class Separable:
             return "rolling"
         outputs, enough = walk.items(rows.outputs, columns.outputs), enough_items(target)
         # Items whose windows are far apart in a plane would each read a cache line of their own.
-        is_coalesced = walk.channels * walk.pack * _SECTOR * columns.outputs >= columns.inputs
+        is_coalesced = walk.channels * walk.pack * SECTOR * columns.outputs >= columns.inputs
         suits_bands = outputs >= enough and columns.width <= _WIDEST_BAND and is_coalesced
         is_small = self._area <= _SMALL_WINDOW
         method = "bands" if target.is_cpu or is_small or suits_bands else "windows"
         rereads = self._area * rows.outputs * columns.outputs / (rows.inputs * columns.inputs)
         workers = _GROUP // _neighbours(walk, columns)
-        is_long = self._area > _LONGEST_SHARE * workers and outputs * workers < 4 * enough
+        is_long = (
+            self._area > _LONGEST_SHARE * workers and outputs * workers < _WAVES_TO_HIDE * enough
+        )
         is_slow = rereads > _MOST_REREADS[method] or (method == "windows" and is_long)
         return "passes" if is_slow and self._can_split and not is_small else method
 
@@ -206,11 +211,12 @@ class Separable:
     def _plan_rolling(self, target: Target, walk: Walk) -> Launch:
         rows, columns, reach = self.rows.taps, self.columns.taps, self.rows.reach()
         (output, source, bits), ends = self.rows.entries(), self.rows.ends()
+        # For each output row, its end and a weight for each row of reach, in whole `uint4`s.
         words = np.zeros((rows.outputs, 4 if reach < 4 else 8), np.int32)
         words[:, 0], words[output, 1 + reach + source - ends[output]] = ends, bits
         # Each band reduces again the rows that it shares with the one above.
         step = rows.inputs / rows.outputs
-        longest = max(BAND_INPUTS, 4 * (reach - step)) / min(step, reach)
+        longest = max(BAND_INPUTS, _BAND_PER_OVERLAP * (reach - step)) / min(step, reach)
         height, table = band_rows(target, walk, rows.outputs, columns.outputs, longest), _Table()
         fields = {
             "columns": table.add_taps(self.columns),
@@ -219,6 +225,7 @@ class Separable:
             "band_rows": height,
             "row_words": table.add(words),
         }
+        # Input rows that are loaded ahead: two if an output row takes about two new ones.
         depth = choice(target, "depth", 2 if step > 1.5 else 1, (1, 2))
         macros = {"ROWS": reach, "TAPS": columns.width, "DEPTH": depth}
         return self._launch(
@@ -228,6 +235,7 @@ class Separable:
     def _plan_bands(self, target: Target, walk: Walk) -> Launch:
         rows, columns = self.rows.taps, self.columns.taps
         shrinks = rows.inputs >= 2 * rows.outputs
+        # Rows for an item, entries loaded ahead and taps loaded at once: each takes registers.
         height = choice(target, "rows", 2 if shrinks and walk.lanes > 4 else 4, (2, 4, 8))
         depth = choice(target, "depth", 1 if target.is_cpu else 2, (1, 2))
         taps = 2 if target.is_cpu else min(columns.width, 4)
@@ -250,11 +258,17 @@ class Separable:
         group = _power_below(min(_GROUP, target.largest_group, target.local_bytes // _TOTALS_BYTES))
         outputs, neighbours = walk.items(rows.outputs, columns.outputs), _neighbours(walk, columns)
         for_idle = min(enough_items(target) // outputs, self._area // _TAPS_IF_IDLE)
-        for_balance = min(8 * enough_items(target) // outputs, self._area // _TAPS_FOR_BALANCE)
-        for_lines = min(_LINE // neighbours, self._area // _TAPS_FOR_LINES) if neighbours < 4 else 1
+        for_balance = min(
+            _WAVES_TO_BALANCE * enough_items(target) // outputs, self._area // _TAPS_FOR_BALANCE
+        )
+        for_lines = (
+            min(LINE // neighbours, self._area // _TAPS_FOR_LINES)
+            if neighbours < _NEIGHBOURS
+            else 1
+        )
         usual = _power_below(min(max(for_idle, for_balance, for_lines), group // neighbours))
         workers = min(group, choice(target, "workers", usual, (2, 4, 8, 16, 32, 64, 128, 256)))
-        spacing = min(neighbours if neighbours < 4 else group, group // workers)
+        spacing = min(neighbours if neighbours < _NEIGHBOURS else group, group // workers)
         table = _Table()
         fields = {
             "rows": table.add_taps(self.rows),
@@ -328,7 +342,8 @@ def _neighbours(walk: Walk, columns: Taps) -> int:
 
     With fewer than four, the workers of one output are needed to fill the cache lines.
     """
-    return _power_below(min(walk.channels, 4)) if columns.width >= 4 else 4
+    is_wide = columns.width >= _NEIGHBOURS
+    return _power_below(min(walk.channels, _NEIGHBOURS)) if is_wide else _NEIGHBOURS
 
 
 def _power_below(limit: int) -> int:
