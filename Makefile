@@ -14,9 +14,11 @@ unexport PYTHONDONTWRITEBYTECODE
 PARALLEL := -n auto --dist worksteal
 WITH_SLOW := -m 'not peers and not large'
 NEWEST := $(VENV)/newest
+INTEL ?= $(abspath $(VENV))/intel
+COMPILER_TESTS := tests/backends/test_gpu_compilers.py
 
 .PHONY: demo test test-slow test-optimized test-newest test-peers test-install test-arm test-large
-.PHONY: fuzz sanitize benchmarks build newest-jax lint format clean
+.PHONY: test-intel test-compilers fuzz sanitize benchmarks build newest-jax lint format clean
 
 demo: build
 	$(RUN) examples/five_operators.py $(if $(IMAGE),"$(IMAGE)")
@@ -26,7 +28,7 @@ test: build
 	$(RUN) -m pytest $(PARALLEL)
 
 test-slow: build
-	$(RUN) -m pytest $(PARALLEL) -m 'slow and not peers and not large'
+	$(RUN) -m pytest $(PARALLEL) -m 'slow and not peers and not large' --ignore $(COMPILER_TESTS)
 
 # The other targets turn XLA's and PoCL's optimisers off, and this one leaves them on.
 # It starts with an empty program cache, which then shows what was built.
@@ -36,6 +38,16 @@ test-optimized: build
 	rm -rf build/optimized
 	$(RUN) -m pytest $(PARALLEL) -m optimized
 	$(RUN) -m tests.project.check_programs_built
+
+# The same tests of the OpenCL kernels, on Intel's runtime for CPUs, which needs its own libstdc++.
+test-intel: ON_INTEL := OCL_ICD_VENDORS=$(INTEL)/etc/OpenCL/vendors \
+    LD_PRELOAD=$(INTEL)/lib/libstdc++.so.6 ACL_JAX_TEST_REQUIRE_DEVICES=1
+test-intel: build $(INTEL)/etc/OpenCL/vendors
+	$(ON_INTEL) $(RUN) -m acl_jax | grep 'opencl:0 .*Intel(R) OpenCL'
+	$(ON_INTEL) $(RUN) -m pytest $(PARALLEL) -m optimized -k 'opencl or glue'
+
+test-compilers: build
+	$(RUN) -m pytest $(PARALLEL) -rs $(WITH_SLOW) $(COMPILER_TESTS)
 
 test-newest: build newest-jax
 	PYTHONPATH=$(CURDIR) $(NEWEST)/bin/python -m pytest $(PARALLEL) -rs $(WITH_SLOW) tests/graph
@@ -102,6 +114,9 @@ $(VENV)/ready: $(VENV)/test.installed
 	    || $(BIN)/python -m pip install --quiet 'pyopencl[pocl]' \
 	    || echo "No OpenCL driver is installed, and PoCL has no wheel for this platform."
 	@touch $@
+
+$(INTEL)/etc/OpenCL/vendors: | $(BIN)/python
+	micromamba create --quiet -y -p $(INTEL) -c conda-forge intel-opencl-rt
 
 # The newest JAX needs a newer Python than the oldest that we support. One native build serves both.
 newest-jax: $(VENV)/ready
