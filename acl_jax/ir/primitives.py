@@ -37,8 +37,7 @@ _SAME_NAME = ("add", "abs", "sign", "square", "sqrt", "tanh", "exp", "expm1", "l
 _ARITHMETIC = {"sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative}
 _ORDER = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 
-# Elementwise primitives in NumPy. The caller casts to the result's dtype. None is periodic, so a
-# function made of them can be told from its values at a few hundred points.
+# Elementwise primitives in NumPy. The caller casts to the result's dtype.
 NUMPY_ELEMENTWISE: dict[str, Callable[..., Any]] = {
     name: _ignoring_params(function)
     for name, function in {
@@ -72,6 +71,13 @@ NUMPY_MOVEMENT: dict[str, Callable[..., Any]] = {
     "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
 }
 
+NUMPY_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "reduce_sum": lambda x, *, axes, **_: x.sum(tuple(axes), np.float64),
+    "reduce_max": lambda x, *, axes, **_: x.max(tuple(axes), initial=-np.inf),
+    "reduce_min": lambda x, *, axes, **_: x.min(tuple(axes), initial=np.inf),
+}
+
+COMMUTATIVE = frozenset(("add", "add_any", "mul", "max", "min", "and", "or", "xor", "eq", "ne"))
 ELEMENTWISE = frozenset(NUMPY_ELEMENTWISE) | {
     *("add_any", "rem", "floor", "ceil", "round", "xor", "is_finite"),
     *("sin", "cos", "tan", "sinh", "cosh", "atan", "atan2", "exp2", "cbrt", "reduce_precision"),
