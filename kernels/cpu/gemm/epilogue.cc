@@ -12,7 +12,8 @@ ACL_INLINE Floats exp_of_negative(Floats x) {
   r = multiply_add(n, splat<Floats>(-1.42860677e-6f), r);
   const Floats series = exp_near_zero(r);
   const Floats power = Floats(Vector<std::uint32_t, kVectorBytes>(shifted) << 23);
-  return x < -87.f ? Floats{} : series * power;
+  constexpr float kLogOfSmallestNormal = -87.33654f;
+  return x < kLogOfSmallestNormal ? Floats{} : series * power;
 }
 
 ACL_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
@@ -22,11 +23,12 @@ ACL_INLINE Floats logistic(Floats x) {
   return (x > 0 ? splat<Floats>(1) : small) / (1 + small);
 }
 
-// The normal distribution's CDF, from Abramowitz and Stegun 7.1.26, within 1e-7.
+// The normal distribution's CDF. The form is Abramowitz and Stegun's 7.1.26, with a minimax fit of
+// the relative error, which is under 1e-6 as far as the tail is a normal float.
 ACL_INLINE Floats normal_cdf(Floats x) {
-  const Floats t = 1 / multiply_add(magnitude(x), splat<Floats>(0.231641888f), splat<Floats>(1));
-  const Floats series =
-      polynomial(t, 0.127414796f, -0.142248368f, 0.710706871f, -0.726576014f, 0.530702715f);
+  const Floats t = 1 / multiply_add(magnitude(x), splat<Floats>(0.3f), splat<Floats>(1));
+  const Floats series = polynomial(t, 0.119625128f, 0.120817471f, 0.0995194524f, 0.129855372f,
+                                   -0.0561186595f, 0.208989659f, -0.158728417f, 0.0360399338f);
   const Floats tail = series * t * exp_of_negative(-0.5f * x * x);
   return x > 0 ? 1 - tail : tail;
 }
