@@ -47,11 +47,20 @@ def is_generated(recipe: Recipe) -> bool:
     return all(each.op or each.shape == () for each in dependencies([recipe]))
 
 
+def is_stored(recipe: Recipe) -> bool:
+    """Whether it is a stored array, at most rearranged, so that reading it computes nothing."""
+    return _before_repeats(recipe).op is None
+
+
+def _before_repeats(recipe: Recipe) -> Recipe:
+    while recipe.op and recipe.op.kind in _REPEATING:
+        recipe = recipe.inputs[0]
+    return recipe
+
+
 def known_scalar(value: Value) -> float | None:
     """The number that every element of `value` is known to be, if there is one."""
-    recipe = value.known
-    while recipe and recipe.op and recipe.op.kind in _REPEATING:
-        recipe = recipe.inputs[0]
+    recipe = value.known and _before_repeats(value.known)
     if recipe is None or np.prod(recipe.shape) != 1 or recipe.dtype.kind == "c":
         return None
     return float(evaluate(recipe).reshape(()))

@@ -23,7 +23,7 @@ from acl_jax.ops.conv.chain import convolve_chain
 from acl_jax.ops.conv.convolution import convolve, weight_gradient
 from acl_jax.ops.movement.pad import copy_into, pad
 from acl_jax.ops.norm.normalize import normalize
-from acl_jax.ops.sampling.pool import pool2d
+from acl_jax.ops.sampling.lax_pool import pool_as_lax
 from acl_jax.ops.sampling.resample import resample
 from acl_jax.tensor.arguments import Pair
 from acl_jax.tensor.taps import Taps
@@ -221,7 +221,7 @@ class _ImageLayer(Layer):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pool(_ImageLayer):
-    reduction: str  # "max" or "avg"
+    reduction: str  # "max", "sum" or "avg"
     window: Shape
     stride: Shape
     padding: tuple[Pair, ...]
@@ -237,7 +237,37 @@ class Pool(_ImageLayer):
 
     def on_images(self, image: jax.Array, **options: Any) -> jax.Array:
         options |= {field: self.rows_and_columns(field) for field in self.per_axis}
-        return pool2d(image, self.reduction, exclude_padding=self.exclude_padding, **options)
+        return pool_as_lax(image, self.reduction, exclude_padding=self.exclude_padding, **options)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MaximumFrom(Pool):
+    """A max pool with its own reducer, from the image and any starting value but minus infinity.
+
+    Its derivative is that of `written`, which shares a tangent out among equal maxima.
+    """
+
+    written: Op = dataclasses.field(kw_only=True)
+
+    @property
+    def writes_views(self) -> bool:
+        return False
+
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
+        maxima = super().apply(inputs, backend)
+        return jax.lax.max(maxima, inputs[1]) if inputs[1:] else maxima
+
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
+        if not jnp.issubdtype(inputs[0].dtype, jnp.floating):  # the bytes of an int8 model
+            return super().run(inputs, backend)
+
+        def as_written(operands: Sequence[Any]) -> jax.Array:
+            start = operands[1:] or [np.asarray(-np.inf, operands[0].dtype)]
+            return self.written.run([operands[0], *start], backend)[0]
+
+        return [_differentiate_as(as_written, lambda given: self.apply(given, backend), inputs)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

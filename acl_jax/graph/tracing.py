@@ -14,6 +14,7 @@ from acl_jax.compat import open_jaxpr
 from acl_jax.graph.constants import recipe_of_array
 from acl_jax.graph.nodes import Graph
 from acl_jax.graph.reading import read
+from acl_jax.ir.jaxprs import with_weak_type_of
 
 
 class Arrays:
@@ -71,7 +72,8 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 
     def finish(outputs: Sequence[Any]) -> Any:
         arrays = [x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in outputs]
-        return returned[0].rebuild(arrays)
+        return returned[0].rebuild(list(map(with_weak_type_of, arrays, jaxpr.out_avals)))
 
     flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
-    return Traced(jax.make_jaxpr(flat)(*given.arrays), given.arrays, finish)
+    jaxpr = jax.make_jaxpr(flat)(*given.arrays)
+    return Traced(jaxpr, given.arrays, finish)

@@ -1,14 +1,16 @@
 """Constant folding: computes, while compiling, values that depend on no argument.
 
-A constant is held as a `Recipe`. It is computed when asked for and never kept, so folded weights
-exist only while they are being packed.
+A constant is held as a `Recipe`. It is computed when asked for, and kept only if it is small, so
+folded weights exist only while they are being packed.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+import weakref
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +19,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from acl_jax.ir.jaxprs import no_mesh
-from acl_jax.ir.primitives import IDENTITIES, NUMPY_ELEMENTWISE, NUMPY_MOVEMENT
+from acl_jax.ir.primitives import IDENTITIES, NUMPY_ELEMENTWISE, NUMPY_MOVEMENT, NUMPY_REDUCTIONS
+
+_LARGEST_KEPT = 2**14  # elements: scalars, vectors over channels and short tables
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,17 +45,21 @@ class Recipe:
     index: int = 0  # among the results of `op`
 
 
+_kept: weakref.WeakKeyDictionary[Recipe, np.ndarray] = weakref.WeakKeyDictionary()
+
+
 def is_numeric(dtype: object) -> bool:
     """Whether arrays of this dtype hold numbers. Keys and the tangents of integers do not."""
     return isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0
 
 
-def dependencies(recipes: Sequence[Recipe]) -> list[Recipe]:
-    """The recipes and all that they need, each after its own inputs."""
+def dependencies(recipes: Sequence[Recipe], given: Container[Recipe] = ()) -> list[Recipe]:
+    """The recipes and all that they need, each after its own inputs. The `given` need nothing."""
     ordered: dict[Recipe, None] = {}
     pending = list(reversed(recipes))
     while pending:
-        if missing := [source for source in pending[-1].inputs if source not in ordered]:
+        inputs = () if pending[-1] in given else pending[-1].inputs
+        if missing := [source for source in inputs if source not in ordered]:
             pending += missing
         else:
             ordered[pending.pop()] = None
@@ -60,14 +68,20 @@ def dependencies(recipes: Sequence[Recipe]) -> list[Recipe]:
 
 def evaluate(recipe: Recipe) -> np.ndarray:
     """The constant's value. NumPy computes it where it can, which saves a compilation."""
-    needed = dependencies([recipe])
-    if not all(map(_suits_numpy, needed)):
-        return evaluate_in_xla([recipe])[0]
-    done = _stored_arrays(needed)
-    for each in needed:
-        if op := each.op:
-            operands = [done[source] for source in each.inputs]
-            done[each] = apply_in_numpy(op.kind, op.params, operands, each.dtype)
+    needed = dependencies([recipe], _kept)
+    done = {each: _kept[each] for each in needed if each in _kept}
+    missing = [each for each in needed if each not in done]
+    if all(map(_suits_numpy, missing)):
+        done |= _stored_arrays(missing)
+        for each in missing:
+            if op := each.op:
+                operands = [done[source] for source in each.inputs]
+                done[each] = apply_in_numpy(op.kind, op.params, operands, each.dtype)
+    else:
+        done[recipe] = evaluate_in_xla([recipe])[0]
+    for each in missing:
+        if each.op and each in done and math.prod(each.shape) <= _LARGEST_KEPT:
+            _kept[each] = done[each].copy()  # a view would keep a large array alive
     return done[recipe]
 
 
@@ -105,8 +119,8 @@ def evaluate_in_xla(recipes: Sequence[Recipe]) -> list[np.ndarray]:
 def apply_in_numpy(
     kind: str, params: Mapping[str, Any], operands: Sequence[np.ndarray], dtype: np.dtype
 ) -> np.ndarray:
-    """Applies a primitive of `NUMPY_ELEMENTWISE` or `NUMPY_MOVEMENT`, and casts to `dtype`."""
-    function = NUMPY_ELEMENTWISE.get(kind) or NUMPY_MOVEMENT[kind]
+    """Applies a primitive from one of the `NUMPY_` tables, and casts to `dtype`."""
+    function = NUMPY_ELEMENTWISE.get(kind) or NUMPY_MOVEMENT.get(kind) or NUMPY_REDUCTIONS[kind]
     with np.errstate(all="ignore"):
         return np.asarray(function(*operands, **params)).astype(dtype, copy=False)
 
@@ -118,5 +132,7 @@ def _stored_arrays(recipes: Sequence[Recipe]) -> dict[Recipe, np.ndarray]:
 def _suits_numpy(recipe: Recipe) -> bool:
     if recipe.op is None or recipe.op.kind in NUMPY_MOVEMENT or recipe.op.kind in IDENTITIES:
         return True
+    if recipe.op.kind in NUMPY_REDUCTIONS:
+        return recipe.dtype in (np.float32, np.float64)
     # NumPy divides and converts integers differently.
     return recipe.op.kind in NUMPY_ELEMENTWISE and not jnp.issubdtype(recipe.dtype, jnp.integer)

@@ -44,6 +44,17 @@ def rebind(eqn: JaxprEqn, arrays: Sequence[Any], params: Mapping[str, Any]) -> l
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def with_weak_type_of(array: jax.Array, aval: jax.core.AbstractValue) -> jax.Array:
+    """The array, weakly typed if `aval` is, so that it promotes as the model's own result would."""
+    is_weak = getattr(aval, "weak_type", False)
+    if getattr(jax.typeof(array), "weak_type", False) == is_weak:
+        return array
+    converted: jax.Array = jax.lax.convert_element_type_p.bind(
+        array, new_dtype=array.dtype, weak_type=is_weak, sharding=None
+    )
+    return converted
+
+
 def without_sharding(params: Mapping[str, Any]) -> dict[str, Any]:
     """An equation's parameters, changed so that it can run outside its mesh."""
     return {name: None if name.endswith("sharding") else x for name, x in params.items()}

@@ -26,8 +26,17 @@ def gives_exact_results(weights: np.ndarray) -> bool:
     has_one_sign = (low >= 0).all(axis=0) | (high <= 0).all(axis=0)
     if (is_alive & (has_one_sign | (largest == 0).any(axis=0))).any():
         return True
-    candidates = weights[..., is_alive & _is_whole(largest)]
-    return bool(_is_whole(candidates).any())
+    return has_whole_filter(weights[..., is_alive & _is_whole(largest)])
+
+
+def has_whole_filter(weights: np.ndarray) -> bool:
+    """Whether some filter, other than zeros, is of whole numbers or such simple fractions."""
+    if weights.size == 0:
+        return False
+    first_weights = weights[(0,) * (weights.ndim - 1)]  # these rule out trained filters cheaply
+    with np.errstate(invalid="ignore"):
+        candidates = weights[..., _is_whole(first_weights[None])]
+        return bool(candidates[..., _is_whole(candidates)].any())
 
 
 def _is_whole(filters: np.ndarray) -> np.ndarray:

@@ -160,12 +160,14 @@ def transposition():
         yield given(relayout, to="NCHW"), random((2, 5, 7, 37), dtype)
 
 
-@case("max_pool", "max_pool_tangent", "max_pool_adjoint", "resample")
+@case("max_pool", "max_pool_tangent", "max_pool_adjoint", "max_pool_scatter", "resample")
 def pooling():
     pool = given(acl.pool2d, window=3, stride=2, padding="SAME")
     for x, layout in images():
         yield with_derivatives(given(pool, kind="max", layout=layout)), x
         yield with_gradients(given(pool, kind="avg", layout=layout)), x
+        written = given(pool, kind="max", layout=layout, backend="xla")
+        yield with_gradients(lambda x, backend, f=written: acl.accelerate(f, backend=backend)(x)), x
     for x, layout in images(np.int8):
         yield given(pool, kind="max", layout=layout), x
         yield given(pool, kind="avg", layout=layout), x

@@ -123,11 +123,11 @@ class TestFusion:
         assert (layers, left) == (["conv 3x3 + scale", "conv 3x3 + bias + residual"], set())
 
     def test_weights_that_are_arguments_are_scaled_only_when_small(self):
-        def function(x, w, scale):
-            return conv(x, w) * scale
+        def function(x, w):
+            return conv(x, w) / 4
 
-        assert check(function, X, W, A)[0] == ["conv 3x3 + scale"]
-        assert check(function, X[:1, :2], W, A)[0] == ["conv 3x3"]
+        assert check(function, X, W)[0] == ["conv 3x3 + scale"]
+        assert check(function, X[:1, :2], W)[0] == ["conv 3x3"]
 
 
 @jax.custom_vjp
@@ -269,8 +269,10 @@ class TestWindows:
             "max": (lambda x: pooled(x, -np.inf, lax.max), "max", set()),
             "mean": (lambda x: summed(x) / 6, "avg", set()),
             "without padding": (lambda x: summed(x) / summed(jnp.ones((1, 6, 4, 1))), "avg", set()),
-            "sum": (summed, "avg", {"mul"}),
-            "other divisor": (lambda x: summed(x) / 5, "avg", {"mul", "div"}),
+            "sum": (summed, "sum", set()),
+            "other divisor": (lambda x: summed(x) / 5, "sum", {"div"}),
+            "ones like the image": (lambda x: summed(x) / summed(jnp.ones_like(x)), "avg", set()),
+            "stored counts": (lambda x: summed(x) / np.full((3, 4, 1), 6.0), "avg", set()),
         },
     )
     def test_pools(self, function, layer, left):

@@ -14,6 +14,7 @@ from acl_jax.tensor.sweep import Sweep
 from acl_jax.tensor.taps import Taps
 
 MAX_POOL_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32")
+WINDOW_SUMS = ("window_sum", "window_sum_adjoint")
 WEIGHTED_SUMS = ("resample", "resample_adjoint", "pick_pixels_adjoint", "resample_sums")
 _MOST_TAPS = 2**16  # in a row of a table
 
@@ -26,7 +27,10 @@ def _directed(call: Call, taps: Sequence[Taps]) -> list[Taps]:
     return [each.transposed if call.name.endswith("_adjoint") else each for each in taps]
 
 
-def mean_taps(call: Call) -> list[Taps]:
+def pooling_taps(call: Call) -> list[Taps]:
+    """Those of a mean or a sum of floats, or of its adjoint."""
+    if call.name in WINDOW_SUMS:
+        return _directed(call, [sweep.taps() for sweep in sweeps(call)])
     exclude_padding = call.options["exclude_padding"]
     return _directed(call, [s.taps(1 / s.divisors(exclude_padding)) for s in sweeps(call)])
 

@@ -91,7 +91,9 @@ def _can_carry(node: Node) -> bool:
         return node.op.fill == 0
     if node.kind == "convert_element_type":
         return bool(jnp.issubdtype(node.output.dtype, jnp.floating))
-    return isinstance(node.op, Pool) or node.kind in NUMPY_MOVEMENT
+    if isinstance(node.op, Pool):
+        return node.op.reduction != "sum" and len(node.operands) == 1
+    return node.kind in NUMPY_MOVEMENT
 
 
 def _is_average(taps: Taps) -> bool:

@@ -1,16 +1,18 @@
-"""Recognizes an activation by its values, however it is written.
+"""Recognizes an activation by what it computes, however it is written.
 
-The elementwise nodes that follow a value are run in NumPy on a spread of numbers, which includes
-their own constants and turning points, and compared with each function that kernels can apply.
+The elementwise nodes that follow a value are put in a normal form, and so is each function that
+kernels can apply. Equal forms prove that the two agree on every real number. Both are then run on
+the infinities and NaN, which no form speaks of.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,41 +20,51 @@ import numpy as np
 
 from acl_jax.core.choice import Choice
 from acl_jax.graph.constants import known_scalar
+from acl_jax.graph.control import Control
+from acl_jax.graph.match import terms
+from acl_jax.graph.match.matcher import Matcher
+from acl_jax.graph.match.piecewise import IDENTITY, Piecewise, form_of_graph, form_of_node
+from acl_jax.graph.match.terms import ZERO, NoNormalForm, Sum
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.layout import Reframed
 from acl_jax.graph.reading import read
 from acl_jax.ir.folding import apply_in_numpy
-from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, NUMPY_ELEMENTWISE
+from acl_jax.ir.primitives import CUSTOM_DERIVATIVES
 from acl_jax.ops.activation import Activation
 
-Users = Mapping[Value, Sequence[Node | None]]
-
 _MAX_NODES = 24  # the longest usual spelling, gelu's, has nine
-_REFINEMENTS = 4
-_TOLERANCE = 2e-6  # gelu's two forms differ by a hundred times more
-_MAGNITUDES = np.concatenate([np.logspace(-30, 30, 61), np.arange(1, 160) * 0.0517])
-_PROBES = np.concatenate([[-1, 0, np.nan], _MAGNITUDES, -_MAGNITUDES])
+_SIX_DIGITS = 1e-6  # how closely a model must write a constant such as sqrt(2 / pi)
+_ROUNDINGS = 16  # how many units in the last place a spelling may lose
+_SPECIAL = np.array([np.nan, np.inf, -np.inf])
+# These can only veto a match: a formula may round on purpose, or give a zero the other sign.
+_ORDINARY = np.outer([1, -1], [0.013, 0.37, 1.3, 2.7, 4.1, 7.7]).ravel()
+_FLOAT32 = np.dtype(np.float32)
 
 
-def match_activation(x: Value, users: Users) -> tuple[Activation, Graph] | None:
-    """The longest activation of `x` whose steps nothing else uses, and those steps.
+class Spelling(NamedTuple):
+    """An activation, and the model's nodes for it. They read `x`, and then some constants."""
 
-    The graph's inputs are `x` and then the constants that it reads.
-    """
-    nodes = _elementwise_after(x, users)
+    activation: Activation
+    written: Graph
+
+
+def match_activation(x: Value, matcher: Matcher) -> Spelling | None:
+    """The longest activation of `x` whose steps nothing else uses."""
+    nodes, forms = _functions_of(x, matcher)
     for last in reversed(nodes):
         steps = Graph((x,), tuple(nodes), last.outputs).prune().nodes
-        inner = [x, *(node.output for node in steps[:-1])]
-        if any(user not in steps for value in inner for user in users[value]):
+        if not (set(matcher.users[x]) <= set(steps) and matcher.is_private(steps, last.output)):
             continue
         constants = dict.fromkeys(v for node in steps for v in node.operands if v.known)
         written = Graph((x, *(v for v in constants if v.held is None)), steps, last.outputs)
-        if activation := _identify(written):
-            return activation, written
+        if activation := _identify(forms[last.output].simplify(), written):
+            return Spelling(activation, written)
     return None
 
 
 def familiar_name(activation: Activation) -> str:
+    if activation == Activation("leaky_relu", 0):
+        return "relu"
     aliases = (name for name in ("relu6", "silu", "sigmoid") if Activation(name) == activation)
     return next(aliases, activation.name)
 
@@ -62,142 +74,158 @@ def has_usual_slope(clamp: Activation, written: Graph) -> bool:
     x, (node, *others) = written.inputs[0], written.nodes
     if clamp.bounds is None or others or node.operands != (x,) or node.kind != "custom_jvp_call":
         return False
-    function: Any = node.op.function if isinstance(node.op, Reframed) else node.op
+    function = node.op.function if isinstance(node.op, Reframed) else node.op
+    assert isinstance(function, Control)
     aval = function.eqn.outvars[0].aval
     if aval.sharding.mesh.manual_axes != jax.sharding.get_abstract_mesh().manual_axes:
         return False  # the rule can only be traced inside its shard_map
 
-    def tangent(*pair: Any) -> Any:
-        return jax.jvp(lambda y: function.run([y], Choice("xla"))[0], pair[:1], pair[1:])[1]
+    def tangent(point: jax.Array, change: jax.Array) -> jax.Array:
+        return jax.jvp(lambda y: function.run([y], Choice("xla"))[0], [point], [change])[1]
 
-    try:
+    change, (low, high) = terms.symbol("change"), clamp.bounds
+    try:  # a rule may refuse to run, which matters only if the user differentiates
         rule = read(jax.make_jaxpr(tangent)(aval, aval))
-    except Exception:  # a rule may refuse to run, which matters only if the user differentiates
+        slope = form_of_graph(rule, [IDENTITY, Piecewise((change,))], x.dtype).simplify()
+    except Exception:
         return False
-    if not _can_probe_all(rule):
-        return False
-    probes = _probes(_constants(rule) + list(clamp.bounds), x.dtype)
-    changes = np.linspace(-3, 5, len(probes), dtype=x.dtype)
-    inside = (probes > clamp.bounds[0]) & (probes < clamp.bounds[1])
-    return np.array_equal(_values_at(rule, [probes, changes]), np.where(inside, changes, 0))
+    below, above = ((ZERO, ZERO) * math.isfinite(bound) for bound in (low, high))
+    cuts = tuple(Fraction(bound) for bound in (low, high) if math.isfinite(bound))
+    at_nan = _values_at(rule, [np.asarray(number, x.dtype) for number in (np.nan, 1)])
+    return slope == Piecewise((*below, change, *above), cuts) and bool(at_nan == 0)
 
 
-def _elementwise_after(x: Value, users: Users) -> list[Node]:
-    """The nodes that are functions of `x` alone, each after its inputs."""
-    values, nodes = [x], list[Node]()
+def _functions_of(x: Value, matcher: Matcher) -> tuple[list[Node], dict[Value, Piecewise]]:
+    """The nodes that are functions of `x` alone, each after its inputs, and their normal forms."""
+    values, nodes, forms = [x], list[Node](), {x: IDENTITY}
     for value in values:
-        for node in users[value]:
-            if node is None or node in nodes or len(nodes) == _MAX_NODES or not _can_probe(node):
+        for node in matcher.users[value]:
+            if node is None or node in nodes or len(nodes) == _MAX_NODES:
                 continue
-            ready = all(v in values or known_scalar(v) is not None for v in node.operands)
-            if ready and node.output.shape == x.shape:
-                nodes.append(node)
-                values.append(node.output)
-    return nodes
+            is_ready = all(v in forms or v.known for v in node.operands)
+            if is_ready and [v.shape for v in node.outputs] == [x.shape]:
+                with contextlib.suppress(NoNormalForm):
+                    forms[node.output] = form_of_node(node, forms, x.dtype)
+                    nodes.append(node)
+                    values.append(node.output)
+    return nodes, forms
 
 
-def _can_probe(node: Node) -> bool:
-    if len(node.outputs) != 1 or node.op.has_effects:
-        return False
-    if node.kind in CUSTOM_DERIVATIVES:
-        return _can_probe_all(node.op.bodies[0])
-    return node.kind in NUMPY_ELEMENTWISE and not jnp.issubdtype(node.output.dtype, np.integer)
-
-
-def _can_probe_all(graph: Graph) -> bool:
-    working = [node for node in graph.nodes if not (node.outputs and node.output.known)]
-    constants = [value for node in working for value in node.operands if value.known]
-    return (
-        all(map(_can_probe, working))
-        and all(known_scalar(value) is not None for value in constants)
-        and not graph.outputs[0].known
-    )
-
-
-def _constants(graph: Graph) -> list[float]:
-    found = (known_scalar(value) for node in graph.walk() for value in node.operands)
-    return sorted({number for number in found if number and math.isfinite(number)})
-
-
-def _probes(constants: Sequence[float], dtype: np.dtype) -> np.ndarray:
-    near = np.outer(constants, [1, -1, 1.001, -1.001, 0.999, -0.999]).ravel()
-    with np.errstate(all="ignore"):
-        probes = np.concatenate([_PROBES, near]).astype(dtype)
-    return probes[~np.isinf(probes)]
-
-
-def _values_at(
-    graph: Graph, arguments: Sequence[np.ndarray], steps: list[np.ndarray] | None = None
-) -> np.ndarray:
-    """Runs the graph in NumPy. `steps` collects each node's result and operand differences."""
-    arrays = dict(zip(graph.inputs, arguments, strict=False))
-    for node in graph.nodes:
-        if all(value.known for value in node.outputs):
-            continue
-        operands = [
-            np.asarray(known_scalar(v), v.dtype) if v.known else arrays[v] for v in node.operands
-        ]
-        if node.kind in CUSTOM_DERIVATIVES:
-            arrays[node.output] = _values_at(node.op.bodies[0], operands, steps)
-        else:
-            arrays[node.output] = apply_in_numpy(
-                node.kind, node.params, operands, node.output.dtype
-            )
-        if steps is not None:
-            numbers = [np.asarray(array, np.float64) for array in (*operands, arrays[node.output])]
-            steps += [numbers[-1], *(a - b for a, b in itertools.pairwise(numbers[:-1]))]
-    return arrays[graph.outputs[0]]
-
-
-def _with_turning_points(graph: Graph, probes: np.ndarray) -> np.ndarray:
-    """Adds probes where a step changes sign, since a branch or a bump may lie there."""
-    for _ in range(_REFINEMENTS):
-        x, steps = np.unique(probes[~np.isnan(probes)]), list[np.ndarray]()
-        _values_at(graph, [x], steps)
-        table = np.stack(np.broadcast_arrays(x, *steps)[1:])
-        step, place = np.nonzero(table[:, :-1] * table[:, 1:] < 0)
-        before, after, x = table[step, place], table[step, place + 1], x.astype(np.float64)
-        share = np.nan_to_num(before / (before - after), nan=0.5)
-        found = np.setdiff1d((x[place] + share * np.diff(x)[place]).astype(probes.dtype), probes)
-        if not found.size:
-            break
-        probes = np.concatenate([probes, found])
-    x = np.unique(probes[~np.isnan(probes)])
-    return np.concatenate([probes, x[:-1] / 2 + x[1:] / 2])
-
-
-def _identify(written: Graph) -> Activation | None:
-    if not jnp.issubdtype(written.outputs[0].dtype, np.floating):
+def _identify(form: Piecewise, written: Graph) -> Activation | None:
+    dtype = written.inputs[0].dtype
+    if written.outputs[0].dtype not in (dtype, _FLOAT32) or form.has_isolated_points:
         return None
-    constants = _constants(written)
-    with np.errstate(all="ignore"):
-        probes = _with_turning_points(written, _probes(constants, written.inputs[0].dtype))
-        got = _values_at(written, [probes]).astype(np.float32)
-        probes = probes.astype(np.float32)
-        for activation in _candidates(probes, got, constants):
-            want = _values_at(_graph_of(activation), [probes])
-            slack = _TOLERANCE * (np.abs(want) + np.minimum(np.abs(probes), 1))
-            if np.all((np.abs(got - want) <= slack) | (np.isnan(got) & np.isnan(want))):
-                return activation
+    for activation in _candidates(form):
+        definition, wanted = _definition(activation)
+        if _is_same_function(form, wanted, dtype) and _runs_alike(written, definition):
+            return activation
     return None
 
 
-def _candidates(x: np.ndarray, y: np.ndarray, constants: Sequence[float]) -> Iterator[Activation]:
-    low, high = float(y[np.nanargmin(x)]), float(y[np.nanargmax(x)])
-    yield Activation("relu")
-    if low < high:
+def _candidates(form: Piecewise) -> Iterator[Activation]:
+    """The activations that have as many pieces as `form`, with its own constants."""
+    first, last = form.pieces[0], form.pieces[-1]
+    if not form.cuts:
+        yield from map(Activation, ("logistic", "gelu", "gelu_tanh"))
+        factors = (factor for product, _ in first.terms for factor in product.factors)
+        yield from (Activation("swish", _round(c)) for f in factors for _, c in f.argument)
+    elif first.is_polynomial and last.is_polynomial:
         low, high = (
-            (-math.inf if low == np.nanmin(x) else low),
-            (math.inf if high == np.nanmax(x) else high),
+            unbounded if 1 in piece.polynomial() else _round(piece.at(Fraction()))
+            for piece, unbounded in ((first, -math.inf), (last, math.inf))
         )
-        if math.isfinite(low) or math.isfinite(high):
+        if (low, high) == (0, math.inf):
+            yield Activation("relu")
+        elif low < high:
             yield Activation("lu_bounded_relu" if low else "bounded_relu", high, low)
-    yield from map(Activation, ("swish", "hard_swish", "gelu", "gelu_tanh", "logistic"))
-    if math.isfinite(y[0]) and y[0] != -1:
-        yield Activation("leaky_relu", -float(y[0]))  # the first probe is -1
-    yield from (Activation("swish", abs(factor)) for factor in constants)
+        yield Activation("hard_swish")
+        # With a slope of zero this is relu as `x * (x > 0)` gives it: NaN at minus infinity.
+        slope = _round(first.polynomial().get(1, Fraction()))
+        yield from (Activation("leaky_relu", a) for a in ([slope] if slope else [0.0, -0.0]))
+
+
+def _round(number: Fraction, dtype: np.dtype = _FLOAT32) -> float:
+    if abs(number) > float(jnp.finfo(dtype).max):
+        return math.inf if number > 0 else -math.inf
+    return float(np.asarray(float(number)).astype(dtype))
+
+
+def _definition(activation: Activation) -> tuple[Graph, Piecewise | None]:
+    return _read_definition(activation, math.copysign(1, activation.a))
 
 
 @functools.lru_cache(maxsize=64)
-def _graph_of(activation: Activation) -> Graph:
-    return read(jax.make_jaxpr(activation)(jax.ShapeDtypeStruct((), np.float32)))
+def _read_definition(activation: Activation, sign: float) -> tuple[Graph, Piecewise | None]:
+    """What kernels compute. `sign` only keeps the two zeros apart in the cache."""
+
+    def define(x: jax.Array) -> jax.Array:
+        return activation(x) if activation.bounds is None else jnp.clip(x, *activation.bounds)
+
+    graph = read(jax.make_jaxpr(define)(jax.ShapeDtypeStruct((), np.float32)))
+    try:
+        return graph, form_of_graph(graph, [IDENTITY], _FLOAT32).simplify()
+    except NoNormalForm:  # a factor that is too large for float32
+        return graph, None
+
+
+def _is_same_function(form: Piecewise, wanted: Piecewise | None, dtype: np.dtype) -> bool:
+    if wanted is None or _outline(form) != _outline(wanted):
+        return False
+    slack = max(_SIX_DIGITS, float(jnp.finfo(dtype).eps))
+
+    def is_same(got: Fraction, want: Fraction) -> bool:
+        if want == _round(want, np.dtype(jnp.bfloat16)):  # such as 0, 1 or 6, which need no digits
+            return got == want or (want != 0 and _round(got, dtype) == want)
+        return abs(got - want) <= Fraction(slack) * abs(want)
+
+    return all(map(is_same, _numbers(form), _numbers(wanted)))
+
+
+def _outline(form: Piecewise) -> list[object]:
+    """Everything about the pieces between the cuts but their numbers."""
+
+    def outline(piece: Sum) -> object:
+        return [
+            (power, [(f.function, list(dict(f.argument))) for f in factors])
+            for (power, factors), _ in piece.terms
+        ]
+
+    return list(map(outline, form.pieces[::2]))
+
+
+def _numbers(form: Piecewise) -> Iterator[Fraction]:
+    yield from form.cuts
+    for piece in form.pieces[::2]:
+        for product, coefficient in piece.terms:
+            yield coefficient
+            yield from (c for factor in product.factors for _, c in factor.argument)
+
+
+def _runs_alike(written: Graph, definition: Graph) -> bool:
+    dtype = written.inputs[0].dtype
+    x = np.concatenate([_SPECIAL, _ORDINARY]).astype(dtype)
+    got = _values_at(written, [x]).astype(np.float32)
+    want = _values_at(definition, [x.astype(np.float32)])
+    slack = _ROUNDINGS * float(jnp.finfo(dtype).eps)
+    is_close = np.isclose(got, want, rtol=slack, atol=slack, equal_nan=True)
+    has_other_zero = (got == 0) & (want == 0) & (np.signbit(got) != np.signbit(want))
+    return bool(is_close.all() and not has_other_zero.any())
+
+
+def _values_at(graph: Graph, arguments: Sequence[np.ndarray]) -> np.ndarray:
+    """Runs in NumPy a graph that has a normal form."""
+    arrays = dict(zip(graph.inputs, arguments, strict=False))
+
+    def read_value(value: Value) -> np.ndarray:
+        return np.asarray(known_scalar(value), value.dtype) if value.known else arrays[value]
+
+    for node in graph.nodes:
+        if all(value.known for value in node.outputs):
+            continue
+        operands = list(map(read_value, node.operands))
+        if node.kind in CUSTOM_DERIVATIVES:
+            result = _values_at(node.op.bodies[0], operands)
+        else:
+            result = apply_in_numpy(node.kind, node.params, operands, node.output.dtype)
+        arrays[node.output] = result
+    return read_value(graph.outputs[0])

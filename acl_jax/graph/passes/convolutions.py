@@ -146,6 +146,8 @@ def _without_padding(
     batch, rows, columns, channels = ((0, 0, 0) if axis is None else config[axis] for axis in axes)
     if any((*batch, *channels, rows[2], columns[2])) or min(*rows, *columns) < 0:
         return None
+    if any(any(entry) for axis, entry in enumerate(config) if axis not in axes):
+        return None  # it shifts or crops an axis that is then dropped
     if geometry.input_dilation != (1, 1) or node.operands[0].size == 0:
         return None
     (top, bottom), (left, right) = geometry.padding

@@ -7,22 +7,23 @@ layer norm and squeeze-and-excite, which also read the convolution's result for 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from acl_jax.graph.builder import Builder, collapse, number
+from acl_jax.graph.constants import evaluate_constant
 from acl_jax.graph.layers import Convolution
+from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.activations import Users, familiar_name, match_activation
-from acl_jax.ir.folding import evaluate
-from acl_jax.ops.activation import Activation
+from acl_jax.graph.passes.activations import Spelling, familiar_name, match_activation
+from acl_jax.graph.passes.affine import SCALINGS, SUMS, Step, match_step, scale_and_bias
+from acl_jax.tensor.filters import has_whole_filter
 
-_ARITHMETIC = {"add": lax.add, "add_any": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
-_WIDEST_SCALE = 1e12
+# Weights between this and its reciprocal leave eight digits of room at both ends of float32.
+_LARGEST_WEIGHT = 1e30
+_WIDEST_BLIND_SCALE = 2.0**32  # for weights that are not known
 
 
 @dataclasses.dataclass
@@ -30,9 +31,9 @@ class _Group:
     """A convolution and the nodes that it absorbs."""
 
     nodes: list[Node]
-    steps: list[tuple[str, Value]] = dataclasses.field(default_factory=list)  # per channel
+    steps: list[Step] = dataclasses.field(default_factory=list)  # per channel
     residual: Value | None = None
-    activation: tuple[Activation, Graph] | None = None
+    activation: Spelling | None = None
     note: str = ""
 
     @property
@@ -41,85 +42,106 @@ class _Group:
 
 
 def fuse(graph: Graph) -> Graph:
-    users, groups = graph.users(), dict[Node, _Group]()
+    matcher, groups = Matcher(graph), dict[Node, _Group]()
     for node in graph.nodes:
         if isinstance(node.op, Convolution):
-            group = _Group([node])
-            while _absorb_next(group, users, groups):
-                pass
-            if found := match_activation(group.result, users):
-                group.activation, group.note = found, ""
-                group.nodes += found[1].nodes
+            group = _follow(node, matcher, groups)
             groups |= dict.fromkeys(group.nodes, group)
 
     return collapse(graph, groups, _emit_layer)
 
 
-def _absorb_next(group: _Group, users: Users, taken: dict[Node, _Group]) -> bool:
-    x, (node, *others) = group.result, users[group.result] or [None]
-    if others and len(group.nodes) == 1:
+def _follow(convolution: Node, matcher: Matcher, taken: dict[Node, _Group]) -> _Group:
+    group = _Group([convolution])
+    if len(matcher.users[group.result]) > 1:
         group.note = "its result has several users"
-    if others or node is None or node in taken:
-        return False
-    if len(node.outputs) != 1 or (node.output.shape, node.output.sharded) != (x.shape, x.sharded):
-        return False
-    if node.kind == "convert_element_type":  # skipping it only adds precision
-        absorbed = node.output.dtype in (
-            np.float32,
-            group.nodes[0].op_as(Convolution).declared_dtype,
-        )
-    else:
-        absorbed = node.kind in _ARITHMETIC and _absorb_arithmetic(group, node)
-    if absorbed:
+    while (node := matcher.only_user(group.result)) and node not in taken:
+        if not (_is_harmless_conversion(group, node) or _absorb_step(group, matcher)):
+            break
         group.nodes.append(node)
-    return absorbed
+    if found := match_activation(group.result, matcher):
+        group.activation, group.note = found, ""
+        group.nodes += found.written.nodes
+    elif not all(user and user.kind in SUMS for user in matcher.users[group.result]):
+        _release_sign_changes(group)
+    return group
 
 
-def _absorb_arithmetic(group: _Group, node: Node) -> bool:
-    x = group.result
-    is_first = node.operands[0] is x
-    other, kind = node.operands[is_first], node.kind
-    if node.output.dtype != x.dtype or (kind == "div" and not is_first):
+def _is_harmless_conversion(group: _Group, node: Node) -> bool:
+    """Whether skipping the node only adds precision, in a layer that is computed in float32."""
+    declared = group.nodes[0].op_as(Convolution).declared_dtype
+    return (
+        node.kind == "convert_element_type"
+        and node.output.dtype in (np.float32, declared)
+        and node.output.sharded == group.result.sharded
+    )
+
+
+def _absorb_step(group: _Group, matcher: Matcher) -> bool:
+    step = match_step(group.result, matcher)
+    if step is None or (group.residual and step.kind not in SUMS):
         return False
-    if not is_per_channel(other):
-        is_residual = kind in ("add", "add_any") and other.shape == x.shape
-        if not is_residual or group.residual or other.sharded != x.sharded:
-            return False
-        group.residual = other
-    elif kind == "sub" and not is_first:
-        minus_one = number(-1, np.float32)
-        if not _can_scale(group, "mul", minus_one):
-            return False
-        group.steps += [("mul", minus_one), ("add", other)]
-    elif kind in ("mul", "div") and not _can_scale(group, kind, other):
+    if step.kind == "residual":
+        group.residual = step.operand
+        return True
+    steps = [step]
+    if step.kind == "subtract_from":
+        steps = [Step("mul", number(-1, np.float32), step.node), step._replace(kind="add")]
+    if steps[0].kind in SCALINGS and (reason := _why_not_scale(group, steps[0])):
+        group.note = reason
         return False
-    else:
-        group.steps.append((kind, other))
+    group.steps += steps
     return True
 
 
-def is_per_channel(operand: Value) -> bool:
-    """Whether an operand that broadcasts against a channels-last image varies only by channel."""
-    return math.prod(operand.shape[:-1]) == 1 and not operand.sharded
-
-
-def _can_scale(group: _Group, kind: str, factor: Value) -> bool:
+def _why_not_scale(group: _Group, step: Step) -> str:
+    """Why the weights cannot take this scale as well as the earlier ones."""
     w = group.nodes[0].operands[1]
-    if group.residual:
-        return False
-    if w.known and not factor.known:
-        group.note = "the scale after it is not closed over"
-        return False
+    if not step.operand.known:  # it might be infinite, which would make the sums NaN
+        return "the scale after it is not closed over"
     if not w.known and w.size > group.result.size:
-        group.note = "scaling its result is cheaper than scaling weights on every call"
-        return False
-    if factor.known is None:
-        return True
-    values = evaluate(factor.known).astype(np.float32)
+        return "scaling its result is cheaper than scaling weights on every call"
+    scale = np.abs(_total_scale([*group.steps, step]))
+    is_exact = bool(np.all(np.frexp(scale)[0] == 0.5))  # a power of two
+    if not w.known:
+        is_safe = is_exact and _lies_within(scale, _WIDEST_BLIND_SCALE)
+        return "" if is_safe else "the weights before the scale are not closed over"
+    weights = evaluate_constant(w).reshape(-1, w.shape[-1])
+    if not is_exact and has_whole_filter(weights):
+        return "scaling its whole-number weights would round them"
+    largest = np.maximum(weights.max(0), -weights.min(0)).astype(np.float64)
     with np.errstate(all="ignore"):
-        largest = np.abs(values if kind == "mul" else 1 / values).max()
-    # Otherwise the weights might underflow, or turn a zero pixel into NaN by overflowing.
-    return bool(largest == 0 or 1 / _WIDEST_SCALE < largest < _WIDEST_SCALE)
+        is_safe = _lies_within(scale, _LARGEST_WEIGHT) and _lies_within(
+            largest * scale, _LARGEST_WEIGHT
+        )
+    return "" if is_safe else "the scale after it would overflow or underflow its weights"
+
+
+def _total_scale(steps: list[Step]) -> np.ndarray:
+    """The product of the known scales, for each channel. NaN where part of it leaves float32."""
+    total = np.ones(1, np.float32)
+    with np.errstate(all="ignore"):
+        for kind, operand, _ in steps:
+            if kind in SCALINGS:
+                factor = evaluate_constant(operand).astype(np.float32).ravel()
+                scaled = total * factor if kind == "mul" else total / factor
+                underflows = (scaled == 0) & (total != 0) & (factor != 0)
+                total = np.where(underflows, np.float32(np.nan), scaled)
+    return total
+
+
+def _lies_within(sizes: np.ndarray, limit: float) -> bool:
+    return bool(np.all((sizes == 0) | ((sizes > 1 / limit) & (sizes < limit))))
+
+
+def _release_sign_changes(group: _Group) -> None:
+    """Gives back a last scale that is not positive: it makes minus zero, which no sum does."""
+    while not group.residual and group.steps and group.steps[-1].kind in SCALINGS:
+        last_shift = max((i for i, s in enumerate(group.steps) if s.kind in SUMS), default=-1)
+        if np.all(_total_scale(group.steps[last_shift + 1 :]) > 0):
+            return
+        del group.nodes[group.nodes.index(group.steps.pop().node) :]
+        group.note = "the scale after it changes the sign of a zero"
 
 
 def _emit_layer(builder: Builder, group: _Group) -> Value:
@@ -143,19 +165,3 @@ def _emit_layer(builder: Builder, group: _Group) -> Value:
     operands = x, w, bias, residual, *(written.inputs[1:] if written else ())
     result = builder.add(layer, operands, group.nodes[0].output.shape, note=group.note)
     return builder.convert(result, group.result.dtype)
-
-
-def scale_and_bias(
-    builder: Builder, steps: list[tuple[str, Value]]
-) -> tuple[Value | None, Value | None]:
-    """The vectors for which the steps are `x * scale + bias`."""
-    scale = bias = None
-    for kind, operand in steps:
-        vector = builder.convert(builder.reshape(operand, (operand.size,)), jnp.float32)
-        apply = functools.partial(builder.arithmetic, _ARITHMETIC[kind])
-        if kind in ("mul", "div"):
-            scale = apply(scale or number(1, np.float32), vector)
-            bias = bias and apply(bias, vector)
-        else:
-            bias = apply(bias or number(0, np.float32), vector)
-    return scale, bias

@@ -11,72 +11,79 @@ import numpy as np
 
 from acl_jax.graph.builder import Builder, collapse, number
 from acl_jax.graph.layers import Normalization
+from acl_jax.graph.match.matcher import Matcher
+from acl_jax.graph.match.patterns import Apply, Capture, Rearranged
 from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.activations import Users, familiar_name, has_usual_slope, match_activation
-from acl_jax.graph.passes.fusion import is_per_channel, scale_and_bias
+from acl_jax.graph.passes.activations import familiar_name, has_usual_slope, match_activation
+from acl_jax.graph.passes.affine import SCALINGS, Step, is_per_channel, match_step, scale_and_bias
 from acl_jax.ops.activation import Activation
+
+_ROOT = Rearranged(Apply("sqrt", Capture()))
 
 
 @dataclasses.dataclass
 class _Chain:
     nodes: list[Node]  # the first subtracts the mean
-    steps: list[tuple[str, Value]] = dataclasses.field(default_factory=list)
+    steps: list[Step] = dataclasses.field(default_factory=list)
     residual: Value | None = None
     clamp: Activation | None = None
 
 
 def fuse_normalization(graph: Graph) -> Graph:
-    users, chains = graph.users(), dict[Node, _Chain]()
+    matcher, chains = Matcher(graph), dict[Node, _Chain]()
     for node in graph.nodes:
-        if node not in chains and _is_centring(node, users):
-            chain = _follow(node, users, chains)
-            if any(kind in ("mul", "div") for kind, _ in chain.steps):
+        if node not in chains and _is_centring(node, matcher):
+            chain = _follow(node, matcher, chains)
+            if any(step.kind in SCALINGS for step in chain.steps):
                 chains |= dict.fromkeys(chain.nodes, chain)
 
     return collapse(graph, chains, _emit_layer)
 
 
-def _is_centring(node: Node, users: Users) -> bool:
+def _is_centring(node: Node, matcher: Matcher) -> bool:
     """Whether this subtracts a vector from an image that is also summed over its pixels."""
     if node.kind != "sub":
         return False
     x, centre = node.operands
     if x.ndim < 3 or x.dtype != np.float32 or x.shape != node.output.shape or x.size == 0:
         return False
-    sums = (user.params["axes"] for user in users[x] if user and user.kind == "reduce_sum")
+    sums = (user.params["axes"] for user in matcher.users[x] if user and user.kind == "reduce_sum")
     is_summed = any(x.ndim - 1 not in axes for axes in sums)
     return is_summed and is_per_channel(centre) and not centre.known and set(x.sharded) <= {0}
 
 
-def _follow(first: Node, users: Users, taken: dict[Node, _Chain]) -> _Chain:
+def _follow(first: Node, matcher: Matcher, taken: dict[Node, _Chain]) -> _Chain:
     chain = _Chain([first])
-    while len(users[x := chain.nodes[-1].output]) == 1 and not chain.residual:
-        node = users[x][0]
-        if node is None or node in taken or node.kind not in ("add", "sub", "mul", "div"):
+    while not chain.residual and (step := match_step(chain.nodes[-1].output, matcher)):
+        if step.node in taken or not _can_absorb(chain, step, matcher):
             break
-        is_first = node.operands[0] is x
-        other, result = node.operands[is_first], node.output
-        if (result.shape, result.dtype, result.sharded) != (x.shape, x.dtype, x.sharded):
-            break
-        if is_per_channel(other) and (is_first or node.kind in ("add", "mul")):
-            chain.steps.append((node.kind, other))
-        elif node.kind == "add" and (other.shape, other.sharded) == (x.shape, x.sharded):
-            chain.residual = other
+        if step.kind == "residual":
+            chain.residual = step.operand
         else:
-            break
-        chain.nodes.append(node)
-    found = match_activation(chain.nodes[-1].output, users)
+            chain.steps.append(step)
+        chain.nodes.append(step.node)
+    found = match_activation(chain.nodes[-1].output, matcher)
     if found and has_usual_slope(*found):
-        chain.clamp = found[0]
-        chain.nodes += found[1].nodes
+        chain.clamp = found.activation
+        chain.nodes += found.written.nodes
     return chain
+
+
+def _can_absorb(chain: _Chain, step: Step, matcher: Matcher) -> bool:
+    if step.kind not in SCALINGS:
+        return step.kind != "subtract_from"
+    if any(earlier.kind not in SCALINGS for earlier in chain.steps):
+        return False  # an infinite scale, spread over a sum, would give NaN
+    # The kernel multiplies. A root is rounded already, and its reciprocal cannot overflow.
+    return step.kind == "mul" or bool(matcher.match(_ROOT, step.operand, shared=True))
 
 
 def _emit_layer(builder: Builder, chain: _Chain) -> Value:
     x, centre = chain.nodes[0].operands
     scale, shift = scale_and_bias(builder, chain.steps)
+    nothing = number(-0.0, np.float32)  # adding it keeps the sign of a zero
     vectors = [
-        builder.broadcast(vector or number(0, np.float32), x.shape[-1:])
+        builder.broadcast(vector or nothing, x.shape[-1:])
         for vector in (builder.reshape(centre, (centre.size,)), scale, shift)
     ]
     absorbed = ["residual"] * bool(chain.residual)

@@ -8,15 +8,19 @@ multiply by a banded matrix that the function builds, so this computes the matri
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.constants import is_generated
+from acl_jax.graph.constants import is_generated, known_scalar
 from acl_jax.graph.layers import Pad, Resample
+from acl_jax.graph.match.matcher import Matcher
+from acl_jax.graph.match.patterns import Apply, Capture
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.limits import suits_kernels
 from acl_jax.ir.folding import evaluate
@@ -27,6 +31,10 @@ _Taken = tuple[Value, int, np.ndarray]  # an array, an axis, and the indices tak
 _PAD_MODES = ("reflect", "symmetric", "edge", "wrap")
 _LONGEST_SIDE = 2**20  # every position along a side is followed
 _MAX_TAPS = 12  # The widest Lanczos resize has ten. Shrinking widens it in proportion
+
+_REPEATED = Capture()
+_SPREAD = Apply("broadcast_in_dim", _REPEATED)
+_REPEAT = Apply("reshape", _SPREAD, where=lambda node: not node.params.get("dimensions"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +49,7 @@ class _Selection:
 
 
 def find_resampling(graph: Graph) -> Graph:
-    builder, producers = Builder(), graph.producers()
+    builder, matcher = Builder(), Matcher(graph)
     selections: dict[Value, _Selection] = {}
 
     def selection_of(value: Value) -> _Selection:
@@ -50,7 +58,7 @@ def find_resampling(graph: Graph) -> Graph:
     def layer_for(node: Node) -> Value | None:
         if node.kind == "dot_general":
             return _match_banded_product(builder, node)
-        if taken := _match_repeat(node, producers) or _match_take(node):
+        if taken := _match_repeat(node, matcher) or _match_take(node):
             x, axis, picks = taken
             if resized := _match_nearest(builder, node, x, axis, picks):
                 return resized
@@ -75,7 +83,12 @@ def find_resampling(graph: Graph) -> Graph:
 
 
 def _whole(value: Value) -> _Selection:
-    return _Selection(value, tuple(np.arange(length) for length in value.shape))
+    return _Selection(value, tuple(map(_positions, value.shape)))
+
+
+@functools.lru_cache(maxsize=16)
+def _positions(length: int) -> np.ndarray:
+    return np.arange(length)
 
 
 def _slice(x: _Selection, *, start_indices: Any, limit_indices: Any, strides: Any) -> _Selection:
@@ -105,12 +118,13 @@ _STEPS: dict[str, Callable[..., _Selection | None]] = {
 }
 
 
-def _match_repeat(node: Node, producers: dict[Value, Node]) -> _Taken | None:
+def _match_repeat(node: Node, matcher: Matcher) -> _Taken | None:
     """`repeat`: a broadcast adds an axis, and a reshape merges it with the one before."""
-    spread = producers.get(node.operands[0]) if node.kind == "reshape" else None
-    if spread is None or spread.kind != "broadcast_in_dim" or node.params.get("dimensions"):
+    found = matcher.match(_REPEAT, node.output, shared=True) if node.kind == "reshape" else None
+    if found is None:
         return None
-    x, wide = spread.operands[0], spread.output.shape
+    x, spread = found.value(_REPEATED), found.node(_SPREAD)
+    wide = spread.output.shape
     new = set(range(len(wide))) - set(spread.params["broadcast_dimensions"])
     if len(new) != 1 or (axis := new.pop() - 1) < 0:
         return None
@@ -172,11 +186,12 @@ def _pad_widths(indices: np.ndarray, length: int, mode: str) -> tuple[int, int] 
     extra = len(indices) - length
     if extra < 0 or length == 0:
         return None
-    for before in np.flatnonzero(indices[: extra + 1] == 0).tolist():
-        widths = before, extra - before
-        if np.array_equal(indices, np.pad(np.arange(length), widths, mode)):  # type: ignore[call-overload]
-            return widths
-    return None
+    # The source starts where a 0 is followed by a 1. All such places are alike, so try the first.
+    starts = np.flatnonzero((indices[: extra + 1] == 0) & (np.roll(indices, -1)[: extra + 1] == 1))
+    before = int(starts[0]) if starts.size else 0
+    widths = before, extra - before
+    padded = np.pad(_positions(length), widths, mode)  # type: ignore[call-overload]
+    return widths if np.array_equal(indices, padded) else None
 
 
 def _match_banded_product(builder: Builder, node: Node) -> Value | None:
@@ -189,10 +204,12 @@ def _match_banded_product(builder: Builder, node: Node) -> Value | None:
     axis = contracted[1 - side][0]
     if not (suits_kernels(x, [axis]) and matrix.size and is_generated(matrix.known)):
         return None
-    if not x.dtype == matrix.dtype == node.output.dtype:
+    if not x.dtype == matrix.dtype == node.output.dtype or known_scalar(matrix) is not None:
+        return None
+    if isinstance(node.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset)):
         return None
     weights = evaluate(matrix.known).astype(jnp.float32)
-    if not np.isfinite(weights).all():
+    if np.count_nonzero(weights) > _MAX_TAPS * max(weights.shape) or not np.isfinite(weights).all():
         return None
     taps = Taps.from_matrix(weights if contracted[side][0] == 1 else weights.T)
     if taps.width > _MAX_TAPS * max(1, taps.inputs / taps.outputs):

@@ -13,19 +13,27 @@ import numpy as np
 from jax import lax
 
 from acl_jax.compat import AnyJaxpr, open_jaxpr
-from acl_jax.graph.builder import Builder, number
-from acl_jax.graph.constants import known_scalar
-from acl_jax.graph.layers import Pad, Pool, PoolGradient, Resample
+from acl_jax.graph.axes import Axes
+from acl_jax.graph.builder import Builder
+from acl_jax.graph.constants import evaluate_constant, is_stored, known_scalar
+from acl_jax.graph.layers import MaximumFrom, Pad, Pool, PoolGradient, Resample
+from acl_jax.graph.match.matcher import Matcher
+from acl_jax.graph.match.patterns import Apply, Capture, Number, Rearranged
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.limits import suits_kernels, why_unsupported
-from acl_jax.ir.folding import evaluate
 from acl_jax.tensor.sweep import Sweep
 
 _POOLS = ("reduce_window", "reduce_window_max", "reduce_window_sum", "select_and_scatter_add")
 
+_SUMS, _AREA = Capture(), Number()
+_TABLE = Capture(lambda value: value.known is not None and is_stored(value.known))
+_COUNTS = Apply("reduce_window_sum", 1, where=lambda node: not _is_dilated(node))
+_SPREAD_COUNTS = Rearranged(_COUNTS)
+_MEAN = _SUMS / (_AREA | _SPREAD_COUNTS | _TABLE)
+
 
 def find_windows(graph: Graph) -> Graph:
-    builder, users = Builder(), graph.users()
+    builder, matcher = Builder(), Matcher(graph)
     absorbed: set[Node] = set()
     for node in builder.visit(graph):
         if node in absorbed:
@@ -33,14 +41,13 @@ def find_windows(graph: Graph) -> Graph:
         if len(node.outputs) != 1 or node.output.known:
             builder.keep(node)
             continue
-        follower = users[node.output][0] if len(users[node.output]) == 1 else None
         found = None
         if node.kind in _POOLS and (reason := _why_not_pool(node)):
             node = node.replace(note=reason)
         elif node.kind in _POOLS:
-            found = _pool(builder, node, follower)
+            found = _pool(builder, node, matcher)
         elif isinstance(node.op, Resample):
-            found = _both_axes(builder, node, follower)
+            found = _both_axes(builder, node, matcher.only_user(node.output))
         elif node.kind == "pad":
             found = _constant_pad(builder, node)
         if found is None:
@@ -52,10 +59,15 @@ def find_windows(graph: Graph) -> Graph:
     return builder.finish(graph.inputs, graph.outputs)
 
 
+def _is_dilated(node: Node) -> bool:
+    params = node.params
+    return bool(max((*params.get("base_dilation", ()), *params.get("window_dilation", ()), 1)) > 1)
+
+
 def _as_pool(node: Node) -> Pool:
     params = node.params
     return Pool(
-        "avg" if node.kind == "reduce_window_sum" else "max",
+        "sum" if node.kind == "reduce_window_sum" else "max",
         tuple(params["window_dimensions"]),
         tuple(params["window_strides"]),
         tuple((int(before), int(after)) for before, after in params["padding"]),
@@ -66,7 +78,7 @@ def _why_not_pool(node: Node) -> str:
     pool, params = _as_pool(node), node.params
     if not 1 <= len(pool.axes) <= 2:
         return f"its window moves along {len(pool.axes)} axes; kernels take one or two"
-    if max((*params.get("base_dilation", ()), *params.get("window_dilation", ()), 1)) > 1:
+    if _is_dilated(node):
         return "it is dilated"
     if any(not 0 <= p < k for k, pair in zip(pool.window, pool.padding, strict=True) for p in pair):
         return "its padding is negative, or as wide as its window"
@@ -87,26 +99,58 @@ def _is_maximum(reducer: AnyJaxpr) -> bool:
     return takes_both and jaxpr.outvars[0] is eqn.outvars[0]
 
 
-def _pool(builder: Builder, node: Node, follower: Node | None) -> tuple[Node, Value]:
+def _pool(builder: Builder, node: Node, matcher: Matcher) -> tuple[Node, Value]:
     """The last node that the layer stands for, and that node's new result."""
     pool, x, shape = _as_pool(node), node.operands[0], node.output.shape
     if node.kind == "select_and_scatter_add":
         return node, builder.add(PoolGradient(pool), node.operands, shape)
-    if pool.reduction == "max":
-        result = builder.add(pool, [x], shape)
-        if node.kind == "reduce_window" and known_scalar(node.operands[1]) != -math.inf:
-            result = builder.arithmetic(lax.max, result, node.operands[1])
-        return node, result
+    if node.kind == "reduce_window":
+        maximum = MaximumFrom(**vars(pool), written=node.op)
+        has_start = known_scalar(node.operands[1]) != -math.inf
+        return node, builder.add(maximum, node.operands[: 1 + has_start], shape)
+    last, layer = _match_mean(node, matcher) or (node, pool)
+    return last, builder.add(layer, [x], shape)
 
+
+def _match_mean(node: Node, matcher: Matcher) -> tuple[Node, Pool] | None:
+    """The division that makes a mean of a window sum, and that mean."""
+    pool, x, shape = _as_pool(node), node.operands[0], node.output.shape
+    found = matcher.match_user(_MEAN, _SUMS, node.output)
+    if found is None or pool.reduction != "sum" or found.nodes[-1].output.shape != shape:
+        return None
     area = math.prod(pool.window)
-    if follower and follower.kind == "div" and follower.output.shape == shape:
-        recipe = follower.operands[1].known
-        divisor = evaluate(recipe) if recipe else np.nan
-        for exclude, counts in (False, area), (True, _pixels_in_windows(pool, x, shape)):
-            if np.all(divisor == counts):
-                mean = dataclasses.replace(pool, exclude_padding=exclude)
-                return follower, builder.add(mean, [x], shape)
-    return node, builder.arithmetic(lax.mul, builder.add(pool, [x], shape), number(area, x.dtype))
+    if _AREA in found:
+        fits = found.number(_AREA) == area, False
+    elif _COUNTS in found:
+        fits = False, _counts_alike(found.node(_COUNTS), found.axes(_SPREAD_COUNTS), node)
+    else:
+        table = evaluate_constant(found.value(_TABLE))
+        fits = (
+            bool(np.all(table == area)),
+            bool(np.all(table == _pixels_in_windows(pool, x, shape))),
+        )
+    if not any(fits):
+        return None
+    exclude_padding = not fits[0] and bool(np.any(pool.padding))
+    return found.nodes[-1], dataclasses.replace(
+        pool, reduction="avg", exclude_padding=exclude_padding
+    )
+
+
+def _counts_alike(counts: Node, axes: Axes, sums: Node) -> bool:
+    """Whether a window sum of ones, rearranged by `axes`, counts the pixels that `sums` adds."""
+
+    def sweeps(node: Node) -> dict[int | None, tuple[int, ...]]:
+        pool, lengths = _as_pool(node), node.operands[0].shape
+        return {
+            a: (lengths[a], pool.window[a], pool.stride[a], *pool.padding[a]) for a in pool.axes
+        }
+
+    counted, summed = sweeps(counts), sweeps(sums)
+    # An axis with a single window may have been dropped or moved, so only its sweep is compared.
+    moving = (axis for axis in _as_pool(sums).axes if sums.output.shape[axis] > 1)
+    in_place = all(counted.get(axes[axis]) == summed[axis] for axis in moving)
+    return in_place and sorted(counted.values()) == sorted(summed.values())
 
 
 def _pixels_in_windows(pool: Pool, x: Value, shape: tuple[int, ...]) -> np.ndarray:
@@ -134,7 +178,9 @@ def _constant_pad(builder: Builder, node: Node) -> tuple[Node, Value] | None:
     if x.ndim < 3 or any(before < 0 or after < 0 or inner for before, after, inner in config):
         return None
     fill = known_scalar(value)
-    layer = Pad(tuple((int(a), int(b)) for a, b, _ in config), "constant", fill or 0.0)
-    if fill is None or not layer.axes or not suits_kernels(x, layer.axes):
+    if fill is None:
+        return None
+    layer = Pad(tuple((int(a), int(b)) for a, b, _ in config), "constant", fill)
+    if not layer.axes or not suits_kernels(x, layer.axes):
         return None
     return node, builder.add(layer, [x], node.output.shape)

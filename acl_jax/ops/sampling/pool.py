@@ -1,4 +1,4 @@
-"""`pool2d`: the maximum, mean or root mean square of each window."""
+"""`pool2d`: the maximum, sum, mean or root mean square of each window."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def pool2d(
     out_quantization: QuantizationInfo | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """Reduces each `window` to its `"max"`, its `"avg"`, or its root mean square, `"l2"`.
+    """Reduces each `window` to its `"max"`, `"sum"`, `"avg"`, or root mean square, `"l2"`.
 
     No `window` means the whole image, and `stride` defaults to the window. `ceil_mode` adds a last
     window that hangs over the edge, if it holds a pixel.
@@ -74,17 +74,20 @@ def pool2d(
     Padding never wins a maximum, and a NaN always does; the gradient goes to the first maximum.
     Means count padding as real zero unless `exclude_padding`, and never count the overhang. The
     mean of integers is exact, with halves rounded away from zero. A window of nothing but padding
-    has the dtype's lowest value as its maximum, and zero as its mean.
+    has the dtype's lowest value as its maximum, and zero as its mean. Sums of integers are int32,
+    and wrap around; a `QTensor` has none.
     """
     source, layout = unpack("x", x), parse_layout(layout)
     require_image(source.shape, layout)
     require_real("x", source.dtype)
     require_scales_on_channels(source, layout)
-    kind = one_of("kind", kind, ("max", "avg", "l2"), {"average": "avg", "mean": "avg"})
+    kind = one_of("kind", kind, ("max", "sum", "avg", "l2"), {"average": "avg", "mean": "avg"})
     size = hwc(source.shape, layout)[:2]
-    rows, columns = _parse_sweeps(size, window, stride, padding, flag("ceil_mode", ceil_mode))
+    rows, columns = parse_sweeps(size, window, stride, padding, flag("ceil_mode", ceil_mode))
     divisors = (
-        [] if kind == "max" else [_sweep_for_counts(sweep).outputs for sweep in (rows, columns)]
+        []
+        if kind in ("max", "sum")
+        else [_sweep_for_counts(sweep).outputs for sweep in (rows, columns)]
     )
     require_at_most("a padded side of the result", divisors, LONGEST_TABLE)
     exclude_padding = flag("exclude_padding", exclude_padding)
@@ -94,7 +97,9 @@ def pool2d(
         "columns": columns,
         "layout": layout,
     }
-    result = _shape(Struct(source.shape, source.dtype), rows=rows, columns=columns, layout=layout)
+    result = pooled_shape(
+        Struct(source.shape, source.dtype), rows=rows, columns=columns, layout=layout
+    )
     require_room_before_tables("pool2d", divisors, result.shape, result.dtype)
     target = image_quantization(source, out_quantization, layout)
     into = parse_out(out, target)
@@ -104,6 +109,10 @@ def pool2d(
     elif kind == "max" and target is not None:
         maxima = _max_pool.bind(source, **options)
         values = write_out(convert_quantization(maxima, source.quantization, target), into)
+    elif kind == "sum" and jnp.issubdtype(source.dtype, jnp.integer):
+        values = write_out(_integer_sum(source, options), into)
+    elif kind == "sum":
+        values = _window_sum.bind(source, out=into, **options)
     elif jnp.issubdtype(source.dtype, jnp.integer):
         pool = _integer_average if kind == "avg" else _integer_l2
         values = write_out(pool(source, target, exclude_padding, options), into)
@@ -117,7 +126,7 @@ def pool2d(
     return wrap_result(values, target, into)
 
 
-def _parse_sweeps(
+def parse_sweeps(
     size: Sequence[int], window: Any, stride: Any, padding: Any, ceil_mode: bool
 ) -> list[Sweep]:
     if window is None and 0 in size:
@@ -146,6 +155,21 @@ def _overhang(length: int, window: int, stride: int, before: int, after: int) ->
 def _sweep_for_counts(sweep: Sweep) -> Sweep:
     """The sweep whose windows need a divisor each. Without padding, one window stands for all."""
     return sweep._replace(outputs=1) if sweep.padding == (0, 0) else sweep
+
+
+def _integer_sum(x: Parts, options: dict[str, Any]) -> jax.Array:
+    """Kernels sum bytes, so a wider integer is summed a byte at a time."""
+    if x.quantization is not None or x.dtype.itemsize > 4:
+        got = "a QTensor" if x.quantization else x.dtype
+        raise ValidationError(f'kind "sum" takes floats, or integers of up to 32 bits; got {got}')
+    if x.dtype.itemsize == 1:
+        return jnp.asarray(_sum_pool.bind(x, **options))
+    *low, top = range(0, 8 * x.dtype.itemsize, 8)
+    values, signed = x.dense(), jnp.issubdtype(x.dtype, jnp.signedinteger)
+    total = _sum_pool.bind((values >> top).astype(jnp.int8 if signed else jnp.uint8), **options)
+    for shift in reversed(low):
+        total = (total << 8) + _sum_pool.bind((values >> shift).astype(jnp.uint8), **options)
+    return jnp.asarray(total)
 
 
 def _integer_mean(
@@ -191,7 +215,9 @@ def _integer_l2(
     return quantize_steps(root, x.quantization, target)
 
 
-def _shape(x: Struct, *_: Struct, rows: Sweep, columns: Sweep, layout: str, **__: object) -> Struct:
+def pooled_shape(
+    x: Struct, *_: Struct, rows: Sweep, columns: Sweep, layout: str, **__: object
+) -> Struct:
     image = in_layout(rows.outputs, columns.outputs, hwc(x.shape, layout)[2], layout)
     return Struct((*x.shape[:-3], *image), x.dtype)
 
@@ -217,7 +243,7 @@ def _reduce_windows(
     return lax.reduce_window(x, np.asarray(start, x.dtype), reduce, *geometry)
 
 
-def _maxima(x: jax.Array, **options: Any) -> jax.Array:
+def window_maxima(x: jax.Array, **options: Any) -> jax.Array:
     lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
     return _reduce_windows(x, lowest, lax.max, **options)
 
@@ -230,8 +256,8 @@ def _take_at_maxima(x: jax.Array, values: jax.Array, **options: Any) -> jax.Arra
     rows, columns = options["rows"], options["columns"]
 
     def in_two_passes(keys: jax.Array) -> jax.Array:
-        across = _maxima(keys, **options | {"rows": Sweep(rows.inputs, rows.inputs, 1, 1)})
-        return _maxima(
+        across = window_maxima(keys, **options | {"rows": Sweep(rows.inputs, rows.inputs, 1, 1)})
+        return window_maxima(
             across, **options | {"columns": Sweep(columns.outputs, columns.outputs, 1, 1)}
         )
 
@@ -242,7 +268,7 @@ def _take_at_maxima(x: jax.Array, values: jax.Array, **options: Any) -> jax.Arra
 
     select.defvjp(
         lambda keys, values: (select(keys, values), keys),
-        lambda keys, g: (None, *jax.vjp(functools.partial(_maxima, **options), keys)[1](g)),
+        lambda keys, g: (None, *jax.vjp(functools.partial(window_maxima, **options), keys)[1](g)),
     )
     return select(keys, values.astype(wide)).astype(values.dtype)
 
@@ -254,8 +280,13 @@ def _max_jvp(
     return _max_pool.bind(*operands, backend=backend, **options), change
 
 
-def _means(x: jax.Array, *, exclude_padding: bool, **options: Any) -> jax.Array:
+def _sums(x: jax.Array, **options: Any) -> jax.Array:
     sums = _reduce_windows(x.astype(accumulator_dtype(x.dtype)), 0, lax.add, **options)
+    return sums.astype(x.dtype)
+
+
+def _means(x: jax.Array, *, exclude_padding: bool, **options: Any) -> jax.Array:
+    sums = _sums(x.astype(accumulator_dtype(x.dtype)), **options)
     divisors = (
         _sweep_for_counts(options[axis]).divisors(exclude_padding) for axis in ("rows", "columns")
     )
@@ -263,14 +294,23 @@ def _means(x: jax.Array, *, exclude_padding: bool, **options: Any) -> jax.Array:
     return (sums / counts).astype(x.dtype)
 
 
-_max_pool = Operator("max_pool", _shape, _maxima, Batch("*->*"), jvp=_max_jvp)
+_max_pool = Operator("max_pool", pooled_shape, window_maxima, Batch("*->*"), jvp=_max_jvp)
 _max_tangent = Operator(
-    "max_pool_tangent", _shape, _take_at_maxima, Batch("*,*->*"), linear={1: "max_pool_adjoint"}
+    "max_pool_tangent",
+    pooled_shape,
+    _take_at_maxima,
+    Batch("*,*->*"),
+    linear={1: "max_pool_adjoint"},
 )
-_avg_pool = Operator("avg_pool", _shape, _means, Batch("*->*"), linear={0: "avg_pool_adjoint"})
+_avg_pool = Operator(
+    "avg_pool", pooled_shape, _means, Batch("*->*"), linear={0: "avg_pool_adjoint"}
+)
+_window_sum = Operator(
+    "window_sum", pooled_shape, _sums, Batch("*->*"), linear={0: "window_sum_adjoint"}
+)
 _sum_pool = Operator(
     "sum_pool",
-    lambda x, **options: Struct(_shape(x, **options).shape, jnp.int32),
+    lambda x, **options: Struct(pooled_shape(x, **options).shape, jnp.int32),
     lambda x, **options: _reduce_windows(x.astype(jnp.int32), 0, lax.add, **options),
     Batch("*->*"),
 )

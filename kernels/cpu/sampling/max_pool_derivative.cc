@@ -1,9 +1,18 @@
 // The derivatives of max pooling. Both find each window's first maximum again, which costs less
 // than storing indices: the tangent reads there, and the adjoint adds there.
+//
+// `max_pool_scatter` is the adjoint with the rule of `lax.reduce_window`. It scans a window, with
+// padding as minus infinity, and moves on to each value unless the one that it holds is as large.
+// That differs from the first maximum only beside a NaN, and where all are minus infinity.
 #include "kernels/cpu/base/transpose.h"
 
 namespace acl {
 namespace {
+
+// A window's taps along one axis are [first, end). Those in [0, pixels) are not padding.
+struct Span {
+  Index first, end, pixels;
+};
 
 struct Sweep {
   Index inputs, outputs, window, stride, before, after;
@@ -11,6 +20,10 @@ struct Sweep {
   Index begin(Index output) const { return std::clamp<Index>(output * stride - before, 0, inputs); }
   Index end(Index output) const {
     return std::clamp<Index>(output * stride - before + window, 0, inputs);
+  }
+  Span span(Index output) const {
+    const Index first = output * stride - before - begin(output);
+    return {first, first + window, end(output) - begin(output)};
   }
 };
 
@@ -37,7 +50,7 @@ struct Rows {
   T* at(Index y, Index x) const { return data + ((y - first_row) * width + x) * pitch; }
 };
 
-template <bool kAdjoint>
+template <bool kAdjoint, bool kScans = false>
 class Derivative {
   using Large = std::conditional_t<kAdjoint, float, const float>;  // shaped like the image
   using Small = std::conditional_t<kAdjoint, const float, float>;  // shaped like the maxima
@@ -128,14 +141,23 @@ class Derivative {
         const Index left = columns.begin(column), width = columns.end(column) - left;
         const Window window{x.at(top, left), large.at(top, left), small.at(y, column), row_step,
                             x.pitch};
-        if (is_owned && height == 3 && width == 3) {
+        const auto any = [&](Index channel, Index count) ACL_LAMBDA {
+          if constexpr (kScans) {
+            window.scan(channel, count, rows.span(y), columns.span(column), from, to);
+          } else {
+            window.any(channel, count, height, width, from, to);
+          }
+        };
+        const bool is_plain =
+            is_owned && (!kScans || (height == rows.window && width == columns.window));
+        if (is_plain && height == 3 && width == 3) {
           for (Index i = 0; i < whole; i += kLanes) window.template square<3>(i);
-        } else if (is_owned && height == 2 && width == 2) {
+        } else if (is_plain && height == 2 && width == 2) {
           for (Index i = 0; i < whole; i += kLanes) window.template square<2>(i);
         } else {
-          for (Index i = 0; i < whole; i += kLanes) window.any(i, kLanes, height, width, from, to);
+          for (Index i = 0; i < whole; i += kLanes) any(i, kLanes);
         }
-        if (whole < channels) window.any(whole, channels - whole, height, width, from, to);
+        if (whole < channels) any(whole, channels - whole);
       }
     }
     clear(large, cleared, band_.end_owned, channels);
@@ -177,6 +199,22 @@ class Derivative {
         return channel + k / kSide * row_step + k % kSide * column_step;
       };
       Floats values[kTaps], best = load<Floats>(x + channel);
+      if constexpr (kScans) {
+        Ints stays[kTaps] = {};
+        ACL_UNROLL
+        for (int k = 1; k < kTaps; ++k) {
+          const Floats value = load<Floats>(x + at(k));
+          stays[k] = best >= value;
+          best = stays[k] ? best : value;
+        }
+        Ints left = Ints(load<Floats>(small + channel));
+        ACL_UNROLL
+        for (int k = kTaps - 1; k >= 0; --k) {
+          store(large + at(k), load<Floats>(large + at(k)) + Floats(left & ~stays[k]));
+          left &= stays[k];
+        }
+        return;
+      }
       ACL_UNROLL
       for (int k = 0; k < kTaps; ++k) {
         values[k] = load<Floats>(x + at(k));
@@ -195,6 +233,31 @@ class Derivative {
           found = chosen(values[k], best, load<Floats>(large + at(k)), found);
         }
         store(small + channel, found);
+      }
+    }
+
+    ACL_INLINE void scan(Index channel, Index count, Span down, Span across, Index from,
+                         Index to) const {
+      const auto read = [count](const float* source) { return load_first<Floats>(source, count); };
+      const auto at = [&](Index y, Index i) { return channel + y * row_step + i * column_step; };
+      const auto code = [&](Index y, Index i) { return splat<Ints>(y * across.pixels + i); };
+      Floats best = splat<Floats>(__builtin_nanf(""));
+      Ints found = {};
+      for (Index y = down.first; y < down.end; ++y) {
+        for (Index i = across.first; i < across.end; ++i) {
+          const bool is_pixel = y >= 0 && y < down.pixels && i >= 0 && i < across.pixels;
+          const Floats value = is_pixel ? read(x + at(y, i)) : splat<Floats>(-__builtin_inff());
+          const Ints stays = best >= value;
+          best = stays ? best : value;
+          found = stays ? found : is_pixel ? code(y, i) : splat<Ints>(-1);
+        }
+      }
+      const Floats change = read(small + channel);
+      for (Index y = std::max<Index>(from, 0); y < std::min(to, down.pixels); ++y) {
+        for (Index i = 0; i < across.pixels; ++i) {
+          const Floats taken = found == code(y, i) ? change : Floats{};
+          store_first(large + at(y, i), read(large + at(y, i)) + taken, count);
+        }
       }
     }
 
@@ -236,6 +299,11 @@ void max_pool_adjoint(const DerivativePlan& plan, Context& context) {
   Derivative<true>::run(plan, context);
 }
 ACL_KERNEL(max_pool_adjoint);
+
+void max_pool_scatter(const DerivativePlan& plan, Context& context) {
+  Derivative<true, true>::run(plan, context);
+}
+ACL_KERNEL(max_pool_scatter);
 
 }  // namespace
 }  // namespace acl

@@ -33,7 +33,7 @@ __kernel void max_pool_adjoint(__global const STORED(CODE) * restrict codes,
                              first_input(plan.columns, x + k);
         EACH (r, ROWS)
           EACH (l, LANES) {
-            if (found[k].lane[l] == code + r * pitch)
+            if (found[k].lane[l] != 0 && found[k].lane[l] == code + r * pitch)
               sums[r][l] += WIDEN(DTYPE)(changes[k].lane[l]);
           }
       }

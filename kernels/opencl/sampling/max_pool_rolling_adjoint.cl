@@ -39,7 +39,8 @@ __kernel void max_pool_rolling_adjoint(__global const STORED(CODE) * restrict co
         const int code = first_codes[k] + min(row, 0) * pitch;
         EACH (r, ROWS)
           EACH (l, LANES) {
-            if (found.lane[l] == code + r * pitch) sums[r][l] += WIDEN(DTYPE)(change.lane[l]);
+            if (found.lane[l] != 0 && found.lane[l] == code + r * pitch)
+              sums[r][l] += WIDEN(DTYPE)(change.lane[l]);
           }
       }
     }

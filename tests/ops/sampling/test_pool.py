@@ -75,6 +75,8 @@ def pooled(x, kind, exclude_padding=False, **geometry):
         count = max(1, values[0, ..., 0].size if exclude_padding else area)
         if kind == "max":
             result[:, i, j] = values.max((1, 2), initial=-np.inf)
+        elif kind == "sum":
+            result[:, i, j] = values.sum((1, 2))
         else:
             power = {"avg": 1, "l2": 2}[kind]
             result[:, i, j] = ((values**power).sum((1, 2)) / count) ** (1 / power)
@@ -97,7 +99,9 @@ def configurations(draw):
 
 
 @settings(max_examples=25)
-@given(configurations(), st.sampled_from(["max", "avg", "l2"]), st.booleans(), layouts, seeds)
+@given(
+    configurations(), st.sampled_from(["max", "sum", "avg", "l2"]), st.booleans(), layouts, seeds
+)
 def test_floats_match_numpy(everywhere, configuration, kind, exclude_padding, layout, seed):
     shape, geometry = configuration
     x, options = random(shape, seed=seed), {"exclude_padding": exclude_padding, **geometry}
@@ -106,6 +110,22 @@ def test_floats_match_numpy(everywhere, configuration, kind, exclude_padding, la
     want = to_layout(pooled(x, kind, **options), layout)
     for got in everywhere(op, to_layout(x, layout)):
         assert_close(got, want, 0 if kind == "max" else 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32])
+def test_sums_of_integers_are_int32(everywhere, dtype):
+    x, geometry = random((1, 5, 6, 3), dtype), {"window": (3, 2), "stride": (1, 2)}
+    want = pooled(x, "sum", padding=((1, 1), (1, 1)), **geometry).astype(np.int64).astype(np.int32)
+    for got in everywhere(functools.partial(acl.pool2d, kind="sum", padding=1, **geometry), x):
+        assert_same(got, want)
+
+
+def test_the_gradient_of_a_sum_counts_the_windows(everywhere):
+    def gradient(x, backend):
+        return jax.grad(lambda y: acl.pool2d(y, "sum", (1, 3), stride=1, backend=backend).sum())(x)
+
+    for got in everywhere(gradient, np.zeros((1, 1, 6, 1), np.float32)):
+        assert got.ravel().tolist() == [1, 2, 3, 3, 2, 1]
 
 
 @settings(max_examples=20)

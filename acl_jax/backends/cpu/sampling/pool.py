@@ -25,6 +25,7 @@ _BLOCK_CHANNELS = 64  # threads share out channels in multiples of this
 
 @CPU.implements(
     "max_pool",
+    "lax_max_pool",
     why_unsupported=sampling.unless_poolable(*FLOATS, *sampling.MAX_POOL_INTEGERS),
     widen=True,
 )
@@ -36,11 +37,15 @@ def plan_max_pool(call: Call) -> Launches:
 
 
 @CPU.implements(
-    "avg_pool", "avg_pool_adjoint", why_unsupported=sampling.unless_poolable(*FLOATS), widen=True
+    "avg_pool",
+    "avg_pool_adjoint",
+    *sampling.WINDOW_SUMS,
+    why_unsupported=sampling.unless_poolable(*FLOATS),
+    widen=True,
 )
 def plan_avg_pool(call: Call) -> Launches:
-    taps = sampling.mean_taps(call)
-    if call.name == "avg_pool" and _is_global(call):
+    taps = sampling.pooling_taps(call)
+    if call.name in ("avg_pool", "window_sum") and _is_global(call):
         return _plan_global(call, weight=math.prod(float(each.weights[0, 0]) for each in taps))
     return plan_weighted_sums(call, taps, call.options["layout"])
 
@@ -81,6 +86,7 @@ def plan_sum_pool(call: Call) -> Launches:
 @CPU.implements(
     "max_pool_tangent",
     "max_pool_adjoint",
+    "max_pool_scatter",
     why_unsupported=unless_dtype(*FLOATS),
     views="none",
     widen=True,

@@ -28,6 +28,7 @@ _ROWS = 4  # for an item of `max_pool_adjoint.cl`
 
 @implements(
     "max_pool",
+    "lax_max_pool",
     why_unsupported=sampling.unless_poolable(*FLOATS, *sampling.MAX_POOL_INTEGERS),
     float16_storage=True,
 )
@@ -42,15 +43,19 @@ def _is_global(call: Call) -> bool:
 
 @implements(
     "avg_pool",
+    "window_sum",
     why_unsupported=sampling.unless_poolable(*FLOATS),
     beats_xla=lambda call: _is_global(call) and if_medium(call),
     float16_storage=True,
 )
 @implements(
-    "avg_pool_adjoint", why_unsupported=sampling.unless_poolable(*FLOATS), beats_xla=if_large
+    "avg_pool_adjoint",
+    "window_sum_adjoint",
+    why_unsupported=sampling.unless_poolable(*FLOATS),
+    beats_xla=if_large,
 )
 def plan_avg_pool(call: Call, target: Target) -> list[Launch]:
-    rows, columns = map(AxisTaps.of, sampling.mean_taps(call))
+    rows, columns = map(AxisTaps.of, sampling.pooling_taps(call))
     return Separable.of(call, "SUM", rows, columns, call.options["layout"]).launches(target)
 
 
@@ -96,13 +101,18 @@ def _maxima_search(call: Call) -> Separable:
     "max_pool_tangent", why_unsupported=_why_no_derivative, views="none", beats_xla=if_large
 )
 @implements(
-    "max_pool_adjoint", why_unsupported=_why_no_derivative, views="none", beats_xla=if_medium
+    "max_pool_adjoint",
+    "max_pool_scatter",
+    why_unsupported=_why_no_derivative,
+    views="none",
+    beats_xla=if_medium,
 )
 def plan_max_pool_derivative(call: Call, target: Target) -> list[Launch]:
     search, (rows, columns) = _maxima_search(call), sampling.sweeps(call)
     x, codes = search.source, search.result
     walk = Walk.in_lanes(target, [x.image, codes.image], x.dtype.itemsize)
-    kernel, extent, band, macros = call.name, (rows.outputs, columns.outputs), 0, {}
+    kernel = "max_pool_adjoint" if call.name == "max_pool_scatter" else call.name
+    extent, band, macros = (rows.outputs, columns.outputs), 0, {}
     taps = ceil_div(columns.window, columns.stride)
     rolls = max(rows.stride, rows.before) <= rows.window <= MOST_ROLLING and taps <= MOST_ROLLING
     methods = ["rolling", "bands"][:: -1 if target.is_cpu else 1] if rolls else ["bands"]
@@ -126,15 +136,15 @@ def plan_max_pool_derivative(call: Call, target: Target) -> list[Launch]:
     }
     # Padding and strides may be far longer than any buffer.
     reach = max(s.before + s.window + s.outputs * s.stride for s in (rows, columns))
-    program = Program.of(
-        kernel,
-        max(largest_buffer(call), reach),
-        DTYPE=element(x.dtype),
-        CODE=element(codes.dtype),
-        **walk.macros | macros,
-    )
+
+    def program(name: str, **own: int) -> Program:
+        types = {"DTYPE": element(x.dtype), "CODE": element(codes.dtype)}
+        return Program.of(name, max(largest_buffer(call), reach), **types | walk.macros | own)
+
     buffers = [codes.buffer, call.operands[1], call.result]
-    return [
-        *search.launches(target),
-        Launch(program, kernel, walk.items(*extent), buffers, plan),
-    ]
+    last = Launch(program(kernel, **macros), kernel, walk.items(*extent), buffers, plan)
+    if call.name != "max_pool_scatter":
+        return [*search.launches(target), last]
+    scan, pooled = "max_pool_scan", (rows.outputs, columns.outputs)
+    buffers, plan = [x.buffer, codes.buffer], plan | {"walk": walk.fields(*pooled)}
+    return [Launch(program(scan), scan, walk.items(*pooled), buffers, plan), last]
