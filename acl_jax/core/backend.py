@@ -6,13 +6,13 @@ import abc
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 from jax.extend.backend import backends as jax_backends
 
-from acl_jax.core.call import Call
+from acl_jax.core.call import Call, Operand
 from acl_jax.core.choice import Choice
 from acl_jax.errors import BackendError, ValidationError
 
@@ -61,6 +61,7 @@ class Backend(abc.ABC):
     # Who runs the operators that are plain `lax`, when this back end is asked for them by keyword:
     # XLA, on the same device; the back end, which is then a `GlueBackend`; or nobody.
     plain_lax: Literal["xla", "region", "none"] = "none"
+    runs_mapped: Collection[str] = ()  # the operators that `run_mapped` takes
 
     def __init__(self, name: str, platform: str) -> None:
         self.name = name
@@ -101,6 +102,13 @@ class Backend(abc.ABC):
     def run(self, implementation: Implementation, call: Call) -> Any:
         """Emits the custom call. Runs under a JAX trace, and returns the results."""
         return implementation.plan(call)
+
+    def run_mapped(self, call: Call, mapped: Collection[Operand], members: int) -> list[jax.Array]:
+        """Like `run`, for every member of a `vmap` axis at once.
+
+        `call` describes one member, but the arrays of its `mapped` operands hold them all.
+        """
+        raise NotImplementedError
 
 
 _BACKENDS: dict[str, Backend] = {}

@@ -1,7 +1,7 @@
 """`vmap` for every operator.
 
 A mapped image simply gains a batch axis. Any other mapped operand adds a *vmap axis*, which
-the operator never sees, and which lowering turns into a loop.
+the operator never sees, and which lowering turns into a loop: XLA's, or the back end's own.
 """
 
 from __future__ import annotations

@@ -118,12 +118,44 @@ def _emit_vmap_loop(
 
     if selection is None:
         return list(jax.vmap(one, invocation.in_axes())(*args))
+    if _can_run_mapped(selection, invocation, args):
+        return _emit_mapped(selection, invocation, args)
 
     def step(mapped: list[Any]) -> list[jax.Array]:
         return one(*[arg if m is None else m for arg, m in zip(args, mapped, strict=True)])
 
     has_axis = invocation.vmap_axes[0]
     return list(lax.map(step, [arg if m else None for arg, m in zip(args, has_axis, strict=True)]))
+
+
+def _can_run_mapped(
+    selection: Selection, invocation: Invocation, args: Sequence[jax.Array]
+) -> bool:
+    """Whether the back end can run the loop itself, which saves copying each member in and out."""
+    types = [*args, *invocation.operand_types(args), *invocation.result_types(args)]
+    return (
+        invocation.operator.name in selection.backend.runs_mapped
+        and len(invocation.vmap_axes) == 1
+        and not (invocation.has_cutouts or _must_widen(selection, invocation, args))
+        and not any(0 in x.shape for x in types if x is not None)
+    )
+
+
+def _emit_mapped(
+    selection: Selection, invocation: Invocation, args: Sequence[jax.Array]
+) -> list[jax.Array]:
+    has_axis = invocation.vmap_axes[0]
+    call = _describe(invocation, args, invocation.dense_result_types(args), selection)
+    operands, mapped = list(call.operands), list[Operand]()
+    for index, slot in enumerate(invocation.slots):
+        if isinstance(slot, int) and has_axis[slot]:
+            stack = operands[index]
+            operands[index] = Operand(
+                stack.shape[1:], stack.dtype, stack.strides[1:], 0, args[slot]
+            )
+            mapped.append(operands[index])
+    member = dataclasses.replace(call, operands=tuple(operands))
+    return selection.backend.run_mapped(member, mapped, len(args[has_axis.index(True)]))
 
 
 def _handles_cutouts(

@@ -78,6 +78,19 @@ def thin():
         yield conv, random((2, 9, 15, channels))
 
 
+@case("conv_few_rows")
+def few_rows():
+    for rows in 1, 7:
+        dense = given(acl.fully_connected, bias=random(83), activation="relu")
+        yield dense, random((rows, 67)), random((67, 83))
+
+
+@case("conv_one_channel", "one_channel_weight_adjoint")
+def one_channel():
+    conv = given(acl.conv2d, padding="SAME", activation="relu")
+    yield with_gradients(conv), random((2, 5, 43, 1)), random((3, 7, 1, 1))
+
+
 @case("conv_small_groups", "small_groups_weight_adjoint")
 def narrow():
     for channels, filters in (2, 2), (2, 1):

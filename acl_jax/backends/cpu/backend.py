@@ -10,7 +10,7 @@ import ctypes
 import itertools
 import os
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -24,8 +24,9 @@ from acl_jax.backends.abi.seal import sealed
 from acl_jax.backends.cpu import isa
 from acl_jax.backends.cpu.encoding import Location, encode_job
 from acl_jax.backends.cpu.launch import Banded, Launch
+from acl_jax.backends.cpu.mapping import repeat_job
 from acl_jax.core.backend import Device
-from acl_jax.core.call import Call
+from acl_jax.core.call import Call, Operand
 from acl_jax.core.job import Job, JobBackend, Keep
 from acl_jax.errors import BackendError
 from acl_jax.tensor.limits import require_memory
@@ -37,6 +38,7 @@ _SEVERAL = "layers"  # names a call that computes more than one tensor of a mode
 
 class _Cpu(JobBackend):
     plain_lax = "xla"
+    runs_mapped = ("conv2d", "conv2d_input_adjoint", "conv2d_weight_adjoint")
 
     def devices(self) -> list[Device]:
         return [
@@ -51,6 +53,14 @@ class _Cpu(JobBackend):
         # XLA would refuse it too, but only after tables in proportion to it had been planned.
         require_memory("this call", call.result.shape, call.result.dtype, _ANY_MACHINE)
         return Job.of(call, self.implementations[call.name].plan(call))
+
+    def run_mapped(self, call: Call, mapped: Collection[Operand], members: int) -> list[jax.Array]:
+        job, arrays = self.job(call)
+        stacks = {id(operand.array) for operand in mapped}
+        inputs = [each for each, x in zip(job.inputs, arrays, strict=True) if id(x) in stacks]
+        results = [jax.ShapeDtypeStruct((members, *r.shape), r.dtype) for r in call.results]
+        repeated = repeat_job(job, inputs, members, threads())
+        return self.emit(call.device, repeated, arrays, results, call.keep)
 
     def emit(
         self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep

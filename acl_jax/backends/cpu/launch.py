@@ -47,13 +47,16 @@ class BandLaunch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Banded:
-    """Lists of launches. One thread runs a whole list on one image, in its own `band_bytes`."""
+    """Lists of launches. One thread runs a whole list on one image, in its own `band_bytes`.
+
+    With no `images` there is one list, and each of its launches is spread over the threads.
+    """
 
     lists: Sequence[Sequence[BandLaunch]]
     images: int
     band_bytes: int
     buffers: Sequence[Memory]
-    kernel = "chain"  # as reports and profiles name it
+    kernel: str = "chain"  # as reports and profiles name it
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

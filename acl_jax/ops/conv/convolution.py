@@ -115,6 +115,21 @@ def weight_gradient(
     return gradient
 
 
+def multiply_by_transpose(x: jax.Array, w: jax.Array, backend: str | Choice | None) -> jax.Array:
+    """A dense layer on NHWC `x`, with `w` as `[1, 1, outputs, inputs]`, which is not copied."""
+    product: jax.Array = _convolution.adjoints[0].bind(
+        x,
+        w,
+        None,
+        None,
+        None,
+        backend=backend,
+        result_shape=(*x.shape[:-1], w.shape[2]),
+        **_linear_options(Geometry(), False),
+    )
+    return product
+
+
 def _linear_options(geometry: Geometry, winograd: bool) -> dict[str, Any]:
     """The options of a bare convolution, which is linear in `x` and in `w`."""
     return {"geometry": geometry, "activation": None, "winograd": winograd, "packing": None}

@@ -139,6 +139,75 @@ def test_the_thin_kernel_equals_lax(isas, data, window, wide, narrow, groups):
         check_with_gradients(x, w, geometry, isas)
 
 
+@pytest.mark.parametrize(
+    ("rows", "channels", "filters"), [(1, 64, 64), (3, 67, 211), (8, 130, 1100), (5, 2, 65)]
+)
+def test_few_rows_by_traced_weights_equal_lax(isas, rows, channels, filters):
+    x, w = random((1, 1, rows, channels)), random((1, 1, channels, filters), seed=1)
+    check_with_gradients(x, w, Geometry(), isas)
+
+
+@pytest.mark.parametrize(
+    ("size", "window", "geometry"),
+    [
+        ((1, 1, 4200), (1, 37), Geometry(padding=((0, 0), (36, 36)))),
+        ((2, 9, 141), (4, 5), Geometry((2, 1), ((5, 1), (-2, 20)), (2, 3))),
+        ((3, 4, 5), (3, 9), Geometry(padding=((1, 1), (8, 8)))),
+        ((1, 1, 11), (1, 1), Geometry(padding=((0, 0), (-9, 40)))),
+    ],
+)
+def test_one_channel_equals_lax(isas, size, window, geometry):
+    check_with_gradients(random((*size, 1)), random((*window, 1, 1), seed=1), geometry, isas)
+
+
+def test_long_filters_over_few_channels_equal_lax(isas):
+    geometry = Geometry((1, 50), ((0, 0), (70, 60)))
+    check_with_gradients(random((1, 1, 1100, 2)), random((1, 300, 2, 19), seed=1), geometry, isas)
+
+
+@pytest.mark.parametrize("activation", ["relu6", "gelu"])
+@pytest.mark.parametrize(
+    ("kernel", "shape", "weights"),
+    [("few_rows", (1, 1, 3, 9), (1, 1, 9, 70)), ("one_channel", (2, 5, 21, 1), (3, 3, 1, 1))],
+)
+def test_the_unpacked_kernels_write_into_views(isa, kernel, shape, weights, activation):
+    x, w, result = random(shape), random(weights, seed=1), (*shape[:3], weights[3])
+
+    def layer(x, w, backend=isa):
+        view = acl.sub_tensor(jnp.ones(np.add(result, (0, 0, 3, 0))), (0, 0, 2, 0), result)
+        options = {"padding": "SAME", "activation": activation, "out": view}
+        return acl.conv2d(x, w, random(weights[3]), **options, backend=backend)
+
+    assert custom_calls(layer, x, w) == [f"acl_cpu_conv_{kernel}"]
+    assert_close(jax.jit(layer)(x, w), layer(x, w, "xla"))
+
+
+@pytest.mark.parametrize("members", [1, 3, 64])
+@pytest.mark.parametrize("axes", [(None, 0, None), (0, 0, 0), (0, None, 0)])
+def test_mapped_weights_are_one_call_without_a_loop(isas, members, axes):
+    shapes = (1, 12, 12, 16), (3, 3, 16, 16), (16,)  # Winograd's, which packs into a temporary
+    args = [
+        random(shape if axis is None else (members, *shape), seed=seed)
+        for seed, (shape, axis) in enumerate(zip(shapes, axes, strict=True))
+    ]
+
+    def gradients(*args, backend):
+        def layer(x, w, bias):
+            if backend == "lax":
+                return lax_conv(x, w) + bias
+            return acl.conv2d(x, w, bias, backend=backend)
+
+        result, pull_back = jax.vjp(jax.vmap(layer, axes), *args)
+        return result, pull_back(result)
+
+    *ours, want = run_on_each([*isas, "lax"], gradients, *args)
+    for got in ours:
+        assert_close(got, want)
+    assert (
+        "while" not in jax.jit(functools.partial(gradients, backend="cpu")).lower(*args).as_text()
+    )
+
+
 @pytest.mark.parametrize("activation", ["relu6", "sigmoid", "gelu"])
 def test_a_layer_that_makes_an_image_takes_the_thin_kernel(isa, activation):
     x, w, bias = random((2, 20, 23, 64)), random((4, 4, 64, 2), seed=1) / 8, random(2)

@@ -13,6 +13,7 @@ from acl_jax.backends.cpu.launch import Launch, Launches
 from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
+from acl_jax.core.geometry import Geometry
 
 # Sizes in float32 values. Together they fit a second-level cache of 512 KB.
 _CHUNK = 32 << 10  # of a panel, while all of an item's pixels pass over it
@@ -30,6 +31,13 @@ _MOST_UNPACKED_ROWS = 256  # the same, for the kernels that read small weights w
 MOST_TILES = 48
 _MOST_DEPTH = 1024  # of a chunk, so that a register tile's inputs stay in L1
 
+# A dense layer with so few rows reads traced weights where they lie, since packing costs more.
+MOST_STREAMED_ROWS = 8
+_SHORTEST_STREAMED_RUN = 64  # of adjacent weights; with fewer, the packed product is faster
+_STREAMED_SUMS = 4 << 10  # of an item, which stay in L1
+
+_STRETCH = 2 << 10  # outputs of an item of one channel, which stay in L1 with their inputs
+
 _DEPTHWISE_TRAFFIC = 8  # an output's loads and stores cost as much as this many taps
 
 
@@ -42,13 +50,18 @@ def plan_conv(call: Call) -> Launches:
     x, w, bias, residual, _ = call.operands
     weights, lanes = Arranged(w), isa_of(call).lanes
     winograd = conv_weights.may_use_winograd(call, problem.bank, problem.geometry)
-    if problem.bank.is_depthwise:
+    streams_weights = w.value is None and not call.options["packing"] and _has_few_rows(problem)
+    if problem.is_one_channel:
+        kernel, fields = "conv_one_channel", _one_channel_fields(problem, lanes)
+    elif problem.bank.is_depthwise:
         kernel, fields = "depthwise", depthwise_fields(problem)
     elif vectors := conv_weights.group_vectors(problem.bank, lanes):
         weights, bank = conv_weights.make_filters_adjacent(call, w, problem.bank)
         problem = problem._replace(bank=bank)
         kernel, fields = "conv_small_groups", _small_groups_fields(problem, vectors)
-    elif conv_weights.has_few_filters(problem, lanes, winograd):
+    elif streams_weights and problem.bank.filter_stride == 1:
+        kernel, fields = "conv_few_rows", _few_rows_fields(problem, lanes)
+    elif streams_weights or conv_weights.has_few_filters(problem, lanes, winograd):
         weights, bank = conv_weights.make_channels_adjacent(call, w, problem.bank)
         problem = problem._replace(bank=bank)
         kernel, fields = "conv_few_filters", _few_filters_fields(problem)
@@ -63,6 +76,37 @@ def plan_conv(call: Call) -> Launches:
     plan = {"layer": problem.layer_fields(call.options["activation"], lead_rows), **fields}
     buffers = [x, weights.buffer, bias, residual, problem.phase_table(), call.result]
     return [*weights.launches, Launch(kernel, plan, buffers)]
+
+
+def _one_channel_fields(problem: Problem, lanes: int) -> dict[str, Any]:
+    rows, columns = problem.output.n * problem.output.h, problem.output.w
+    work = 4 * problem.pixels * (problem.bank.depth + _DEPTHWISE_TRAFFIC)
+    pieces = pieces_for_threads(work, problem.threads)
+    per_row = max(ceil_div(pieces, rows), ceil_div(columns, _STRETCH))
+    return {
+        "item_columns": round_up(ceil_div(columns, per_row), lanes),
+        "items_per_piece": ceil_div(rows * per_row, pieces),
+    }
+
+
+def _has_few_rows(problem: Problem) -> bool:
+    bank = problem.bank
+    adjacent = bank.filters if bank.filter_stride == 1 else bank.channels
+    return (
+        problem.geometry == Geometry()
+        and bank.h == bank.w == 1
+        and problem.pixels == problem.output.w <= MOST_STREAMED_ROWS
+        and adjacent >= _SHORTEST_STREAMED_RUN
+    )
+
+
+def _few_rows_fields(problem: Problem, lanes: int) -> dict[str, Any]:
+    """One item for each thread if the sums fit, since longer runs of weights are read faster."""
+    bank = problem.bank
+    work = MOST_STREAMED_ROWS * bank.channels * bank.filters  # loads count
+    workers = min(problem.threads, pieces_for_threads(work, problem.threads))
+    pieces = round_up(ceil_div(problem.pixels * bank.filters, _STREAMED_SUMS), workers)
+    return {"item_columns": round_up(ceil_div(bank.filters, pieces), lanes)}
 
 
 def _choose_method(call: Call, problem: Problem, winograd: bool) -> tuple[int, Arranged | None]:

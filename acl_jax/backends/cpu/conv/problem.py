@@ -26,6 +26,9 @@ from acl_jax.core.geometry import Geometry
 _CACHED = 128 << 10  # float32 values that a core's second-level cache can be trusted to keep
 _FEW_CHANNELS = 16  # below this, starting on a tap costs as much as its products
 _LONGEST_MERGED_ROW = 256  # values; a row that hangs over the image's side is copied
+_LONGEST_INNER_ROW = 2048  # the same, if few rows hang over
+_FEWEST_COLUMNS = 8  # of one channel's output; with fewer, most of each vector would be wasted
+_LONGEST_REACH = 1 << 18  # of a row of its window, whose inputs are copied to scratch memory
 _ITEM_WORK = 1 << 18  # multiply-adds; less is not worth a piece of work of its own
 
 
@@ -54,12 +57,23 @@ class Problem(NamedTuple):
     @property
     def merges_row(self) -> bool:
         """Whether a row of the window is contiguous, and so short that it should be one segment."""
+        few_hang_over = 8 * sum(self.geometry.padding[1]) <= self.input.w
+        longest = _LONGEST_INNER_ROW if few_hang_over else _LONGEST_MERGED_ROW
         return (
             self.bank.groups == 1
             and self.bank.w > 1
             and self.input.w_stride == self.input.c < _FEW_CHANNELS
-            and self.bank.w * self.input.c <= _LONGEST_MERGED_ROW
+            and self.bank.w * self.input.c <= longest
             and self.geometry.dilation[1] == self.geometry.input_dilation[1] == 1
+        )
+
+    @property
+    def is_one_channel(self) -> bool:
+        """Whether it is for the kernels whose vectors run along the rows of a single channel."""
+        return (
+            self.input.c == self.output.c == 1
+            and self.input.w_stride == self.output.w_stride == 1
+            and runs_along_rows(self.geometry, self.output.w, self.bank.w)
         )
 
     def tiles(self, size: int) -> int:
@@ -129,6 +143,16 @@ def _stream(image: Image, lead_rows: int, is_wanted: bool) -> Fields:
         "bytes": 4 * size * is_fetched,
         "lead": 4 * lead_rows * row,
     }
+
+
+def runs_along_rows(geometry: Geometry, columns: int, window_columns: int) -> bool:
+    """Whether a convolution of one channel, with so many output columns, gets its own kernel."""
+    return (
+        geometry.input_dilation == (1, 1)
+        and geometry.stride[1] == 1
+        and columns >= _FEWEST_COLUMNS
+        and window_columns * geometry.dilation[1] <= _LONGEST_REACH
+    )
 
 
 def block_columns(filters: int, isa: Isa) -> int:

@@ -8,7 +8,7 @@ from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.cpu.backend import CPU, isa_of, threads
 from acl_jax.backends.cpu.conv.problem import Problem, block_columns, pieces_for_threads
 from acl_jax.backends.cpu.conv.weights import group_vectors
-from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.launch import Launch, Launches, Memory
 from acl_jax.backends.cpu.movement.gather import plan_permutation
 from acl_jax.backends.cpu.movement.relayout import plan_transposition
 from acl_jax.backends.shapes.conv import FilterBank
@@ -56,7 +56,12 @@ def _plan_gradient(
 ) -> Launch:
     bank = FilterBank.of(result.shape, geometry.groups)
     problem = Problem(Image.of(x), Image.of(cotangent), bank, geometry).flatten()
+    buffers: list[Memory] = [x, cotangent, problem.phase_table(), result]
     plan: dict[str, Any]
+    if problem.is_one_channel:
+        pieces = pieces_for_threads(4 * problem.pixels * result.size, threads())
+        plan = {"input": problem.input, "taps_per_piece": ceil_div(result.size, pieces)}
+        return Launch("one_channel_weight_adjoint", plan, buffers)
     if bank.is_depthwise:
         wanted = pieces_for_threads(8 * problem.pixels * result.size, threads())
         slabs = min(wanted, problem.output.n * problem.output.h, max(1, _SLAB_SUMS // result.size))
@@ -69,7 +74,7 @@ def _plan_gradient(
     else:
         kernel, plan = "conv_weight_adjoint", _dense_fields(call, problem, result.size)
     sums = Buffer((plan["slabs"] - 1) * result.nbytes)
-    return Launch(kernel, plan, [x, cotangent, problem.phase_table(), result, sums])
+    return Launch(kernel, plan, [*buffers, sums])
 
 
 def _slabs(problem: Problem, wanted: int, size: int) -> int:
