@@ -77,6 +77,29 @@ def close_like(closed: ClosedJaxpr, model: AnyJaxpr) -> AnyJaxpr:
     return closed if hasattr(model, "consts") else closed.jaxpr
 
 
+def look_inside(array: Any) -> tuple[Any, int | None] | None:
+    """What a tracer of `vmap` or of a derivative wraps, and its mapped axis if it has one."""
+    from jax._src.interpreters import ad, batching
+
+    if isinstance(array, batching.BatchTracer):
+        return array.val, array.batch_dim
+    return (array.primal, None) if isinstance(array, (ad.JVPTracer, ad.LinearizeTracer)) else None
+
+
+def look_inside_innermost_vmap(array: Any) -> tuple[Any, int | None] | None:
+    """`look_inside`, only for a tracer of a `vmap` that is the innermost transformation."""
+    from jax._src import core
+    from jax._src.interpreters import batching
+
+    is_innermost = isinstance(array, batching.BatchTracer) and array._trace is core.trace_ctx.trace
+    return look_inside(array) if is_innermost else None
+
+
+def map_like(tracer: Any, stack: Any) -> Any:
+    """A tracer of the same `vmap` as `tracer`, which maps the first axis of `stack`."""
+    return type(tracer)(tracer._trace, stack, 0)
+
+
 def is_plain_jit(params: Mapping[str, Any]) -> bool:
     """Whether a `jit` equation asks for no sharding, layout or compiler option."""
     names = "in_shardings", "out_shardings", "in_layouts", "out_layouts"

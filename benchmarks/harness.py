@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import re
@@ -70,6 +71,18 @@ def require_agreement(name: str, got: Any, want: Any, tolerance: float = 0.0) ->
     error = np.abs(got.astype(np.float32) - want).max() / np.abs(want.astype(np.float32)).max()
     if not error <= tolerance:
         raise SystemExit(f"{name}: outputs differ by {error:.2g} of the largest value")
+
+
+def race_for_best(contenders: Mapping[str, Contender], seconds: float) -> dict[str, float]:
+    """Seconds per call: the least in interleaved bursts, which last about `seconds` together."""
+    best = dict.fromkeys(contenders, math.inf)
+    for _ in range(ROUNDS):
+        for name, run in contenders.items():
+            deadline = time.perf_counter() + seconds / ROUNDS / len(contenders)
+            best[name] = min(best[name], _timed(run))
+            while time.perf_counter() < deadline:
+                best[name] = min(best[name], _timed(run))
+    return best
 
 
 def race(contenders: Mapping[str, Contender]) -> dict[str, float]:

@@ -19,9 +19,10 @@ from acl_jax.errors import ValidationError
 from acl_jax.graph.int8.calibration import Calibration
 from acl_jax.graph.int8.rewrite import parse_keep_float, rewrite_in_int8
 from acl_jax.graph.layers import has_layers
+from acl_jax.graph.mapping import find_mapped, run_members
 from acl_jax.graph.nnx import with_modules
 from acl_jax.graph.nodes import Graph
-from acl_jax.graph.pipeline import join_cpu_layers, place, rewrite_in_floats
+from acl_jax.graph.pipeline import is_for_cpu, join_cpu_layers, place, rewrite_in_floats
 from acl_jax.graph.tracing import Traced, trace
 from acl_jax.regions.steps import Request
 from acl_jax.tensor.arguments import entry_point, one_of
@@ -59,6 +60,9 @@ class Settings:
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         traced = dataclasses.replace(self, fn=fn).trace(args, kwargs)
+        may_unroll = is_for_cpu(self.choice()) and not self.calibration
+        if may_unroll and (results := run_members(traced, self.run)) is not None:
+            return traced.finish(results)
         if traced.has_fixed_shapes() and has_layers(graph := self.graph(traced)):
             choice = self.choice()
             return traced.finish(join_cpu_layers(graph, choice).run(traced.arrays, choice))
@@ -72,7 +76,9 @@ class Settings:
             return place(
                 rewrite_in_int8(traced.graph(), self.calibration, self.keep_float), request
             )
-        return place(rewrite_in_floats(traced.graph(), request.backend), request)
+        read = traced.graph()
+        mapped = find_mapped(read, traced.arrays)
+        return place(rewrite_in_floats(read, request.backend, mapped), request)
 
 
 _accelerated: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()

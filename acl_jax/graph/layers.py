@@ -17,11 +17,13 @@ from acl_jax.core.choice import Choice
 from acl_jax.core.derivatives import jvp_where_given
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, overlay
+from acl_jax.graph import cost
 from acl_jax.graph.nodes import Graph, Node, Op, Shape
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.chain import convolve_chain
-from acl_jax.ops.conv.convolution import convolve, weight_gradient
+from acl_jax.ops.conv.convolution import convolve, multiply_by_transpose, weight_gradient
 from acl_jax.ops.movement.pad import copy_into, pad
+from acl_jax.ops.movement.patches import Patching, extract_patches
 from acl_jax.ops.norm.normalize import normalize
 from acl_jax.ops.sampling.lax_pool import pool_as_lax
 from acl_jax.ops.sampling.resample import resample
@@ -40,6 +42,20 @@ class Layer(Op):
     @property
     def writes_views(self) -> bool:
         return False
+
+    @property
+    def series(self) -> str:
+        """What its name starts with. The layers of a series are numbered together."""
+        return self.kind
+
+    @property
+    def xla_transposes_too(self) -> bool:
+        """Whether XLA would need the transposes around it as well, which then cost nothing."""
+        return True
+
+    def estimate(self, site: cost.Site) -> cost.Times:
+        """Its time on the CPU, and XLA's for what it replaces."""
+        raise NotImplementedError
 
     def describe(self) -> str:
         return self.kind
@@ -96,6 +112,16 @@ class Convolution(Layer):
     def writes_views(self) -> bool:
         return True
 
+    @property
+    def xla_transposes_too(self) -> bool:
+        return not self.is_dense
+
+    def estimate(self, site: cost.Site) -> cost.Times:
+        if self.window == (1, 1) and self.geometry == Geometry():
+            return cost.dense(site, has_epilogue=bool(self.absorbed))
+        x, result = site.node.operands[0], site.node.output
+        return cost.convolution(site, x, result, self.window, self.geometry)
+
     def describe(self) -> str:
         stride, _, dilation, input_dilation, groups = self.geometry
         steps = {"stride": stride, "dilation": dilation, "transposed by": input_dilation}
@@ -127,12 +153,72 @@ class Convolution(Layer):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Product(Layer):
+    """A dense layer that reads traced weights in the order that they have. XLA does its ending.
+
+    It takes NHWC rows, and weights as `[1, 1, inputs, outputs]` or else transposed.
+    """
+
+    is_transposed: bool
+    series: str = "product"
+    kind = "product"
+    xla_transposes_too = False
+
+    def estimate(self, site: cost.Site) -> cost.Times:
+        return cost.dense(site)
+
+    def describe(self) -> str:
+        return "dense" + " with transposed weights" * self.is_transposed
+
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
+        x, w = inputs
+        if self.is_transposed:
+            return multiply_by_transpose(x, w, backend)
+        return convolve(x, w, geometry=Geometry(), backend=backend)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Patches(Layer):
+    """A convolution whose one-hot filters copy each window of a padded image into channels."""
+
+    patching: Patching
+    widths: tuple[Pair, ...]
+    kind = "patches"
+    series = "conv"
+
+    def estimate(self, site: cost.Site) -> cost.Times:
+        ours = site.stream(site.node.operands[0], site.node.output)
+        return cost.Times(ours, cost.CALL + ours * math.prod(self.patching.window))
+
+    def describe(self) -> str:
+        return f"{_format_size(self.patching.window)} patches"
+
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
+        x = (
+            Pad(self.widths, "constant").apply(inputs, backend)
+            if np.any(self.widths)
+            else inputs[0]
+        )
+        return extract_patches(x, self.patching, backend)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Normalization(Layer):
     """`clamp((x - centre) * scale + shift + residual)`, which takes these five, channels last."""
 
     clamp: Activation | None
     absorbed: tuple[str, ...]
     kind = "norm"
+
+    def estimate(self, site: cost.Site) -> cost.Times:
+        x = site.node.operands[0]
+        moved = site.stream(x, site.node.output)
+        # Our vectors run along the channels, however few those are.
+        return cost.Times(moved * max(1, cost.lanes() / 2 / x.shape[-1]), cost.XLA_NORM * moved)
 
     def describe(self) -> str:
         return " + ".join(["normalization by batch statistics", *self.absorbed])
@@ -150,6 +236,10 @@ class WeightGradient(Layer):
     geometry: Geometry
     window: Pair
     kind = "conv_gradient"
+
+    def estimate(self, site: cost.Site) -> cost.Times:
+        x, cotangent = site.node.operands
+        return cost.convolution(site, x, cotangent, self.window, self.geometry)
 
     def describe(self) -> str:
         return f"weight gradient of conv {_format_size(self.window)}"
@@ -172,6 +262,12 @@ class Pad(Layer):
     @property
     def writes_views(self) -> bool:
         return True
+
+    def estimate(self, site: cost.Site) -> cost.Times:
+        if self.mode == "constant" or len(self.axes) == 1:
+            return cost.copy(site, self.axes, self.mode == "constant")
+        moved = site.stream(site.node.operands[0], site.node.output)
+        return cost.Times(moved, moved * len(self.axes))  # XLA concatenates along each in turn
 
     def describe(self) -> str:
         return f"{self.mode} pad"
@@ -229,6 +325,9 @@ class Pool(_ImageLayer):
     kind = "pool"
     per_axis: ClassVar[dict[str, Any]] = {"window": 1, "stride": 1, "padding": (0, 0)}
 
+    def estimate(self, site: cost.Site) -> cost.Times:
+        return cost.windows(site, site.node.output, self.window, self.stride)
+
     def describe(self) -> str:
         window, stride = (
             _format_size(self.rows_and_columns(field)) for field in ("window", "stride")
@@ -277,6 +376,9 @@ class PoolGradient(Layer):
     pool: Pool
     kind = "pool_gradient"
 
+    def estimate(self, site: cost.Site) -> cost.Times:
+        return cost.windows(site, site.node.operands[0], self.pool.window, self.pool.stride)
+
     def describe(self) -> str:
         return f"gradient of {self.pool.describe()}"
 
@@ -292,6 +394,11 @@ class Resample(_ImageLayer):
     taps: tuple[Taps | None, ...]
     kind = "resize"
     per_axis: ClassVar[dict[str, Any]] = {"taps": None}
+
+    def estimate(self, site: cost.Site) -> cost.Times:
+        if site.written != "dot_general":  # a gather, or a broadcast and a reshape
+            return cost.copy(site, self.axes, is_simple=site.written != "gather")
+        return cost.banded_products(site, {a: taps for a, taps in enumerate(self.taps) if taps})
 
     def describe(self) -> str:
         width = max(taps.width for taps in self.taps if taps)
@@ -320,6 +427,10 @@ class Concatenation(Layer):
     branches: tuple[Node, ...]
     axis: int
     kind = "concat"
+
+    def estimate(self, site: cost.Site) -> cost.Times:
+        copied = [node.output for node in self.branches if isinstance(node.op, Copy)]
+        return cost.concatenation(site, copied, self.axis)
 
     def describe(self) -> str:
         return "concatenation of " + ", ".join(node.name or "a copy" for node in self.branches)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from acl_jax.core.backend import backends, default_platform, has_regions
 from acl_jax.core.choice import Choice
 from acl_jax.graph.control import with_bodies
 from acl_jax.graph.enclosure import enclose_consecutive_operators, enclose_operators
-from acl_jax.graph.layers import Layer
+from acl_jax.graph.layers import Concatenation, Layer
 from acl_jax.graph.nodes import Graph
 from acl_jax.graph.passes.chains import chain_depthwise
 from acl_jax.graph.passes.concatenation import concatenate_in_place
 from acl_jax.graph.passes.convolutions import Scope, find_convolutions
+from acl_jax.graph.passes.declining import Mapped, find_losers, hiding
 from acl_jax.graph.passes.exactness import keep_exact
 from acl_jax.graph.passes.fusion import fuse
 from acl_jax.graph.passes.layout import keep_one_layout
@@ -26,34 +26,60 @@ from acl_jax.graph.passes.windows import find_windows
 from acl_jax.regions.steps import Request
 
 Pass = Callable[[Graph], Graph]
+_Names = dict[str, dict[int, int]]  # for each series of layers: the number at each position
 
 
-def rewrite_in_floats(graph: Graph, choice: Choice) -> Graph:
+def rewrite_in_floats(graph: Graph, choice: Choice, mapped: Mapped) -> Graph:
     """Finds and fuses the layers that are faster on our kernels where `choice` will run them."""
     if has_regions(choice):
         return fuse_layers(graph, Scope.ALL)
-    platform = default_platform()
-    if choice.name != "auto" or platform == "cpu":
+    if is_for_cpu(choice):
+        return _fuse_layers_that_pay(graph, mapped)
+    if choice.name != "auto":
         return fuse_layers(graph)
-    return fuse_layers(graph, Scope.DEPTHWISE) if platform == "cuda" else graph
+    return fuse_layers(graph, Scope.DEPTHWISE) if default_platform() == "cuda" else graph
+
+
+def is_for_cpu(choice: Choice) -> bool:
+    return (default_platform() if choice.name == "auto" else choice.name) == "cpu"
 
 
 def fuse_layers(graph: Graph, scope: Scope = Scope.MOST) -> Graph:
     """The graph with one named node for each fused layer, and its weights still plain values."""
+    return _name_layers(_fuse(graph, scope, ()), {})
+
+
+def _fuse_layers_that_pay(graph: Graph, mapped: Mapped) -> Graph:
+    """`fuse_layers`, without those at which XLA is as fast. The others keep their names."""
+    declined, names = set[int](), _Names()
+    while True:
+        fused = _name_layers(_fuse(graph, Scope.CPU, declined), names)
+        if not (losers := find_losers(graph, fused, mapped) - declined):
+            return fused
+        declined |= losers
+
+
+def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
+    """`declined` are the positions of the equations from which no layer may be made."""
     passes = (
-        find_resampling,
-        functools.partial(find_convolutions, scope=scope),
+        hiding(declined, find_resampling),
+        hiding(declined, functools.partial(find_convolutions, scope=scope)),
         keep_one_layout,
-        find_windows,
+        hiding(declined, find_windows),
         fuse,
-        fuse_normalization,
+        hiding(declined, fuse_normalization),
     )
-    return _name_layers(keep_exact(apply_passes(graph, passes)))
+    return keep_exact(apply_passes(graph, passes))
 
 
 def place(graph: Graph, request: Request) -> Graph:
     """Readies a graph of fused layers to run: packs weights, and joins what runs together."""
-    graph = apply_passes(graph, (pack_weights, concatenate_in_place))
+    packed = apply_passes(graph, (pack_weights,))
+    graph = apply_passes(packed, (concatenate_in_place,))
+    if is_for_cpu(request.backend) and (
+        losers := find_losers(packed, graph, Mapped(), Concatenation)
+    ):
+        graph = apply_passes(packed, (hiding(losers, concatenate_in_place),))
     if has_regions(request.backend):
         return enclose_operators(graph, request)
     return apply_passes(graph, (chain_depthwise,))
@@ -74,13 +100,17 @@ def apply_passes(graph: Graph, passes: Sequence[Pass]) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
-def _name_layers(graph: Graph) -> Graph:
-    """Numbers each kind of layer in the order of the user's equations, which fusion cannot move."""
-    counts, names = collections.Counter[str](), {}
+def _name_layers(graph: Graph, given: _Names) -> Graph:
+    """Numbers each series of layers in the order of the user's equations, which fusion cannot move.
+
+    A layer that is in `given` keeps its number, and the others are added to it.
+    """
+    names = {}
     for node in sorted(graph.walk(), key=lambda node: node.origin.position):
         if isinstance(node.op, Layer):
-            counts[node.kind] += 1
-            names[node] = f"{node.kind}{counts[node.kind]}"
+            numbers = given.setdefault(node.op.series, {})
+            number = numbers.setdefault(node.origin.position, len(numbers) + 1)
+            names[node] = f"{node.op.series}{number}"
 
     def rename(part: Graph) -> Graph:
         nodes = (with_bodies(n, rename).replace(name=names.get(n, "")) for n in part.nodes)

@@ -109,6 +109,11 @@ def _constant(aval: jax.core.AbstractValue, array: jax.Array) -> Value:
     return Value.of(aval, known=recipe_of_array(array, aval), held=array)
 
 
+def count_known_kernels(graph: Graph) -> int:
+    """How many of its convolutions have weights that can be packed once."""
+    return sum(n.kind == "conv_general_dilated" and bool(n.operands[1].known) for n in graph.walk())
+
+
 def _scans_known_weights(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
     fixed, carried = compat.scan_counts(eqn.params)
     stacks = operands[fixed + carried :]
@@ -116,8 +121,7 @@ def _scans_known_weights(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
         return False
 
     def count_known_weights(recipes: Sequence[Recipe | None]) -> int:
-        nodes = read(eqn.params["jaxpr"], recipes).walk()
-        return sum(n.kind == "conv_general_dilated" and bool(n.operands[1].known) for n in nodes)
+        return count_known_kernels(read(eqn.params["jaxpr"], recipes))
 
     in_loop = [operand.known for operand in operands[:fixed]] + [None] * carried
     rows = [stack.known and Recipe(stack.shape[1:], stack.dtype) for stack in stacks]

@@ -38,6 +38,16 @@ def inline(
     return list(map(read, jaxpr.outvars))
 
 
+def dependent_results(jaxpr: AnyJaxpr, free: Sequence[int]) -> list[int]:
+    """The results that depend on the operands in `free`."""
+    inner = open_jaxpr(jaxpr)[0]
+    reached = {id(inner.invars[index]) for index in free}
+    for eqn in inner.eqns:
+        if not reached.isdisjoint(map(id, eqn.invars)):
+            reached.update(map(id, eqn.outvars))
+    return [index for index, atom in enumerate(inner.outvars) if id(atom) in reached]
+
+
 def rebind(eqn: JaxprEqn, arrays: Sequence[Any], params: Mapping[str, Any]) -> list[jax.Array]:
     """Applies the equation's primitive to other arrays, with these parameters."""
     results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(dict(params)))

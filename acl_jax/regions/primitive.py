@@ -24,7 +24,7 @@ from acl_jax.core.backend import backends, cannot_run, has_regions, why_wrong_pl
 from acl_jax.core.invocation import overlay
 from acl_jax.core.job import JobBackend
 from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
-from acl_jax.ir.jaxprs import rebind
+from acl_jax.ir.jaxprs import dependent_results, rebind
 from acl_jax.regions.compiler import compile_regions
 from acl_jax.regions.reading import REGION, equation_of, read_jaxpr
 from acl_jax.regions.steps import Request, Step, Variable
@@ -63,16 +63,6 @@ def trace_flat(function: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, A
     return jax.make_jaxpr(flat)(*args), structures[0]
 
 
-def _dependent_results(jaxpr: ClosedJaxpr, free: Sequence[int]) -> list[int]:
-    """The results that depend on the operands in `free`."""
-    inner = open_jaxpr(jaxpr)[0]
-    reached = {id(inner.invars[index]) for index in free}
-    for eqn in inner.eqns:
-        if not reached.isdisjoint(map(id, eqn.invars)):
-            reached.update(map(id, eqn.outvars))
-    return [index for index, atom in enumerate(inner.outvars) if id(atom) in reached]
-
-
 def _for_derivatives(request: Request) -> Request:
     """The request without float16 storage, in which gradients underflow."""
     return Request(request.backend.lenient(), operator=request.operator)
@@ -97,7 +87,7 @@ def _jvp(
     if not has_regions(request.backend):
         primals_given = [primals[index] for index in free]
         results, every = jax.jvp(_function_of(jaxpr, primals, free), primals_given, given)
-        return results, _with_zeros(results, {i: every[i] for i in _dependent_results(jaxpr, free)})
+        return results, _with_zeros(results, {i: every[i] for i in dependent_results(jaxpr, free)})
 
     def linearize(*args: Any) -> Any:
         return jax.linearize(_function_of(jaxpr, args, free), *[args[index] for index in free])
@@ -105,7 +95,7 @@ def _jvp(
     def changes(linear: Any, values: Sequence[Any]) -> dict[int, Any]:
         closed = jax.make_jaxpr(linear)(*values)
         every = jaxpr_as_fun(closed)(*values)
-        return {index: every[index] for index in _dependent_results(closed, range(len(values)))}
+        return {index: every[index] for index in dependent_results(closed, range(len(values)))}
 
     results, linear = enclose(request, linearize, *primals)
     return results, _with_zeros(results, enclose(request, changes, linear, given))
@@ -140,7 +130,7 @@ def _transpose(
 def _batch(
     args: Sequence[Any], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr, request: Request
 ) -> tuple[list[Any], list[int | None]]:
-    mapped = _dependent_results(
+    mapped = dependent_results(
         jaxpr, [index for index, axis in enumerate(axes) if axis is not None]
     )
     found = [0 if index in mapped else None for index in range(len(jaxpr.out_avals))]

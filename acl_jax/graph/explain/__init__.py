@@ -52,7 +52,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     graph, backend = settings.graph(traced), settings.choice()
     nodes, survey = list(_working_nodes(graph)), Survey(graph, traced.jaxpr.in_avals, backend)
     ours = list(filter(is_operator, nodes))
-    left = [n for n in nodes if not is_operator(n) and n.kind not in _FREE and survey.is_in_xla(n)]
+    others = (n for n in nodes if not is_operator(n) and (n.note or n.kind not in _FREE))
+    left = list(filter(survey.is_in_xla, others))
     weights = {node.operands[1] for node in ours if node.kind in ("conv", "dense")}
     return Report(
         tuple(_layer_row(node, backend, survey.regions_of(node)) for node in ours),

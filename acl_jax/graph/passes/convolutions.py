@@ -16,19 +16,25 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.graph.axes import Axes, compose, rearrangement
 from acl_jax.graph.builder import Builder, arranged_type, inverse
 from acl_jax.graph.constants import known_scalar
-from acl_jax.graph.layers import Convolution, Layer, WeightGradient
+from acl_jax.graph.layers import Convolution, Layer, Patches, Product, WeightGradient
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.exactness import needs_exact_sums
 from acl_jax.graph.passes.limits import why_unsupported
+from acl_jax.graph.passes.patches import find_patch_order
+from acl_jax.ops.movement.patches import Patching
+from acl_jax.tensor.arguments import Pair
 
 _PRODUCTS = ("conv_general_dilated", "dot_general")
+# Of two traced matrices, one counts as weights if it is this large and the other this short.
+_LARGE_WEIGHTS, _FEW_ROWS = 1 << 16, 32
 
 
 class Scope(enum.Enum):
     """Which layers are worth taking from XLA."""
 
     ALL = enum.auto()  # in a region, even the products at which XLA is as fast
-    MOST = enum.auto()
+    MOST = enum.auto()  # those that a calibration knows, as plain convolutions
+    CPU = enum.auto()  # those, and the special cases that the CPU has kernels for
     DEPTHWISE = enum.auto()  # an NVIDIA GPU's tensor cores run the rest, at the user's precision
 
 
@@ -43,9 +49,9 @@ def find_convolutions(graph: Graph, scope: Scope) -> Graph:
             if scope is Scope.DEPTHWISE and node.kind in _PRODUCTS and not _is_depthwise(node):
                 raise _Unsupported("XLA's is faster on this device")
             if node.kind == "conv_general_dilated":
-                builder.replace(node.output, _convolution(builder, node, producers))
+                builder.replace(node.output, _convolution(builder, node, producers, scope))
             elif node.kind == "dot_general" and not node.output.known:
-                builder.replace(node.output, _dense(builder, node, scope is Scope.ALL))
+                builder.replace(node.output, _dense(builder, node, scope))
             else:
                 builder.keep(node)
         except _Unsupported as reason:
@@ -101,7 +107,7 @@ def _add_layer(
     return builder.arrange(computed, inverse(axes, result.ndim))
 
 
-def _convolution(builder: Builder, node: Node, producers: dict[Value, Node]) -> Value:
+def _convolution(builder: Builder, node: Node, producers: dict[Value, Node], scope: Scope) -> Value:
     (x, w), params = node.operands, node.params
     if x.ndim not in (3, 4):
         raise _Unsupported(f"it is {x.ndim - 2}-D; kernels take 1-D and 2-D convolutions")
@@ -125,12 +131,27 @@ def _convolution(builder: Builder, node: Node, producers: dict[Value, Node]) -> 
         (x, axes, geometry), absorbed = unpadded, ("padding",)
     weights = builder.arrange(w, _weight_axes(*w_spec))
     window = weights.shape[0], weights.shape[1]
+    if scope is Scope.CPU and (order := find_patch_order(weights, geometry)):
+        return _patches(builder, node, x, axes, window, geometry, order)
     is_exact = needs_exact_sums(params["precision"], weights)
     layer = Convolution(
         geometry, window, declared_dtype=node.output.dtype, absorbed=absorbed, is_exact=is_exact
     )
     operands = builder.arrange(x, axes), weights, None, None
     return _add_layer(builder, layer, operands, node.output, _image_axes(*result_spec))
+
+
+def _patches(
+    builder: Builder, node: Node, x: Value, axes: Axes, window: Pair, geometry: Geometry, order: str
+) -> Value:
+    """Copies the windows of `x`, which `axes` make NHWC, in the layout that the result has."""
+    result_spec = node.params["dimension_numbers"][2]
+    letters, picks = ("chw", (0, 3, 1, 2)) if result_spec[1] == 1 else ("hwc", (0, 1, 2, 3))
+    patching = Patching(window, geometry.stride, geometry.dilation, letters, order)
+    widths = (0, 0), *geometry.padding, (0, 0)
+    layer = Patches(patching, tuple(widths[axis] for axis in picks))
+    image, result_axes = builder.arrange(x, compose(picks, axes)), _image_axes(*result_spec)
+    return _add_layer(builder, layer, [image], node.output, compose(picks, result_axes))
 
 
 def _without_padding(
@@ -183,18 +204,22 @@ def _weight_gradient(builder: Builder, node: Node, written: Geometry) -> Value:
     return _add_layer(builder, layer, (x, cotangent), node.output, axes)
 
 
-def _dense(builder: Builder, node: Node, every_dense: bool) -> Value:
+def _dense(builder: Builder, node: Node, scope: Scope) -> Value:
     contracted, batched = node.params["dimension_numbers"]
     matrices = [side for side in (1, 0) if node.operands[side].ndim == 2]
     if batched[0] or len(contracted[0]) != 1 or not matrices:
         raise _Unsupported("it is not a product with one matrix of weights")
     _require_plain_floats(node)
     side = next((side for side in matrices if node.operands[side].known), matrices[0])
+    are_traced_matrices = not node.operands[side].known and node.operands[1 - side].ndim <= 2
+    if are_traced_matrices and scope is Scope.CPU:
+        side = max(matrices, key=lambda side: node.operands[side].size)
     w, x = node.operands[side], node.operands[1 - side]
-    if not w.known and x.ndim <= 2 and not every_dense:
+    (x_axis,), (w_axis,) = contracted[1 - side], contracted[side]
+    has_few_rows = x.size <= _FEW_ROWS * x.shape[x_axis] and w.size >= _LARGE_WEIGHTS
+    if are_traced_matrices and not (scope is Scope.ALL or (scope is Scope.CPU and has_few_rows)):
         raise _Unsupported("XLA is as fast unless the weights are closed over")
 
-    (x_axis,), (w_axis,) = contracted[1 - side], contracted[side]
     rows = [axis for axis in range(x.ndim) if axis != x_axis]
     result_rows = [i + (side == 0) for i in range(len(rows))]
     first_rows = (rows[0], result_rows[0]) if rows else (None, None)
@@ -204,12 +229,13 @@ def _dense(builder: Builder, node: Node, every_dense: bool) -> Value:
     def as_pixels(axes: list[int], channels: int) -> Axes:
         return (*axes[:1], *[None] * (3 - len(axes)), *axes[1:], channels)
 
-    operands = (
-        builder.arrange(x, as_pixels(rows, x_axis)),
-        builder.arrange(w, (None, None, w_axis, 1 - w_axis)),
-        None,
-        None,
-    )
-    layer = Convolution(Geometry(), (1, 1), is_dense=True, declared_dtype=node.output.dtype)
+    pixels = builder.arrange(x, as_pixels(rows, x_axis))
     axes = as_pixels(result_rows, 0 if side == 0 else len(rows))
-    return _add_layer(builder, layer, operands, node.output, axes)
+    if scope is Scope.CPU and not w.known and (are_traced_matrices or w_axis == 1):
+        # It keeps the name that a calibration would give it, if it would give one.
+        product = Product(w_axis == 1, "product" if are_traced_matrices else "dense")
+        operands = pixels, builder.arrange(w, (None, None, 0, 1))
+        return _add_layer(builder, product, operands, node.output, axes)
+    weights = builder.arrange(w, (None, None, w_axis, 1 - w_axis))
+    layer = Convolution(Geometry(), (1, 1), is_dense=True, declared_dtype=node.output.dtype)
+    return _add_layer(builder, layer, (pixels, weights, None, None), node.output, axes)
