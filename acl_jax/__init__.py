@@ -7,7 +7,7 @@ from acl_jax import _moved  # noqa: F401
 from acl_jax import backends as _backends  # noqa: F401  (registers them; opens no device)
 from acl_jax.core.backend import Device, devices, use_backend
 from acl_jax.core.validate import Status, validate
-from acl_jax.errors import BackendError, ValidationError
+from acl_jax.errors import BackendError, FallbackWarning, ValidationError
 from acl_jax.graph.accelerate import accelerate
 from acl_jax.graph.explain import explain
 from acl_jax.graph.int8.calibrate import calibrate
@@ -42,6 +42,7 @@ __all__ = [
     "BackendError",
     "Calibration",
     "Device",
+    "FallbackWarning",
     "QTensor",
     "QuantizationInfo",
     "Status",

@@ -5,6 +5,7 @@ This is imported first, and refuses an old jaxlib before anything trips over a m
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -14,6 +15,7 @@ import jaxlib
 from acl_jax.errors import BackendError
 
 if TYPE_CHECKING:
+    from jax import Array
     from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 
 AnyJaxpr: TypeAlias = "Jaxpr | ClosedJaxpr"  # newer JAX has one class for both
@@ -64,6 +66,57 @@ def register_dead_code_rule(primitive: Primitive, rule: Callable[[Any, Any], Any
     from jax.interpreters import partial_eval
 
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+@dataclasses.dataclass
+class Checker:
+    """`checkify` at one equation. Checks are added to `error`."""
+
+    context: Sequence[object]  # what newer JAX passes before the error
+    error: object
+    enabled: frozenset[type]
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether equations are checked, and not only the user's calls of `check`."""
+        return not self.enabled.isdisjoint(_checkify().automatic_checks)
+
+    @property
+    def wants_nans(self) -> bool:
+        return not self.enabled.isdisjoint(_checkify().nan_checks)
+
+    def can_make_nans(self, primitive: Primitive) -> bool:
+        return primitive in _checkify().nan_primitives
+
+    def check_nans(self, culprit: Primitive, arrays: Sequence[Array]) -> None:
+        for array in arrays:
+            checked = [array] if culprit.multiple_results else array
+            state = *self.context, self.error, self.enabled
+            self.error = _checkify().check_nans(culprit, *state, checked)
+
+    def run(self, jaxpr: ClosedJaxpr, arrays: Sequence[Array]) -> list[Array]:
+        """The jaxpr's results, with each of its equations checked."""
+        state = *self.context, jaxpr, self.enabled, self.error
+        self.error, results = _checkify().checkify_jaxpr(*state, *arrays)
+        return list(results)
+
+
+def register_checkify_rule(primitive: Primitive, rule: Callable[..., Sequence[Array]]) -> None:
+    """`rule` takes a `Checker`, the operands and the parameters, and returns the results."""
+
+    def adapt(*args: Any, **params: Any) -> tuple[object, Sequence[Array]]:
+        start = 0 if isinstance(args[0], _checkify().Error) else 1
+        checker = Checker(args[:start], args[start], frozenset(args[start + 1]))
+        results = rule(checker, *args[start + 2 :], **params)
+        return checker.error, results
+
+    _checkify().error_checks[primitive] = adapt
+
+
+def _checkify() -> Any:
+    from jax._src import checkify
+
+    return checkify
 
 
 def open_jaxpr(jaxpr: AnyJaxpr) -> tuple[Jaxpr, Sequence[Any]]:

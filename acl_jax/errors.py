@@ -1,4 +1,4 @@
-"""The exceptions that acl_jax raises."""
+"""The exceptions that acl_jax raises, and its warning."""
 
 
 class ValidationError(ValueError):
@@ -7,3 +7,7 @@ class ValidationError(ValueError):
 
 class BackendError(RuntimeError):
     """A back end that was asked for is missing, or cannot run the operator."""
+
+
+class FallbackWarning(UserWarning):
+    """A back end that was named left work to another, or needs a transfer for each operator."""

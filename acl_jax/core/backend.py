@@ -14,6 +14,7 @@ from jax.extend.backend import backends as jax_backends
 
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.choice import Choice
+from acl_jax.core.fallbacks import Fallbacks
 from acl_jax.errors import BackendError, ValidationError
 
 NO_KERNEL = "it has no kernel for this operator"
@@ -145,8 +146,13 @@ def choose(keyword: str | Choice | None) -> Choice:
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Runs the operators called in this block on a back end, wherever it has them."""
-    with _ambient(_parse(name, "use_backend: name")):
+    with use_choice(_parse(name, "use_backend: name")._replace(fallbacks=Fallbacks())):
         yield
+
+
+def use_choice(choice: Choice) -> contextlib.AbstractContextManager[object]:
+    """`use_backend`, for a choice that is already resolved."""
+    return _ambient(choice)
 
 
 def devices() -> list[Device]:
@@ -214,3 +220,12 @@ def select(choice: Choice, call: Call, platform: str | None = None) -> Selection
     if native is None or why_cannot_run(native, call, native.platform) or native.why_slower(call):
         return None
     return Selection(native, native.implementations[call.name], native.resolve(""))
+
+
+def warn_if_elsewhere(choice: Choice, call: Call, platform: str | None = None) -> None:
+    """Warns if a back end that the user named will not run `call` on `platform`, or on its own."""
+    backend = _BACKENDS[choice.name]
+    platform = platform or backend.platform
+    if reason := why_cannot_run(backend, call, platform):
+        other = select(choice, call, platform)
+        choice.warn_of_fallback(call.name, other.backend.name if other else "xla", reason)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from acl_jax.core.fallbacks import Fallbacks
+
 
 class Choice(NamedTuple):
     """A resolved `backend=`. A strict choice runs the operator or raises."""
@@ -11,6 +13,16 @@ class Choice(NamedTuple):
     name: str
     device: str = ""
     strict: bool = False
+    fallbacks: Fallbacks = Fallbacks()  # this one serves whatever has none of its own
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the user asked for one of our back ends."""
+        return self.name not in ("auto", "xla")
+
+    def warn_of_fallback(self, work: str, other: str, reason: str) -> None:
+        if self.is_named:
+            self.fallbacks.warn(reason, f"{self.name} leaves {work} to {other}: {reason}")
 
     def lenient(self) -> Choice:
         return self._replace(strict=False)

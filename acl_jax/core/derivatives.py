@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from acl_jax.core.invocation import Invocation, as_list, overlay
+from acl_jax.core.lowering import emit_operator, trace_bare
 from acl_jax.core.sharding import cast_like
 
 
@@ -121,7 +122,7 @@ def _transpose(
     (index, shape), *others = shapes.items()
     slot = invocation.slots.index(index)
     if others or slot not in op.linear or not op.is_linear(invocation):
-        raise TypeError(f"{op.name} is not linear in these operands, so it has no transpose")
+        return _transpose_by_derivative(invocation, shapes, cotangent, known)
     transposed_op, operands = op.transpose(slot, invocation.operands(known), cotangent)
     value = transposed_op.bind(
         *operands,
@@ -130,3 +131,28 @@ def _transpose(
         **_linear_part(invocation),
     )
     return {index: value}
+
+
+def _transpose_by_derivative(
+    invocation: Invocation, shapes: dict[int, tuple[int, ...]], cotangent: Any, known: list[Any]
+) -> dict[int, Any]:
+    """For an operator with no adjoint in these operands, such as a convolution with a residual.
+
+    If JAX can transpose its definition then it is linear, and its derivative anywhere will do.
+    """
+    free = list(shapes)
+    zeros = [jnp.zeros(shape, cotangent.dtype) for shape in shapes.values()]
+
+    def transpose_definition(change: jax.Array, *args: jax.Array) -> Any:
+        return jax.linear_transpose(
+            lambda *values: emit_operator(None, invocation, overlay(args, free, values)),
+            *[args[index] for index in free],
+        )([change])
+
+    try:
+        trace_bare(transpose_definition, [cotangent, *overlay(known, free, zeros)])
+    except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
+        name = invocation.operator.name
+        raise TypeError(f"{name} is not linear in these operands, so has no transpose") from error
+    _, pull_back = jax.vjp(lambda *values: _apply(invocation, overlay(known, free, values)), *zeros)
+    return dict(zip(free, pull_back([cotangent]), strict=True))

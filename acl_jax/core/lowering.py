@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import mlir
 
-from acl_jax.core.backend import Selection, select
+from acl_jax.core.backend import Selection, select, warn_if_elsewhere
 from acl_jax.core.call import Call, Operand, Shaped
 from acl_jax.core.invocation import Constant, Invocation, as_list, into_slots, materialize
 from acl_jax.core.sharding import run_partitioned
@@ -25,8 +25,13 @@ _HALVES = (jnp.float16, jnp.bfloat16)
 
 def lowering_rule(ctx: Any, *values: Any, invocation: Invocation) -> Any:
     platform, selection = only_platform(ctx), None
+    choice, call = invocation.backend, abstract_call(invocation, ctx.avals_in)
     if platform:
-        selection = select(invocation.backend, abstract_call(invocation, ctx.avals_in), platform)
+        selection = select(choice, call, platform)
+        if choice.is_named:
+            warn_if_elsewhere(choice, call, platform)
+    else:
+        choice.warn_of_fallback(call.name, "xla", "an exported function has to be portable")
     run = functools.partial(emit_operator, selection)
 
     # XLA splits a definition's plain batch axes well enough without help.

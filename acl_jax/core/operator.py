@@ -7,15 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from acl_jax import compat
 from acl_jax.core.axes import Batch
-from acl_jax.core.backend import choose, select
+from acl_jax.core.backend import choose, select, warn_if_elsewhere
 from acl_jax.core.batching import batching_rule
 from acl_jax.core.choice import Choice
 from acl_jax.core.derivatives import jvp_rule, transpose_rule
+from acl_jax.core.inspection import checkify_rule, jet_rule
 from acl_jax.core.invocation import (
     Constant,
     Invocation,
@@ -182,11 +184,16 @@ def _register(name: str) -> Primitive:
     batching.primitive_batchers[primitive] = batching_rule
     ad.primitive_jvps[primitive] = jvp_rule
     ad.primitive_transposes[primitive] = transpose_rule
+    jet.jet_rules[primitive] = jet_rule
+    compat.register_checkify_rule(primitive, checkify_rule)
     compat.require_devices_while_lowering(primitive)
     return primitive
 
 
 def _run_eagerly(*args: Any, invocation: Invocation) -> Any:
+    if invocation.backend.is_named and not invocation.backend.strict:
+        # Lowering warns too, but a cache hit skips it.
+        warn_if_elsewhere(invocation.backend, abstract_call(invocation, args))
     # Constants become arguments again; otherwise every new set of weights would be compiled.
     arguments, slots = list(args), list(invocation.slots)
     has_own_parent = invocation.parent is not None and invocation.parent not in slots

@@ -13,9 +13,11 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from acl_jax.core.backend import choose, has_regions, use_backend
+from acl_jax.core.backend import choose, has_regions, use_choice
 from acl_jax.core.choice import Choice
+from acl_jax.core.fallbacks import Fallbacks
 from acl_jax.errors import ValidationError
+from acl_jax.graph.fallbacks import warn_of_convolutions_left
 from acl_jax.graph.int8.calibration import Calibration
 from acl_jax.graph.int8.rewrite import parse_keep_float, rewrite_in_int8
 from acl_jax.graph.layers import has_layers
@@ -41,9 +43,10 @@ class Settings:
     calibration: Calibration | None = None
     keep_float: frozenset[str] = frozenset()
     storage: str = "float32"
+    fallbacks: Fallbacks = dataclasses.field(default_factory=Fallbacks)
 
     def choice(self) -> Choice:
-        return choose(self.backend).lenient()
+        return choose(self.backend).lenient()._replace(fallbacks=self.fallbacks)
 
     def request(self) -> Request:
         choice = self.choice()
@@ -55,19 +58,25 @@ class Settings:
         return Request(choice, self.storage)
 
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-        with use_backend(self.backend) if self.backend else contextlib.nullcontext():
+        choice = self.choice()
+        with use_choice(choice) if self.backend or choice.is_named else contextlib.nullcontext():
             return trace(self.fn, args, kwargs)
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         traced = dataclasses.replace(self, fn=fn).trace(args, kwargs)
-        may_unroll = is_for_cpu(self.choice()) and not self.calibration
+        choice = self.choice()
+        may_unroll = is_for_cpu(choice) and not self.calibration
         if may_unroll and (results := run_members(traced, self.run)) is not None:
             return traced.finish(results)
-        if traced.has_fixed_shapes() and has_layers(graph := self.graph(traced)):
-            choice = self.choice()
-            return traced.finish(join_cpu_layers(graph, choice).run(traced.arrays, choice))
-        if self.calibration and not traced.has_fixed_shapes():
+        if traced.has_fixed_shapes():
+            graph = self.graph(traced)
+            warn_of_convolutions_left(graph, choice)
+            if has_layers(graph):
+                return traced.finish(join_cpu_layers(graph, choice).run(traced.arrays, choice))
+        elif self.calibration:
             raise ValidationError("accelerate: int8 needs fixed shapes, but these are symbolic")
+        else:
+            choice.warn_of_fallback("the whole function", "xla", "its shapes are symbolic")
         return traced.finish(jaxpr_as_fun(traced.jaxpr)(*traced.arrays))
 
     def graph(self, traced: Traced) -> Graph:
@@ -98,7 +107,7 @@ def accelerate(
     The result takes the same arguments and has the same derivatives; wrap it in `jax.jit`. Array
     arguments are traced and all others are static. Weights that `fn` closes over are folded and
     packed once per compilation. Whatever is not recognized is left to XLA: `explain` shows which
-    is which.
+    is which. A `backend` that leaves work to another gives one `FallbackWarning` for each cause.
 
     With a `calibration` from `calibrate`, layers run in int8 and have no derivatives. Those that
     `keep_float` names, as `explain` does, stay in float32.
@@ -136,6 +145,10 @@ def require_callable(fn: Any) -> None:
 def settings_of(fn: Callable[..., Any]) -> Settings:
     """The settings of a function that `accelerate` returned, even under `jit`; else defaults."""
     return _find_settings(fn) or Settings(_without_jit(fn))
+
+
+def is_accelerated(fn: Callable[..., Any]) -> bool:
+    return _find_settings(fn) is not None
 
 
 def _find_settings(fn: Any) -> Settings | None:

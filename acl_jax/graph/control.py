@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from acl_jax import compat
 from acl_jax.core.choice import Choice
@@ -27,6 +27,10 @@ class Slot:
     param: str
     jaxpr: compat.AnyJaxpr
     operands: Sequence[int]
+
+
+def is_ref(atom: Var | Literal) -> bool:
+    return isinstance(atom.aval, jax.ref.AbstractRef)
 
 
 def slots(eqn: JaxprEqn) -> list[Slot]:
@@ -58,7 +62,8 @@ class Control(Op):
 
     @property
     def has_effects(self) -> bool:
-        return bool(self.eqn.effects)
+        """A body that is given a mutable reference counts, even if it never touches it."""
+        return bool(self.eqn.effects) or any(map(is_ref, self.eqn.invars))
 
     @property
     def bodies(self) -> tuple[Graph, ...]:

@@ -14,6 +14,7 @@ from acl_jax.core.choice import Choice
 from acl_jax.graph.control import with_bodies
 from acl_jax.graph.layers import Concatenation
 from acl_jax.graph.nodes import Graph, Node, Op, Origin, Value
+from acl_jax.regions.fallbacks import NO_JIT, warn_of_transfers
 from acl_jax.regions.primitive import enclose
 from acl_jax.regions.steps import Request
 
@@ -35,6 +36,7 @@ class Enclosure(Op):
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         if not any(isinstance(array, jax.core.Tracer) for array in inputs):
+            warn_of_transfers(self.request, NO_JIT)
             return self.graph.run(inputs, backend)
         return list(enclose(self.request, lambda *args: self.graph.run(args, backend), *inputs))
 

@@ -10,11 +10,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from acl_jax.core.choice import Choice
-from acl_jax.core.derivatives import jvp_where_given
+from acl_jax.core.fused import call_fused
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, overlay
 from acl_jax.graph import cost
@@ -497,17 +496,11 @@ def _deal_inputs(
 def _differentiate_as(
     plain: Callable[[Sequence[Any]], Any], fused: Callable[[Sequence[Any]], Any], inputs: Any
 ) -> Any:
-    """`fused(inputs)`, except under differentiation, where it is `plain(inputs)`."""
-
+    """`fused(inputs)`, except that derivatives, `checkify` and the like see `plain(inputs)`."""
     traced = [i for i, x in enumerate(inputs) if x is not None and not isinstance(x, Constant)]
     fixed = [None if i in traced else x for i, x in enumerate(inputs)]
-
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        given = [None if isinstance(tangent, SymbolicZero) else tangent for tangent in tangents]
-        return jvp_where_given(
-            lambda *arrays: plain(overlay(fixed, traced, arrays)), primals, given
-        )
-
-    function = jax.custom_jvp(lambda *arrays: fused(overlay(fixed, traced, arrays)))
-    function.defjvp(rule, symbolic_zeros=True)
-    return function(*[inputs[i] for i in traced])
+    return call_fused(
+        lambda *arrays: fused(overlay(fixed, traced, arrays)),
+        lambda *arrays: plain(overlay(fixed, traced, arrays)),
+        *[inputs[i] for i in traced],
+    )

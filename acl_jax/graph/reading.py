@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from acl_jax import compat
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.constants import recipe_of_array, recipe_of_result
-from acl_jax.graph.control import Control, slots
+from acl_jax.graph.control import Control, is_ref, slots
 from acl_jax.graph.nodes import Equation, Graph, Node, Origin, Value
 from acl_jax.ir.folding import Recipe
 from acl_jax.ir.jaxprs import inline
@@ -118,6 +118,8 @@ def _scans_known_weights(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
     fixed, carried = compat.scan_counts(eqn.params)
     stacks = operands[fixed + carried :]
     if not 0 < eqn.params["length"] <= MAX_UNROLLED_STEPS or not any(s.known for s in stacks):
+        return False
+    if any(map(is_ref, eqn.invars[fixed + carried :])):  # a row of one is not a slice
         return False
 
     def count_known_weights(recipes: Sequence[Recipe | None]) -> int:

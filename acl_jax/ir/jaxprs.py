@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from acl_jax.compat import AnyJaxpr, open_jaxpr
 
@@ -46,6 +46,14 @@ def dependent_results(jaxpr: AnyJaxpr, free: Sequence[int]) -> list[int]:
         if not reached.isdisjoint(map(id, eqn.invars)):
             reached.update(map(id, eqn.outvars))
     return [index for index, atom in enumerate(inner.outvars) if id(atom) in reached]
+
+
+def all_equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, with those in the bodies of others."""
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from all_equations(inner)
 
 
 def rebind(eqn: JaxprEqn, arrays: Sequence[Any], params: Mapping[str, Any]) -> list[jax.Array]:

@@ -26,7 +26,9 @@ def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: An
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+LOOPS_AND_BRANCHES = ("scan", "while", "cond", "shard_map")
+FUSED_CALL = "fused_call"  # ours
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", FUSED_CALL)
 # The results are those of the jaxpr in this parameter.
 CALLS = {"jit": "jaxpr", "remat2": "jaxpr", **dict.fromkeys(CUSTOM_DERIVATIVES, "call_jaxpr")}
 

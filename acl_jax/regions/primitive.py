@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import jet
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -21,11 +22,13 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from acl_jax import compat
 from acl_jax.compat import open_jaxpr
 from acl_jax.core.backend import backends, cannot_run, has_regions, why_wrong_platform
+from acl_jax.core.inspection import Series, jet_of
 from acl_jax.core.invocation import overlay
 from acl_jax.core.job import JobBackend
 from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
 from acl_jax.ir.jaxprs import dependent_results, rebind
 from acl_jax.regions.compiler import compile_regions
+from acl_jax.regions.fallbacks import NO_JIT, warn_of_splits, warn_of_transfers
 from acl_jax.regions.reading import REGION, equation_of, read_jaxpr
 from acl_jax.regions.steps import Request, Step, Variable
 
@@ -138,15 +141,57 @@ def _batch(
     return list(enclose(request, function, *args)), found
 
 
+def _split_off_known(trace: Any, *tracers: Any, jaxpr: ClosedJaxpr, request: Request) -> list[Any]:
+    """Partial evaluation. A result that only known operands reach, such as a factor, stays known.
+
+    Otherwise a function that is linear in the others would no longer look it.
+    """
+    unknown = [index for index, tracer in enumerate(tracers) if not tracer.is_known()]
+    dependent, count = dependent_results(jaxpr, unknown), len(jaxpr.out_avals)
+    if len(dependent) in (0, count):
+        return trace.default_process_primitive(
+            _region, tracers, {"jaxpr": jaxpr, "request": request}
+        )
+    results: list[Any] = [None] * count
+    for places in [index for index in range(count) if index not in dependent], dependent:
+        part, read = _keep_results(jaxpr, [index in places for index in range(count)])
+        operands, params = list(itertools.compress(tracers, read)), {"request": request}
+        found = trace.default_process_primitive(_region, operands, params | {"jaxpr": part})
+        results = overlay(results, places, found)
+    return results
+
+
+def _checkify(
+    checker: compat.Checker, *args: jax.Array, jaxpr: ClosedJaxpr, request: Request
+) -> list[jax.Array]:
+    if not checker.is_automatic:  # the user's own checks are effects, which no region holds
+        return list(_region.bind(*args, jaxpr=jaxpr, request=request))
+    warn_of_transfers(request, "checkify looks at every result")
+    return checker.run(jaxpr, args)
+
+
+def _jet(
+    primals: Sequence[jax.Array], series: Series, *, jaxpr: ClosedJaxpr, request: Request
+) -> tuple[list[jax.Array], Series]:
+    warn_of_transfers(request, "jet expands one equation at a time")
+    return jet_of(jaxpr_as_fun(jaxpr), primals, series)
+
+
+def _keep_results(closed: ClosedJaxpr, used: Sequence[bool]) -> tuple[ClosedJaxpr, list[bool]]:
+    """The jaxpr with only the `used` results, and which operands it still reads."""
+    jaxpr, consts = open_jaxpr(closed)
+    smaller, read = partial_eval.dce_jaxpr(jaxpr, used)
+    return ClosedJaxpr(smaller, consts), read
+
+
 def _without_dead_code(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     if not any(used):
         return [False] * len(eqn.invars), None
-    jaxpr, consts = open_jaxpr(eqn.params["jaxpr"])
-    smaller, read = partial_eval.dce_jaxpr(jaxpr, used)
+    smaller, read = _keep_results(eqn.params["jaxpr"], used)
     return read, eqn.replace(
         invars=list(itertools.compress(eqn.invars, read)),
         outvars=list(itertools.compress(eqn.outvars, used)),
-        params=eqn.params | {"jaxpr": ClosedJaxpr(smaller, consts)},
+        params=eqn.params | {"jaxpr": smaller},
     )
 
 
@@ -157,10 +202,13 @@ def _lower(
     if platform and request.backend.strict and (reason := why_wrong_platform(backend, platform)):
         raise cannot_run(backend, request.operator, reason)
     if platform != backend.platform or is_partitioned(ctx):
+        if platform == backend.platform:  # elsewhere, each operator warns
+            warn_of_transfers(request, "jit partitions the program; use shard_map instead")
         return mlir.lower_fun(jaxpr_as_fun(jaxpr))(ctx, *values)
 
     assert isinstance(backend, JobBackend)
     schedule = compile_regions(backend, request.backend.device, read_jaxpr(jaxpr, request))
+    warn_of_splits(backend, request, schedule)
     lowered = dict(zip(schedule.inputs, values, strict=True))
 
     def read(x: Variable) -> Any:
@@ -226,6 +274,7 @@ def _compile(known: _CacheKey) -> Callable[..., Any]:
 
 def _run_eagerly(*args: Any, jaxpr: ClosedJaxpr, request: Request) -> Any:
     if not request.operator:  # a model would be compiled again for each call
+        warn_of_transfers(request, NO_JIT)
         return jaxpr_as_fun(jaxpr)(*args)
     with jax.disable_jit(False):
         return _compile(_CacheKey.of(jaxpr, request))(*args)
@@ -239,4 +288,7 @@ mlir.register_lowering(_region, _lower)
 batching.primitive_batchers[_region] = _batch
 ad.primitive_jvps[_region] = _jvp
 ad.primitive_transposes[_region] = _transpose
+partial_eval.custom_partial_eval_rules[_region] = _split_off_known
+jet.jet_rules[_region] = _jet
+compat.register_checkify_rule(_region, _checkify)
 compat.register_dead_code_rule(_region, _without_dead_code)

@@ -137,6 +137,32 @@ def test_a_batch_of_one_may_fuse_differently(sizes):
     assert error(jax.jit(acl.accelerate(fn, calibration=calibration))(x), fn(x)) < 0.04
 
 
+def per_sample(x, channels, step=0.5):
+    """A constant with a row for each sample, which a batch of one folds into the layer."""
+    return jnp.sin(jnp.full((len(x), 1), step) * jnp.arange(channels))
+
+
+def conditioned(x, step=0.5):
+    row = per_sample(x, 8, step)
+    y = jax.nn.relu(conv(x, kernel(3, 3, 4, 8)) + 0.1 + row[:, None, None])
+    y = jax.nn.silu(conv(y, kernel(1, 1, 8, 8)) * (2 + row[:, None, None]) - row[:, None, None])
+    y = lax.conv(y.transpose(0, 3, 1, 2), kernel(8, 8, 1, 1), (1, 1), "SAME")
+    y = jax.nn.relu((row @ kernel(8, 8))[..., None, None] - y)
+    return jax.nn.relu(y[..., 0, 0] @ kernel(8, 8, seed=1) + row) @ kernel(8, 6)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (8, 8), (8, 1)])
+def test_a_constant_for_each_sample_does_not_tie_it_to_a_batch_size(sizes, tmp_path):
+    calibrate(conditioned, (images(sizes[i % 2], i) for i in range(32))).save(tmp_path / "file")
+    calibration, x = acl.Calibration.load(tmp_path / "file"), images(4, seed=99)
+    fast = jax.jit(acl.accelerate(conditioned, calibration=calibration))
+    one_by_one = np.concatenate([fast(image[None]) for image in x])
+    assert max(error(y, jax.jit(conditioned)(x)) for y in (fast(x), one_by_one)) < 0.1
+    other = acl.accelerate(functools.partial(conditioned, step=0.7), calibration=calibration)
+    with pytest.raises(acl.ValidationError, match="from another model"):
+        jax.eval_shape(other, x[:1])
+
+
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_batches_may_be_sharded(kind):
     mesh = jax.make_mesh((2,), ("batch",), (kind,))

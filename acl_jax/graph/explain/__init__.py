@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from acl_jax.compat import AnyJaxpr, open_jaxpr
+from acl_jax.compat import AnyJaxpr
 from acl_jax.core.backend import backends, default_platform, select, why_cannot_run
 from acl_jax.core.call import Shaped
 from acl_jax.core.choice import Choice
+from acl_jax.core.fallbacks import Fallbacks
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.lowering import abstract_call
 from acl_jax.errors import ValidationError
-from acl_jax.graph.accelerate import require_callable, settings_of
+from acl_jax.graph.accelerate import is_accelerated, require_callable, settings_of
 from acl_jax.graph.enclosure import is_operator
 from acl_jax.graph.explain.report import LayerRow, Report, XlaRow
 from acl_jax.graph.explain.survey import Survey
 from acl_jax.graph.layers import Chain, Concatenation, Layer, has_layers
 from acl_jax.graph.nodes import Graph, Node
+from acl_jax.ir.jaxprs import all_equations
 from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, IDENTITIES, REDUCTIONS
 from acl_jax.regions.operators import trace_jobs
 from acl_jax.regions.reading import REGION
@@ -41,11 +43,12 @@ _REASONS = {
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """A printable report of what `accelerate` replaces and fuses, what stays in XLA, and why.
 
-    `fn` is what `accelerate` returned, or a plain function. The arguments are arrays or
-    `jax.ShapeDtypeStruct`s, and are treated as `jax.jit` would. The function is not run.
+    `fn` is what `accelerate` returned, or a plain function, which the report then points out. The
+    arguments are arrays or `jax.ShapeDtypeStruct`s, and are treated as `jax.jit` would. The
+    function is not run.
     """
     require_callable(fn)
-    settings = settings_of(fn)
+    settings = dataclasses.replace(settings_of(fn), fallbacks=Fallbacks(is_silent=True))
     traced = settings.trace(args, kwargs)
     if not traced.has_fixed_shapes():
         raise ValidationError("the arguments have symbolic shapes; give fixed ones")
@@ -62,7 +65,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         repacked_bytes=sum(4 * w.size for w in weights if not w.known),
         regions=tuple(survey.regions),
         splits=tuple(survey.splits),
+        is_accelerated=is_accelerated(fn) or _has_our_calls(traced.jaxpr),
     )
+
+
+def _has_our_calls(jaxpr: AnyJaxpr) -> bool:
+    return any(eqn.primitive.name.startswith("acl_") for eqn in all_equations(jaxpr))
 
 
 def _working_nodes(graph: Graph) -> Iterator[Node]:
@@ -106,15 +114,8 @@ def _calls(node: Node, backend: Choice) -> list[tuple[Invocation, Sequence[Any]]
     types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in traced]
     graph = Graph(tuple(traced), (node,), node.outputs)
     closed = jax.make_jaxpr(lambda *arrays: graph.run(arrays, backend))(*types)
-    ours = [eqn for eqn in _equations(closed) if "invocation" in eqn.params]
+    ours = [eqn for eqn in all_equations(closed) if "invocation" in eqn.params]
     return [(eqn.params["invocation"], [var.aval for var in eqn.invars]) for eqn in ours]
-
-
-def _equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
-    for eqn in open_jaxpr(jaxpr)[0].eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
 
 
 def _kernel(invocation: Invocation, types: Sequence[Shaped]) -> tuple[str, str]:

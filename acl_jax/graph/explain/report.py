@@ -5,6 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+_NOT_ACCELERATED = (
+    "This function is not accelerated: as it is, all of it runs in XLA.\n"
+    "The above is what acl.accelerate(fn) would do."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class LayerRow:
@@ -56,6 +61,7 @@ class Report:
     repacked_bytes: int
     regions: tuple[RegionRow, ...] = ()
     splits: tuple[SplitRow, ...] = ()
+    is_accelerated: bool = True  # False if the function, as it is, runs nothing of ours
 
     def __repr__(self) -> str:
         layers = [
@@ -99,6 +105,8 @@ class Report:
                 "call.\nFor inference, close over them instead, which also lets every batch norm "
                 "be folded:\n    acl.accelerate(lambda x: model.apply(variables, x))"
             )
+        if not self.is_accelerated:
+            sections.append(_NOT_ACCELERATED)
         return "\n\n".join(filter(None, sections))
 
 

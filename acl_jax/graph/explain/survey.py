@@ -21,13 +21,12 @@ from acl_jax.graph.explain.report import RegionRow, SplitRow
 from acl_jax.graph.layers import Concatenation, has_layers
 from acl_jax.graph.nodes import Graph, Node, Op
 from acl_jax.ir.dead_code import remove_dead_code
+from acl_jax.ir.primitives import LOOPS_AND_BRANCHES
 from acl_jax.regions.compiler import Schedule, compile_regions, why_cannot_join
 from acl_jax.regions.glue import GlueBackend
 from acl_jax.regions.joining import Region
 from acl_jax.regions.reading import REGION, declare_origin, equation_of, origin_p, read_jaxpr
 from acl_jax.regions.steps import Step, Variable
-
-_LOOPS_AND_BRANCHES = ("scan", "while", "cond", "shard_map")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +150,7 @@ def _split_row(after: int, primitive: str, reason: str, scope: str) -> SplitRow:
 def _why_left(backend: JobBackend, step: Step) -> str | None:
     """Why a step was left to XLA. None if a region could have run it."""
     invocation = step.invocation
-    if step.name in _LOOPS_AND_BRANCHES:
+    if step.name in LOOPS_AND_BRANCHES:
         return "XLA runs it, and its body has regions of its own if it has layers"
     if invocation is None:
         reason = why_cannot_join(backend, step)

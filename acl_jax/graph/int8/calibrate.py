@@ -13,9 +13,8 @@ from tqdm import tqdm
 from acl_jax.errors import ValidationError
 from acl_jax.graph.accelerate import Settings, require_callable, settings_of
 from acl_jax.graph.int8.calibration import Calibration, LayerRecord, round_as_stored
-from acl_jax.graph.int8.model import Model, activation_name, signature
+from acl_jax.graph.int8.model import Model, activation_name
 from acl_jax.graph.int8.observation import Observation, Observer, layer_errors, make_observer
-from acl_jax.graph.nodes import Node
 from acl_jax.graph.tracing import is_array
 from acl_jax.tensor.arguments import entry_point, flag, is_traced
 
@@ -56,6 +55,7 @@ class _Stream:
         self._settings = settings
         self._observers: list[tuple[Any, Model, Observer]] = []
         self._totals: dict[str, Observation] = {}
+        self._unsteady: set[str] = set()  # layers into which some batch size fuses more
         self._latest: tuple[Model, list[Any]] | None = None
 
     def add(self, arguments: tuple[Any, ...]) -> None:
@@ -92,6 +92,8 @@ class _Stream:
                 f"batch {self.batches} runs other layers than the batches before it; "
                 "calibrate each variant of the model separately"
             )
+        if self._latest:
+            self._unsteady |= model.layers_ending_otherwise(self._latest[0])
         observe = make_observer(model, self._settings.choice())
         self._observers = [(key, model, observe), *self._observers][:_OBSERVERS_KEPT]
         return model, observe
@@ -101,16 +103,18 @@ class _Stream:
             raise ValidationError("batches is empty; give at least one batch of typical inputs")
         self._observers.clear()
         model, arrays = self._latest
-        records = {name: _record(node, self._totals[name]) for name, node in model.layers.items()}
+        records = {name: _record(model, name, self._totals[name]) for name in model.layers}
+        records |= {name: records[name].without_result() for name in self._unsteady}
         for name, error in layer_errors(model, records, arrays, self._settings.choice()).items():
             records[name] = dataclasses.replace(records[name], error=round_as_stored(error)[0])
         return Calibration(model.fingerprint(), self.batches, records)
 
 
-def _record(node: Node, seen: Observation) -> LayerRecord:
+def _record(model: Model, name: str, seen: Observation) -> LayerRecord:
+    node = model.layers[name]
     output, sums = seen.tensors.get("output"), seen.tensors.get("before_activation")
     return LayerRecord(
-        signature(node),
+        model.signatures[name].numbers(),
         seen.tensors["input"].range(),
         round_as_stored(np.divide(seen.tap_sums, seen.pixels)),
         activation_name(node),

@@ -37,7 +37,7 @@ class Range:
 
 @dataclasses.dataclass(frozen=True)
 class LayerRecord:
-    weights: tuple[float, ...]  # a signature, which tells these weights and biases from others
+    weights: tuple[float, ...]  # a `Signature`, which tells these weights and biases from others
     input: Range
     input_means: tuple[float, ...]  # of what each tap meets: [height, width, channels, groups]
     activation: str
@@ -45,6 +45,10 @@ class LayerRecord:
     output: Range | None  # None if the layer must give floats
     before_activation: Range | None  # for an activation that becomes a table
     error: float = 0.0
+
+    def without_result(self) -> LayerRecord:
+        """The record of a layer that must give floats, since its result was not measured."""
+        return dataclasses.replace(self, output=None, before_activation=None)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

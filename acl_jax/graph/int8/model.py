@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-
-import numpy as np
+import functools
 
 from acl_jax.core.geometry import Geometry
 from acl_jax.errors import ValidationError
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.constants import evaluate_constant
-from acl_jax.graph.int8.calibration import Calibration, LayerRecord, digest, round_as_stored
+from acl_jax.graph.int8.calibration import Calibration, LayerRecord, digest
+from acl_jax.graph.int8.signature import Signature
 from acl_jax.graph.layers import Convolution, Pool
 from acl_jax.graph.nodes import Graph, Node
 from acl_jax.graph.pipeline import fuse_layers
 from acl_jax.ir.primitives import CUSTOM_DERIVATIVES
-
-_SIGNED_WEIGHTS = 4096
-_SIGNATURE_TOLERANCE = 1e-3  # folding a batch norm does not round alike on every machine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +41,36 @@ class Model:
         pools = [(name, "avg" if kind == "sum" else kind) for name, kind in pools]
         return digest([layers, sorted(pools)])
 
-    def require_match(self, calibration: Calibration) -> None:
+    @functools.cached_property
+    def signatures(self) -> dict[str, Signature]:
+        users = self.graph.users()
+        return {name: Signature.of(node, users) for name, node in self.layers.items()}
+
+    def fit_records(self, calibration: Calibration) -> dict[str, LayerRecord]:
+        """The layers' records, less the ranges of results that are fused otherwise here."""
         if difference := self._difference(calibration):
             raise ValidationError(
                 f"the calibration is from another model: {difference}. "
                 "Run acl.calibrate on this one"
             )
+        return {
+            name: record if self._ends_as_recorded(name, record) else record.without_result()
+            for name, record in calibration.layers.items()
+        }
+
+    def layers_ending_otherwise(self, other: Model) -> set[str]:
+        """The layers into which the same model, traced at other shapes, fuses more or less."""
+
+        def ending(model: Model, name: str) -> tuple[object, ...]:
+            node = model.layers[name]
+            return model.signatures[name].fused, activation_name(node), node.inputs[3] is None
+
+        return {name for name in self.layers if ending(self, name) != ending(other, name)}
+
+    def _ends_as_recorded(self, name: str, record: LayerRecord) -> bool:
+        found, recorded = self.signatures[name], Signature.parse(record.weights)
+        is_same = found.fused.is_like(recorded.fused)
+        return is_same and activation_name(self.layers[name]) == record.activation
 
     def _difference(self, calibration: Calibration) -> str:
         if len(calibration.layers) != len(self.layers):
@@ -62,37 +81,25 @@ class Model:
         if calibration.fingerprint != self.fingerprint():
             return "the layers differ in kind, shape or stride"
         for name, node in self.layers.items():
-            record, found = calibration.layers[name], signature(node)
-            if _differs(found[:2], record.weights[:2]):
+            record, found = calibration.layers[name], self.signatures[name]
+            recorded = Signature.parse(record.weights)
+            pairs = (found.fused, recorded.fused), (found.whole, recorded.whole)
+            alike = [(ours, theirs) for ours, theirs in pairs if ours.has_weights_of(theirs)]
+            if not alike:
                 return f"{name} has different weights"
-            if has_recorded_epilogue(node, record) and _differs(found[2:], record.weights[2:]):
+            if not has_recorded_epilogue(node, record):
+                continue
+            if not any(ours.is_like(theirs) for ours, theirs in alike):
                 return f"{name} has a different bias"
-            if has_recorded_epilogue(node, record) and activation_name(node) != record.activation:
+            # An activation is fused only where all of the arithmetic before it is.
+            is_all_fused = not (found.continued or recorded.continued)
+            if is_all_fused and activation_name(node) != record.activation:
                 return f"{name} has a different activation"
         return ""
 
 
 def _without_padding(geometry: Geometry) -> list[object]:
     return list((geometry._asdict() | {"padding": None}).values())
-
-
-def signature(node: Node) -> tuple[float, ...]:
-    """Two numbers for the weights, and two for the bias, which are zero unless it is known."""
-    w, bias = node.operands[1], node.inputs[2]
-    biases = evaluate_constant(bias) if bias and bias.known else np.zeros(1)
-    return _sketch(evaluate_constant(w)) + _sketch(biases)
-
-
-def _sketch(array: np.ndarray) -> tuple[float, ...]:
-    """The length of a sample of the values, and its projection on a fixed direction."""
-    places = np.linspace(0, array.size - 1, min(array.size, _SIGNED_WEIGHTS)).astype(np.int64)
-    sample = array[np.unravel_index(places, array.shape)].astype(np.float64)
-    return round_as_stored([np.linalg.norm(sample), sample @ np.cos(np.arange(sample.size))])
-
-
-def _differs(found: Sequence[float], recorded: Sequence[float]) -> bool:
-    distances = (abs(a - b) for a, b in zip(found, recorded, strict=False))
-    return not all(distance <= _SIGNATURE_TOLERANCE * recorded[0] for distance in distances)
 
 
 def activation_name(node: Node) -> str:

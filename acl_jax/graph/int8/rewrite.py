@@ -48,9 +48,9 @@ def rewrite_in_int8(read: Graph, calibration: Calibration, keep_float: Collectio
     if read.inputs and not any(value.size for value in read.inputs):
         return fuse_layers(read)  # an empty batch has no layers to recognize the model by
     model = Model.of(read)
-    model.require_match(calibration)
+    fitted = model.fit_records(calibration)
     chosen = {name: node for name, node in model.layers.items() if name not in keep_float}
-    records = {node: calibration.layers[name] for name, node in chosen.items()}
+    records = {node: fitted[name] for name, node in chosen.items()}
     builder = Int8Builder(model.graph, records)
     for node in builder.visit(model.graph):
         if node in records:
