@@ -18,7 +18,7 @@ INTEL ?= $(abspath $(VENV))/intel
 COMPILER_TESTS := tests/backends/test_gpu_compilers.py
 
 .PHONY: demo test test-slow test-optimized test-newest test-peers test-install test-arm test-large
-.PHONY: test-intel test-compilers fuzz sanitize benchmarks build newest-jax lint format clean
+.PHONY: test-intel test-compilers fuzz fuzz-graphs sanitize benchmarks build newest-jax lint format clean
 
 demo: build
 	$(RUN) examples/five_operators.py $(if $(IMAGE),"$(IMAGE)")
@@ -70,6 +70,10 @@ SEED ?= 0
 DURATION ?= 600
 fuzz: build
 	$(RUN) -m tests.fuzz --seed $(SEED) --seconds $(DURATION) $(if $(COUNT),--count $(COUNT))
+
+BACKEND ?= cpu
+fuzz-graphs: build
+	$(RUN) -m tests.fuzz.graphs --seed $(SEED) --seconds $(DURATION) --backend $(BACKEND)
 
 SLICE ?= full
 SANITIZE_TESTS ?= tests/ops tests/backends/test_held_weights.py tests/backends/test_plans.py

@@ -1,4 +1,4 @@
-"""Random small graphs give the same values and gradients before and after `accelerate`."""
+"""A few of the random graphs of `tests.fuzz.graphs`, and tests of the judge that it relies on."""
 
 import os
 
@@ -6,36 +6,49 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
-import acl_jax as acl
-from tests.support import assert_close
-from tests.support.random_graphs import RandomGraph
+from tests.conftest import require
+from tests.fuzz.graphs.judge import bound_results
+from tests.fuzz.graphs.trial import Trial
+from tests.support.graphs import W, X, cases, conv
 
 EXAMPLES = int(os.environ.get("ACL_JAX_TEST_EXAMPLES", 12))
+MASK = np.float32(X > -1)
 
 
-@pytest.mark.parametrize("seed", range(EXAMPLES))
-def test_random_graph(seed):
-    rng = np.random.default_rng(seed)
-    x = rng.standard_normal(rng.choice([1, 4, 4, 3], 4)).astype(np.float32)
-    first = RandomGraph(seed)
-    jax.eval_shape(first, x)
-    weights = first.drawn
+@pytest.mark.filterwarnings("ignore::acl_jax.FallbackWarning")
+@pytest.mark.parametrize("index", range(EXAMPLES))
+@pytest.mark.parametrize(("seed", "name"), [(0, "cpu"), (1, "opencl")])
+def test_random_graph(seed, name, index):
+    trial = Trial(seed, index)
+    assert trial.find_fault(require(name)) is None, trial.description
 
-    def model(x, given):
-        return RandomGraph(seed, given)(x)
 
-    def differentiated(function):
-        def loss(*args):
-            outputs = function(*args)
-            return sum(jnp.sin(y / 4 + 1).sum() for y in outputs), outputs
+def count(mask):
+    return lax.reduce_window(mask, 0.0, lax.add, (1, 3, 3, 1), (1, 1, 1, 1), "SAME")
 
-        return jax.grad(loss, (0, 1), has_aux=True)
 
-    gradients, outputs = jax.jit(differentiated(model))(x, weights)
-    assert_close(jax.jit(acl.accelerate(lambda x: model(x, weights)))(x), outputs, 1e-4)
-    either_order = differentiated(acl.accelerate(model)), acl.accelerate(differentiated(model))
-    got = jax.jit(either_order[seed % 2])(x, weights)
-    assert_close(got[1], outputs, 1e-4)
-    flat = [np.concatenate([np.ravel(g) for g in jax.tree.leaves(t)]) for t in (got[0], gradients)]
-    assert_close(*flat, 1e-4)
+def gradient(activation):
+    return jax.grad(lambda x: activation(conv(x)).sum())
+
+
+SLIGHTLY_WRONG = {
+    "an epsilon": (
+        lambda x: jax.nn.sigmoid(conv(x)) + 1e-8,
+        lambda x: jax.nn.sigmoid(conv(x)),
+        20 * X,
+    ),
+    "a zero": (conv, lambda x: conv(x) + 1e-30, 0 * X),
+    "a sign": (lambda x: conv(x, W * W), lambda x: conv(x, W * W) - 1e-12, 1e-20 * MASK),
+    "a whole number": (count, lambda x: jnp.nextafter(count(x), 0), MASK),
+    "an infinity": (count, lambda x: count(x) + 0 * x, np.where(X > 2, np.float32(np.inf), X)),
+    "a slope at zero": (gradient(lambda y: jnp.maximum(y, 0)), gradient(jax.nn.relu), 0 * X),
+}
+
+
+@cases("right, wrong, x", SLIGHTLY_WRONG)
+def test_the_judge_tells_a_fault_from_rounding(right, wrong, x):
+    ((bounds,),) = bound_results(right, [(x,)])
+    assert bounds.admit(jax.jit(right)(x)).all()
+    assert not bounds.admit(jax.jit(wrong)(x)).all()

@@ -21,12 +21,10 @@ from acl_jax.regions.steps import Computation, Request, Step, Variable
 from tests.support import assert_close, assert_same, compiled, custom_calls, models, random
 from tests.support.calibration import calibrate, error
 from tests.support.graphs import W, X, block, cases, conv, reversed_slope, tripled_slope, while_loop
-from tests.support.random_graphs import RandomGraph
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
 # PoCL takes up to half a minute to build a model's programs, so most are only run on request.
-EXAMPLES = int(os.environ.get("ACL_JAX_TEST_EXAMPLES", 1))
 IS_THOROUGH = "ACL_JAX_TEST_EXAMPLES" in os.environ
 on_opencl = functools.partial(acl.accelerate, backend="opencl")
 
@@ -97,11 +95,6 @@ class TestModels:
         reference = acl.accelerate(function, **options) if form == "int8" else function
         got = run_whole(on_opencl(function, **options), *args)
         assert_close(got, jax.jit(reference)(*args), FORMS[form])
-
-    @pytest.mark.parametrize("seed", range(EXAMPLES))
-    def test_random_graph(self, seed):
-        x = random(np.random.default_rng(seed).choice([1, 4, 4, 3], 4), seed=seed)
-        check(lambda x: RandomGraph(seed)(x), x)
 
 
 class TestStorage:
