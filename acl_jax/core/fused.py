@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.experimental import jet
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from acl_jax import compat
 from acl_jax.core.derivatives import jvp_where_given
-from acl_jax.core.inspection import jet_of
+from acl_jax.core.inspection import Series, jet_of, register_jet_rule
 from acl_jax.core.invocation import overlay
 from acl_jax.ir.primitives import FUSED_CALL
 
@@ -65,6 +64,12 @@ def _checkify(
     return checker.run(jax.make_jaxpr(plain)(*arrays), arrays)
 
 
+def _jet(
+    primals: Sequence[jax.Array], series: Series, *, call_jaxpr: ClosedJaxpr, plain: Form
+) -> tuple[list[jax.Array], Series]:
+    return jet_of(lambda *arrays: [plain(*arrays)], primals, series)
+
+
 _call = Primitive(FUSED_CALL)
 _call.multiple_results = True
 _call.def_impl(_run)
@@ -74,6 +79,4 @@ batching.primitive_batchers[_call] = _batch
 ad.primitive_jvps[_call] = _jvp
 ad.primitive_transposes[_call] = _transpose
 compat.register_checkify_rule(_call, _checkify)
-jet.jet_rules[_call] = lambda primals, series, call_jaxpr, plain: jet_of(
-    lambda *arrays: [plain(*arrays)], primals, series
-)
+register_jet_rule(_call, _jet)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import jet
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
 from acl_jax.compat import AnyJaxpr, Checker
 from acl_jax.core.invocation import Invocation
@@ -32,7 +33,7 @@ def checkify_rule(checker: Checker, *args: jax.Array, invocation: Invocation) ->
             for eqn in all_equations(definition)
             if checker.can_make_nans(eqn.primitive)
             and eqn.primitive.name != "pad"  # which only moves the NaNs that it is given
-            and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
+            and jnp.issubdtype(getattr(eqn.outvars[0].aval, "dtype", bool), jnp.inexact)
         )
         if culprit := next(suspects, None):
             checker.check_nans(culprit, results)
@@ -50,6 +51,11 @@ def jet_rule(
         return results, list(zip(*terms, strict=True))
     invocation.backend.warn_of_fallback(op.name, "xla", "jet needs an operator's formula")
     return jet_of(lambda *given: emit_operator(None, invocation, given), primals, series)
+
+
+def register_jet_rule(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule` takes the operands, their series and the parameters."""
+    jet.jet_rules[primitive] = rule
 
 
 def jet_of(

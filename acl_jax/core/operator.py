@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -17,7 +16,7 @@ from acl_jax.core.backend import choose, select, warn_if_elsewhere
 from acl_jax.core.batching import batching_rule
 from acl_jax.core.choice import Choice
 from acl_jax.core.derivatives import jvp_rule, transpose_rule
-from acl_jax.core.inspection import checkify_rule, jet_rule
+from acl_jax.core.inspection import checkify_rule, jet_rule, register_jet_rule
 from acl_jax.core.invocation import (
     Constant,
     Invocation,
@@ -184,7 +183,7 @@ def _register(name: str) -> Primitive:
     batching.primitive_batchers[primitive] = batching_rule
     ad.primitive_jvps[primitive] = jvp_rule
     ad.primitive_transposes[primitive] = transpose_rule
-    jet.jet_rules[primitive] = jet_rule
+    register_jet_rule(primitive, jet_rule)
     compat.register_checkify_rule(primitive, checkify_rule)
     compat.require_devices_while_lowering(primitive)
     return primitive

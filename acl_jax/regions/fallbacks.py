@@ -35,7 +35,7 @@ def warn_of_splits(backend: JobBackend, request: Request, schedule: Schedule) ->
             continue
         if part.invocation:
             if part.invocation.vmap_axes and part.invocation.backend.name == backend.name:
-                warn_of_transfers(request, "vmap over weights makes a loop of it")
+                warn_of_transfers(request, "vmap over weights or statistics makes a loop of it")
         elif follows_region and part in upstream and (reason := why_cannot_join(backend, part)):
             work = f"{part.name}, which splits a region,"
             request.backend.warn_of_fallback(work, "xla", reason)

@@ -14,7 +14,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import jet
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -22,7 +21,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from acl_jax import compat
 from acl_jax.compat import open_jaxpr
 from acl_jax.core.backend import backends, cannot_run, has_regions, why_wrong_platform
-from acl_jax.core.inspection import Series, jet_of
+from acl_jax.core.inspection import Series, jet_of, register_jet_rule
 from acl_jax.core.invocation import overlay
 from acl_jax.core.job import JobBackend
 from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
@@ -289,6 +288,6 @@ batching.primitive_batchers[_region] = _batch
 ad.primitive_jvps[_region] = _jvp
 ad.primitive_transposes[_region] = _transpose
 partial_eval.custom_partial_eval_rules[_region] = _split_off_known
-jet.jet_rules[_region] = _jet
+register_jet_rule(_region, _jet)
 compat.register_checkify_rule(_region, _checkify)
 compat.register_dead_code_rule(_region, _without_dead_code)

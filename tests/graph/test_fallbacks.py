@@ -75,7 +75,8 @@ def test_nothing_is_said_if_the_back_end_does_the_work(family):
         return jax.nn.relu(batch_norm(conv(y), A)).sum()
 
     fast = acl.accelerate(function, backend=family)
-    assert not messages(lambda: lower(jax.grad(fast)), lambda: lower(jax.vmap(fast), X[None]))
+    mapped = jax.vmap(acl.accelerate(model, backend=family))
+    assert not messages(lambda: lower(jax.grad(fast)), lambda: lower(mapped, X[None]))
 
 
 def test_the_cpu_needs_no_jit():

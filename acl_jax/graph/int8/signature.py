@@ -20,6 +20,7 @@ from acl_jax.graph.nodes import Node, Value
 _SIGNED_WEIGHTS = 4096
 _TOLERANCE = 1e-3  # folding a batch norm does not round alike on every machine
 _SUMS = ("add", "add_any", "sub")
+Step = tuple[np.ndarray | float, np.ndarray | float]  # a factor, then an addend
 Users = Mapping[Value, Sequence[Node | None]]
 
 
@@ -49,7 +50,7 @@ class Signature(NamedTuple):
         w, given = evaluate_constant(node.operands[1]), node.inputs[2]
         bias = evaluate_constant(given) if given and given.known else np.zeros(w.shape[-1])
         fused, residual = Sketch(_sketch(w), _sketch(bias)), node.inputs[3]
-        steps = [(1.0, _first_pixel(residual))] if residual and residual.known else []
+        steps: list[Step] = [(1.0, _first_pixel(residual))] if residual and residual.known else []
         if node.op_as(Convolution).activation is None:
             steps += _unfused_steps(node.output, users)
         with np.errstate(all="ignore"):
@@ -68,8 +69,8 @@ class Signature(NamedTuple):
         return cls(Sketch(numbers[:2], numbers[2:4]), continued)
 
 
-def _unfused_steps(x: Value, users: Users) -> Iterator[tuple[np.ndarray | float, ...]]:
-    """The factor and addend of each step that is the only user of the one before."""
+def _unfused_steps(x: Value, users: Users) -> Iterator[Step]:
+    """The arithmetic after `x`, as long as each step is the only user of the one before."""
     while len(users[x]) == 1 and (node := users[x][0]) and len(node.outputs) == 1:
         if node.output.size != x.size or node.output.shape[-1:] != x.shape[-1:]:
             return
