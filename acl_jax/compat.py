@@ -119,6 +119,16 @@ def _checkify() -> Any:
     return checkify
 
 
+def register_expansion(primitive: Primitive) -> None:
+    """Lets JAX expand its high-level primitives in the parameter `jaxpr`, as it must to lower."""
+    from jax._src.interpreters import partial_eval
+
+    def expand(*args: Array, jaxpr: ClosedJaxpr, **params: object) -> Sequence[Array]:
+        return primitive.bind(*args, jaxpr=partial_eval.lower_jaxpr2(jaxpr), **params)
+
+    vars(primitive)["to_lojax"] = expand
+
+
 def open_jaxpr(jaxpr: AnyJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
     """A closed or open jaxpr, as an open one and its constants."""
     inner: Any = getattr(jaxpr, "jaxpr", jaxpr)

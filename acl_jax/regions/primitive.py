@@ -290,4 +290,5 @@ ad.primitive_transposes[_region] = _transpose
 partial_eval.custom_partial_eval_rules[_region] = _split_off_known
 register_jet_rule(_region, _jet)
 compat.register_checkify_rule(_region, _checkify)
+compat.register_expansion(_region)
 compat.register_dead_code_rule(_region, _without_dead_code)

@@ -10,11 +10,10 @@ import warnings
 
 import jax
 
-import tests.conftest  # noqa: F401  (sets up JAX and PoCL to compile quickly)
+import tests.conftest  # noqa: F401  (makes compiling quick, and every replacement pay)
 
 # isort: split
 import acl_jax as acl
-from acl_jax.graph import cost
 from tests.fuzz.graphs.trial import Trial
 
 _HANG_SECONDS = 300
@@ -29,7 +28,6 @@ def main():
     parser.add_argument("--case", type=int, nargs="+", help="run only the cases with these numbers")
     parser.add_argument("--show", action="store_true", help="print each case's jaxpr")
     options = parser.parse_args()
-    cost.every_layer_pays = True
     warnings.simplefilter("ignore", acl.FallbackWarning)
     again = f"{parser.prog} --seed {options.seed} --backend {options.backend} --case"
 
