@@ -87,6 +87,12 @@ def test_another_derivative_matches_only_on_request(function):
     assert found.nodes == graph.nodes
 
 
+def test_a_value_inside_the_match_is_not_captured():
+    graph, pattern = graph_of(lambda x, y: (z := x * y) + z), Capture() * Capture() + Capture()
+    assert Matcher(graph).match(pattern, graph.outputs[0]) is None
+    assert Matcher(graph).match(pattern, graph.outputs[0], shared=True).nodes == graph.nodes
+
+
 def form(function):
     graph = graph_of(lambda x, y: function(x))
     return form_of_graph(graph, [IDENTITY], np.dtype(np.float32)).simplify()

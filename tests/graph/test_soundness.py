@@ -122,7 +122,9 @@ class TestScales:
             np.testing.assert_allclose(acl.accelerate(function)(x), function(x), rtol=2e-3)
 
     def test_a_negative_scale_keeps_the_sign_of_zero(self):
-        np.testing.assert_array_equal(*both(lambda x: 1 / (conv(x) * -abs(A)), np.zeros_like(X)))
+        np.testing.assert_array_equal(
+            *both(lambda x: 1 / jax.nn.leaky_relu(conv(x) * -abs(A)), np.zeros_like(X))
+        )
 
     def test_normalization_divides_by_a_range_exactly(self):
         def function(x):
@@ -145,6 +147,7 @@ class TestWindows:
             "other counts": lambda x: (
                 window(x, 0.0, lax.add, (2, 1)) / window(jnp.ones_like(x), 0.0, lax.add, (1, 2))
             ),
+            "sum of minus zeros": lambda x: 1 / window(x * -0.0, 0.0, lax.add, (2, 2)),
             "minus zero": lambda x: 1 / jnp.pad(x, 1, constant_values=-0.0),
         },
     )

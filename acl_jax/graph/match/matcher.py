@@ -7,7 +7,7 @@ also looks through `stop_gradient` and into functions with custom derivatives.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -23,7 +23,10 @@ _Bound = Value | Node | float | Axes
 
 @dataclasses.dataclass(frozen=True)
 class Match:
-    """What each pattern stands for, and the graph's `nodes` that they cover, in running order."""
+    """What each pattern stands for, and the graph's `nodes` that they cover, in running order.
+
+    Nodes that compute constants are not among them.
+    """
 
     bound: Mapping[Pattern, _Bound]
     nodes: tuple[Node, ...] = ()
@@ -67,7 +70,7 @@ class Matcher:
     def match(self, pattern: Pattern, result: Value, *, shared: bool = False) -> Match | None:
         """The first way in which `result` is `pattern`.
 
-        Unless `shared`, nothing outside the match uses a value inside it, other than a constant.
+        Unless `shared`, no value inside the match is captured, or used outside it.
         """
         return self._first(pattern, result, Match({}), shared)
 
@@ -83,17 +86,19 @@ class Matcher:
         users = self.users[value]
         return users[0] if len(users) == 1 else None
 
-    def is_private(self, nodes: Sequence[Node], result: Value) -> bool:
-        """Whether all that the nodes compute, but `result` and constants, is for them alone."""
+    def is_private(self, nodes: Collection[Node], result: Value) -> bool:
+        """Whether all that the nodes compute, but `result`, is for them alone."""
         inside = set(nodes)
-        values = (v for node in nodes for v in node.outputs if v is not result and not v.known)
+        values = (v for node in nodes for v in node.outputs if v is not result)
         return all(user in inside for value in values for user in self.users[value])
 
     def _first(self, pattern: Pattern, result: Value, start: Match, shared: bool) -> Match | None:
         for found in self._search(pattern, _Place(result), start):
-            nodes = sorted(set(found.nodes), key=self._positions.__getitem__)
-            if shared or self.is_private(nodes, result):
-                return Match(found.bound, tuple(nodes))
+            nodes = {node for node in found.nodes if not node.output.known}
+            captured = (v for v in found.bound.values() if isinstance(v, Value))
+            is_closed = nodes.isdisjoint(map(self._producers.get, captured))
+            if shared or (is_closed and self.is_private(nodes, result)):
+                return Match(found.bound, tuple(sorted(nodes, key=self._positions.__getitem__)))
         return None
 
     def _search(self, pattern: Pattern, place: _Place, found: Match) -> Iterator[Match]:

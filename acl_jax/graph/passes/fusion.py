@@ -59,12 +59,23 @@ def _follow(convolution: Node, matcher: Matcher, taken: dict[Node, _Group]) -> _
         if not (_is_harmless_conversion(group, node) or _absorb_step(group, matcher)):
             break
         group.nodes.append(node)
+    if _ends_in_scale(group) and not _hides_sign_of_zero(group.result, matcher):
+        _release_sign_changes(group)
     if found := match_activation(group.result, matcher):
         group.activation, group.note = found, ""
         group.nodes += found.written.nodes
-    elif not all(user and user.kind in SUMS for user in matcher.users[group.result]):
-        _release_sign_changes(group)
     return group
+
+
+def _ends_in_scale(group: _Group) -> bool:
+    return not group.residual and bool(group.steps) and group.steps[-1].kind in SCALINGS
+
+
+def _hides_sign_of_zero(x: Value, matcher: Matcher) -> bool:
+    """Whether `x` goes only into sums, or into an activation that is the same at both zeros."""
+    return all(user and user.kind in (*SUMS, "logistic") for user in matcher.users[x]) or (
+        (found := match_activation(x, matcher)) is not None and found.activation.bounds is not None
+    )
 
 
 def _is_harmless_conversion(group: _Group, node: Node) -> bool:
@@ -136,7 +147,7 @@ def _lies_within(sizes: np.ndarray, limit: float) -> bool:
 
 def _release_sign_changes(group: _Group) -> None:
     """Gives back a last scale that is not positive: it makes minus zero, which no sum does."""
-    while not group.residual and group.steps and group.steps[-1].kind in SCALINGS:
+    while _ends_in_scale(group):
         last_shift = max((i for i, s in enumerate(group.steps) if s.kind in SUMS), default=-1)
         if np.all(_total_scale(group.steps[last_shift + 1 :]) > 0):
             return

@@ -23,7 +23,7 @@ struct WeightedSum {
 
   template <class V, class W>
   ACL_INLINE static V first(V x, W weight) {
-    return V(wrapping(x) * wrapping(weight));
+    return next(V{}, x, weight);  // from plus zero, as XLA's sums start
   }
 
   template <class V, class W>
