@@ -16,6 +16,7 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.chain import convolve_chain
 from acl_jax.ops.movement.relayout import relayout
 from acl_jax.ops.norm.normalize import normalize
+from acl_jax.ops.sampling.lax_pool import pool_as_lax
 from tests.arm.emulator import WITH_DOT, WITHOUT_DOT
 from tests.support import LAYOUTS, assert_close, assert_same, random, random_rois, to_layout
 
@@ -179,8 +180,9 @@ def pooling():
     for x, layout in images():
         yield with_derivatives(given(pool, kind="max", layout=layout)), x
         yield with_gradients(given(pool, kind="avg", layout=layout)), x
-        written = given(pool, kind="max", layout=layout, backend="xla")
-        yield with_gradients(lambda x, backend, f=written: acl.accelerate(f, backend=backend)(x)), x
+        geometry = {"window": (3, 3), "stride": (2, 2), "padding": ((1, 1), (1, 1))}
+        as_lax = given(pool_as_lax, kind="max", exclude_padding=False, layout=layout, **geometry)
+        yield with_gradients(as_lax), x
     for x, layout in images(np.int8):
         yield given(pool, kind="max", layout=layout), x
         yield given(pool, kind="avg", layout=layout), x

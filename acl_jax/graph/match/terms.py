@@ -102,7 +102,8 @@ class Sum:
         total = Fraction()
         for (power, factors), coefficient in self.terms:
             for function, argument in factors:
-                if function not in _AT_ZERO or sum(c * x**k for k, c in argument):
+                inside = sum((c * x**k for k, c in argument), Fraction())
+                if function not in _AT_ZERO or inside:
                     raise NoNormalForm
                 coefficient *= _AT_ZERO[function]
             total += coefficient * x**power

@@ -77,6 +77,7 @@ def has_usual_slope(clamp: Activation, written: Graph) -> bool:
     function = node.op.function if isinstance(node.op, Reframed) else node.op
     assert isinstance(function, Control)
     aval = function.eqn.outvars[0].aval
+    assert isinstance(aval, jax.core.ShapedArray)
     if aval.sharding.mesh.manual_axes != jax.sharding.get_abstract_mesh().manual_axes:
         return False  # the rule can only be traced inside its shard_map
 

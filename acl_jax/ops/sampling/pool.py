@@ -81,7 +81,7 @@ def pool2d(
     require_image(source.shape, layout)
     require_real("x", source.dtype)
     require_scales_on_channels(source, layout)
-    kind = one_of("kind", kind, ("max", "sum", "avg", "l2"), {"average": "avg", "mean": "avg"})
+    kind = one_of("kind", kind, ("max", "avg", "l2", "sum"), {"average": "avg", "mean": "avg"})
     size = hwc(source.shape, layout)[:2]
     rows, columns = parse_sweeps(size, window, stride, padding, flag("ceil_mode", ceil_mode))
     divisors = (
