@@ -41,6 +41,10 @@ def _max_pool(x):
     return acl.pool2d(x, "max", 3, stride=2)
 
 
+def _written_max_pool(x):
+    return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+
+
 def _int8(x):
     return acl.quantize(x, STEPS)
 
@@ -71,6 +75,7 @@ CASES = [
     (lambda x: acl.pool2d(x, "avg"), {"method": "windows"}),
     (_gradient(_max_pool), {"gradient": "rolling"}),
     (_gradient(_max_pool), {"gradient": "bands"}),
+    (_gradient(acl.accelerate(_written_max_pool)), {}),
     (lambda x: jax.jvp(_max_pool, [x], [x]), {}),
     (acl.accelerate(lambda x: _max_pool(jnp.tanh(_max_pool(x)) * 2).sum(-1)), {}),
 ]
