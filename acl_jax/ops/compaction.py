@@ -11,8 +11,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from acl_jax.core.geometry import Geometry
+from acl_jax.core.geometry import Geometry, span
 from acl_jax.tensor.limits import LARGEST_TABLE
 from acl_jax.tensor.sweep import Sweep
 
@@ -50,7 +51,19 @@ def compact_convolution(
             begins = np.arange(outputs)[:, None] * stride - padding[0]
             places, between = np.divmod(begins + np.arange(window[i]) * dilation, gap)
             x, axes[i] = _gather(x, i - 3, places, between == 0, 0), (window[i], (0, 0), 1, 1)
+        elif _misleads_xla(padding, span(window[i], dilation)):
+            config = [(0, 0, 0)] * x.ndim
+            config[i - 3] = (*padding, gap - 1)
+            x, axes[i] = lax.pad(x, np.zeros((), x.dtype), config), (stride, (0, 0), dilation, 1)
     return x, Geometry._make([*zip(*axes, strict=True), geometry.groups])
+
+
+def _misleads_xla(padding: Sequence[int], reach: int) -> bool:
+    """Whether the convolution, or its gradient, would crop the start of an axis.
+
+    XLA in JAX 0.10 then reads past the axis's end where it should read padding.
+    """
+    return isinstance(padding[0], int) and not 0 <= padding[0] < reach
 
 
 def _should_compact(padding: int, inputs: int, outputs: int, taps: int) -> bool:

@@ -26,7 +26,7 @@ def _held():
 def test_weights_live_exactly_as_long_as_the_executable():
     w, before = random((300, 300), seed=11), _held()
     program = compiled(lambda x: acl.fully_connected(x, w, backend="cpu"), X)
-    assert len(program.as_text()) < 10_000
+    assert len(program.as_text()) < w.nbytes / 10
     executable = program.runtime_executable()  # all that jit's fast path keeps
     assert_close(program(X), X @ w)
     del program

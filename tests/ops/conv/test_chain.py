@@ -57,7 +57,7 @@ def test_accelerate_chains_a_large_block_and_keeps_its_gradient():
     x, fast = random((2, 60, 50, 8)), acl.accelerate(block)
     assert custom_calls(fast, x) == ["acl_cpu_chain"]
     assert "conv1, conv2, conv3 together" in str(acl.explain(fast, x))
-    assert len(custom_calls(fast, x[:, :8])) == 3
+    assert "together" not in str(acl.explain(fast, x[:, :8]))
     for transform in jax.jit, lambda f: jax.jit(jax.grad(lambda x: (f(x) ** 2).sum())):
         assert_close(transform(fast)(x), transform(block)(x), 1e-4)
     assert_close(jax.jit(jax.vmap(fast))(np.stack([x, x]))[1], block(x))

@@ -233,6 +233,17 @@ def test_narrow_groups_equal_lax(isas, data, window, widths, groups):
     check_with_gradients(x, w, geometry, isas)
 
 
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        Geometry((2, 2), ((-1, 2), (-1, -1)), groups=3),
+        Geometry(padding=((5, -1), (1, 4)), input_dilation=(3, 1), groups=3),
+    ],
+)
+def test_the_definition_crops_and_pads_one_axis(geometry):
+    check_with_gradients(random((2, 6, 4, 3)), random((4, 2, 1, 3)), geometry, ["cpu", "xla"])
+
+
 @pytest.mark.parametrize("activation", ["relu6", "gelu"])
 def test_narrow_groups_share_vectors_but_not_their_nans(isa, activation):
     x, w, bias = random((2, 40, 43, 45)), random((3, 3, 2, 42), seed=1), random(42)

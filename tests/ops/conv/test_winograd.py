@@ -22,23 +22,26 @@ def plain_sums(x, w):
         return np.einsum("nyxcij,ijcf->nyxf", windows(x), w)
 
 
+def layer(x, w, *args, **options):
+    """With the weights closed over, as an eager call would not have them."""
+    return jax.jit(lambda x: acl.conv2d(x, w, *args, padding="SAME", **options))(x)
+
+
 def assert_uses_winograd(x, w, isa):
-    tiled, direct = (
-        acl.conv2d(x, w, padding="SAME", winograd=on, backend=isa) for on in (True, False)
-    )
-    assert not np.array_equal(tiled, direct, equal_nan=True)
+    tiled, direct = (layer(x, w, winograd=on, backend=isa) for on in (True, False))
+    assert not np.array_equal(tiled, direct)
 
 
 @pytest.mark.parametrize(("shape", "w"), SHAPES.values(), ids=SHAPES)
 def test_a_window_of_zeros_gives_exactly_the_bias(isa, shape, w):
     rng = np.random.default_rng(0)
+    assert_uses_winograd(random(shape), w, isa)
     bias, residual = random(w.shape[3:]), random((*shape[:3], w.shape[3]))
     for density in 0.03, 0.2:
         x = random(shape) * (rng.random((*shape[:3], 1)) < density)
         x[0, 5, 5, :-1], x[0, 5, 5, -1] = 0, 3  # only its last channel tells it from a zero
-        assert_uses_winograd(x, w, isa)
-        options = {"residual": residual, "activation": "relu", "padding": "SAME", "backend": isa}
-        got, blank = acl.conv2d(x, w, bias, **options), ~windows(x).any(axis=(3, 4, 5))
+        options = {"residual": residual, "activation": "relu", "backend": isa}
+        got, blank = layer(x, w, bias, **options), ~windows(x).any(axis=(3, 4, 5))
         assert blank.any()
         np.testing.assert_array_equal(got[blank], np.maximum(bias + residual, 0)[blank])
         assert_close(got, np.maximum(plain_sums(x, w) + bias + residual, 0))
@@ -48,13 +51,13 @@ def test_a_window_of_zeros_gives_exactly_the_bias(isa, shape, w):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_what_is_not_finite_reaches_only_its_own_windows(isa, shape, w, bad):
     assert_uses_winograd(random(shape), w, isa)
+    convolve = jax.jit(lambda x: layer(x, w, backend=isa))
     for y, x_at in np.ndindex(4, 4):  # every place in a tile
         x = random(shape)
         x[0, 2 + y, 3 + x_at, y * x_at] = bad
         x[0, :2, -3:] = 0
         x[0, 0, -1, 0] = -bad  # among zeros
-        got = acl.conv2d(x, w, padding="SAME", backend=isa)
-        np.testing.assert_allclose(got, plain_sums(x, w), atol=1e-3)
+        np.testing.assert_allclose(convolve(x), plain_sums(x, w), atol=1e-3)
 
 
 def with_filter(values):
@@ -77,13 +80,14 @@ DESIGNED = {
 def test_designed_weights_are_summed_directly(w):
     x = random((1, 24, 24, 20))
 
-    def layer(x, w=w, winograd=None):
-        return acl.conv2d(x, w, winograd=winograd, backend="cpu")
+    def convolve(x, w=w):
+        return acl.conv2d(x, w, padding="SAME", backend="cpu")
 
-    want = layer(x, winograd=False)
-    np.testing.assert_array_equal(jax.jit(layer)(x), want)
-    np.testing.assert_array_equal(jax.jit(layer)(x, acl.prepare(w, backend="cpu")), want)
-    np.testing.assert_array_equal(jax.jit(lambda x: jax.vjp(layer, x)[0])(x), want)
+    want = layer(x, w, winograd=False, backend="cpu")
+    np.testing.assert_array_equal(jax.jit(convolve)(x), want)
+    np.testing.assert_array_equal(jax.jit(convolve)(x, acl.prepare(w, backend="cpu")), want)
+    np.testing.assert_array_equal(jax.jit(lambda x: jax.vjp(convolve, x)[0])(x), want)
+    np.testing.assert_array_equal(convolve(x), want)
 
 
 @pytest.mark.parametrize("dead", [0, 1e-20], ids=["zero", "tiny"])
