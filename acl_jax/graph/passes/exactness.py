@@ -19,7 +19,7 @@ from acl_jax.graph.control import Control, slots
 from acl_jax.graph.layers import Convolution, Pad
 from acl_jax.graph.nodes import Equation, Graph, Node, Value
 from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, IDENTITIES, NUMPY_MOVEMENT, PLACEMENTS
-from acl_jax.tensor.filters import gives_exact_results
+from acl_jax.ops.conv.designed import is_designed
 
 _Users = Mapping[Value, Sequence[Node | None]]
 
@@ -46,7 +46,7 @@ def needs_exact_sums(precision: object, weights: Value) -> bool:
     if isinstance(precision, tuple) and lax.Precision.HIGHEST in precision:
         return True
     is_candidate = weights.known is not None and weights.shape[-4:-2] == (3, 3)
-    return is_candidate and gives_exact_results(evaluate_constant(weights))
+    return is_candidate and is_designed(evaluate_constant(weights))
 
 
 def keep_exact(graph: Graph) -> Graph:

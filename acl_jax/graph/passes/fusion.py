@@ -19,7 +19,7 @@ from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.activations import Spelling, familiar_name, match_activation
 from acl_jax.graph.passes.affine import SCALINGS, SUMS, Step, match_step, scale_and_bias
-from acl_jax.tensor.filters import has_whole_filter
+from acl_jax.ops.conv.designed import has_whole_filter
 
 # Weights between this and its reciprocal leave eight digits of room at both ends of float32.
 _LARGEST_WEIGHT = 1e30

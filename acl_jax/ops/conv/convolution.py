@@ -85,7 +85,7 @@ def convolve(
         out=target if is_fused else None,
         geometry=geometry,
         activation=function if is_fused else None,
-        winograd=allows_winograd(winograd) and not (isinstance(w, Prepared) and w.is_exact),
+        winograd=allows_winograd(winograd),
         packing=packing,
     )
     return values if is_fused else write_out(apply_activation(values, function), target)

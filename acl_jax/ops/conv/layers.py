@@ -6,12 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from acl_jax.core.geometry import Geometry, span
+from acl_jax.core.invocation import Constant
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.convolution import allows_winograd, convolve
+from acl_jax.ops.conv.designed import is_designed
 from acl_jax.ops.conv.hwio import as_hwio, is_quantized
+from acl_jax.ops.conv.weights import Prepared
 from acl_jax.ops.movement.relayout import relayout
 from acl_jax.ops.operands import parse_floats, parse_out, wrap_result, write_out
 from acl_jax.ops.quantized.convolution import convolve_quantized, require_per_tensor
@@ -232,11 +236,21 @@ def _convolve(
     """Runs the float or the 8-bit convolution, whichever the operands call for."""
     if x.quantization is None and not is_quantized(w):
         output_quantization(x, quantization)
-        return convolve(x, w, bias, residual, out=out, **options)
+        winograd = allows_winograd(options.pop("winograd", None)) and not _needs_plain_sums(w)
+        return convolve(x, w, bias, residual, out=out, winograd=winograd, **options)
     allows_winograd(options.pop("winograd", None))  # checked, but has no effect on integers
     return convolve_quantized(
         x, w, bias, residual, out_quantization=quantization, out=out, **options
     )
+
+
+def _needs_plain_sums(w: object) -> bool:
+    """Whether they are known to be designed 3x3 filters, which Winograd would not keep exact."""
+    if isinstance(w, Prepared):
+        return w.is_exact
+    if not isinstance(w, Constant) or w.shape[:2] != (3, 3) or w.shape[2] == 1:
+        return False
+    return is_designed(np.asarray(w.load()))
 
 
 def _convolve_in_layout(

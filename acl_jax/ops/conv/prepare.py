@@ -17,11 +17,11 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, materialize
 from acl_jax.errors import ValidationError
 from acl_jax.ops.conv.convolution import allows_winograd
+from acl_jax.ops.conv.designed import is_designed
 from acl_jax.ops.conv.hwio import as_hwio
 from acl_jax.ops.conv.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected
 from acl_jax.ops.conv.weights import Prepared
 from acl_jax.tensor.arguments import entry_point, integer, pair
-from acl_jax.tensor.filters import gives_exact_results
 from acl_jax.tensor.quantization import QTensor
 
 
@@ -50,9 +50,10 @@ def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
     geometry = Geometry(dilation=dilation, groups=groups)._replace(**{field: stride})  # type: ignore[arg-type]
     value = np.asarray(stored.load())
     if not isinstance(hwio, QTensor):
-        prepared = dataclasses.replace(prepared, is_exact=gives_exact_results(value))
+        prepared = dataclasses.replace(prepared, is_exact=is_designed(value))
     weights = dataclasses.replace(Operand.of(value), value=value)
-    settings = {"geometry": geometry, "winograd": allows_winograd(options.get("winograd"))}
+    winograd = allows_winograd(options.get("winograd")) and not prepared.is_exact
+    settings = {"geometry": geometry, "winograd": winograd}
     call = Call("conv2d", (weights, weights), (), settings, "")
     if isinstance(hwio, QTensor):
         settings = {"geometry": geometry, "zero_points": (0, hwio.quantization.zero_point)}

@@ -49,7 +49,7 @@ def plan_conv(call: Call) -> Launches:
     problem = Problem.of(call)
     x, w, bias, residual, _ = call.operands
     weights, lanes = Arranged(w), isa_of(call).lanes
-    winograd = conv_weights.may_use_winograd(call, problem.bank, problem.geometry)
+    winograd = call.options["winograd"]
     streams_weights = w.value is None and not call.options["packing"] and _has_few_rows(problem)
     if problem.is_one_channel:
         kernel, fields = "conv_one_channel", _one_channel_fields(problem, lanes)

@@ -17,7 +17,6 @@ from acl_jax.backends.cpu.movement.relayout import plan_transposition
 from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
-from acl_jax.tensor.filters import gives_exact_results
 
 DIRECT = 1  # in place of Winograd's tile size
 
@@ -46,14 +45,6 @@ def tile_sizes(bank: FilterBank, geometry: Geometry, winograd: bool) -> tuple[in
     is_plain = geometry.stride == geometry.dilation == geometry.input_dilation == (1, 1)
     fits = (bank.h, bank.w, bank.groups) == (3, 3, 1) and bank.channels in _WINOGRAD_CHANNELS
     return (DIRECT, 2, 4) if winograd and is_plain and fits else (DIRECT,)
-
-
-def may_use_winograd(call: Call, bank: FilterBank, geometry: Geometry) -> bool:
-    """Whether the call allows it, its shape suits it, and its weights are not known to be exact."""
-    if len(tile_sizes(bank, geometry, call.options["winograd"])) == 1:
-        return False
-    weights = call.operands[1].value
-    return weights is None or not gives_exact_results(weights)
 
 
 def cost(problem: Problem, tile_size: int, lanes: int, is_packed: bool) -> float:
@@ -146,6 +137,9 @@ def pack_ahead(call: Call) -> tuple[Hashable, Any] | None:
     if weights.size == 0 or bank.is_depthwise or group_vectors(bank, isa_of(call).lanes):
         return None
     tile_size = DIRECT
-    if bank.channels >= _PREPARED_WINOGRAD_CHANNELS and may_use_winograd(call, bank, geometry):
+    if (
+        len(tile_sizes(bank, geometry, call.options["winograd"])) > 1
+        and bank.channels >= _PREPARED_WINOGRAD_CHANNELS
+    ):
         tile_size = 2 if bank.channels * bank.filters >= WIDE_LAYER else 4
     return Packing(call.device, tile_size), pack(call, weights, bank, tile_size).buffer
