@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 
@@ -14,10 +14,12 @@ class Batch:
     `*` stands for every axis before the last `core_rank`; a letter stands for the first axis.
     Axes with the same label go together, and a label that no result has is summed over. A capital
     letter is a first axis that holds several runs of the small letter's, one after another.
+    With `broadcasts`, a `*` axis of an operand may have length one, and then serves every index.
     """
 
     signature: str
     core_rank: int | Callable[[Mapping[str, Any]], int] = 3
+    broadcasts: bool = False
 
     @property
     def operands(self) -> list[str]:
@@ -38,4 +40,15 @@ class Batch:
         """The same axes with one operand and the result changing places."""
         operands, result = self.operands, self.results[0]
         operands[slot], result = result, operands[slot]
-        return Batch(f"{','.join(operands)}->{result}", self.core_rank)
+        return self.with_labels(operands, [result])
+
+    def with_labels(self, operands: Sequence[str], results: Sequence[str]) -> Batch:
+        return dataclasses.replace(self, signature=f"{','.join(operands)}->{','.join(results)}")
+
+
+# An operator's axes. They are a function of its options if the number of its results is.
+BatchRule = Batch | Callable[[Mapping[str, Any]], Batch]
+
+
+def resolve_batch(rule: BatchRule, options: Mapping[str, Any]) -> Batch:
+    return rule if isinstance(rule, Batch) else rule(options)

@@ -25,6 +25,7 @@ def batching_rule(
         mapped = starred
         if invocation.result_shape is not None:
             invocation = invocation.replace(result_shape=(size, *invocation.result_shape))
+        size = 1 if invocation.batch.broadcasts else size
     else:
         if invocation.parent is not None:
             mapped[invocation.parent] = True
@@ -40,7 +41,7 @@ def batching_rule(
 def _is_one_more_batch_axis(
     invocation: Invocation, mapped: Sequence[bool], starred: Sequence[bool]
 ) -> bool:
-    batch = invocation.operator.batch
+    batch = invocation.batch
     held = zip(invocation.slots, batch.operands, strict=False)
     return (
         not invocation.vmap_axes

@@ -92,24 +92,28 @@ def jvp_where_given(
 
 def transpose_rule(cotangents: Sequence[Any], *args: Any, invocation: Invocation) -> list[Any]:
     wanted = {i: arg.aval for i, arg in enumerate(args) if ad.is_undefined_primal(arg)}
-    if isinstance(cotangents[0], ad.Zero):
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [ad.Zero(wanted[i]) if i in wanted else None for i in range(len(args))]
     known = [None if i in wanted else arg for i, arg in enumerate(args)]
     shapes = {i: aval.shape for i, aval in wanted.items()}
-    found = _transpose(invocation, shapes, cotangents[0], known)
+    found = _transpose(invocation, shapes, list(map(ad.instantiate_zeros, cotangents)), known)
     return [cast_like(found[i], wanted[i]) if i in wanted else None for i in range(len(args))]
 
 
 def _transpose(
-    invocation: Invocation, shapes: dict[int, tuple[int, ...]], cotangent: Any, known: list[Any]
+    invocation: Invocation,
+    shapes: dict[int, tuple[int, ...]],
+    cotangents: list[jax.Array],
+    known: list[Any],
 ) -> dict[int, Any]:
     """The cotangent of each argument whose shape is in `shapes`."""
     if invocation.vmap_axes:
         has_axis = invocation.vmap_axes[0]
         inner = {i: shape[has_axis[i] :] for i, shape in shapes.items()}
         each = functools.partial(_transpose, invocation.inner(), inner)
-        found = jax.vmap(each, (0, invocation.in_axes()))(cotangent, known)
+        found = jax.vmap(each, (0, invocation.in_axes()))(cotangents, known)
         return {i: value if has_axis[i] else value.sum(0) for i, value in found.items()}
+    cotangent = cotangents[0]
     if invocation.has_cutouts:
         types = [jax.typeof(cotangent).update(shape=shape) for shape in shapes.values()]
         transposed = jax.linear_transpose(
@@ -119,6 +123,8 @@ def _transpose(
         return dict(zip(shapes, transposed([cotangent]), strict=True))
 
     op = invocation.operator
+    if op.pull_back is not None:
+        return _pull_back(invocation, shapes, cotangents, known)
     (index, shape), *others = shapes.items()
     slot = invocation.slots.index(index)
     if others or slot not in op.linear or not op.is_linear(invocation):
@@ -131,6 +137,23 @@ def _transpose(
         **_linear_part(invocation),
     )
     return {index: value}
+
+
+def _pull_back(
+    invocation: Invocation,
+    shapes: dict[int, tuple[int, ...]],
+    cotangents: list[jax.Array],
+    known: list[Any],
+) -> dict[int, Any]:
+    op, backend = invocation.operator, invocation.backend.lenient()
+    assert op.pull_back is not None
+    by_slot = op.pull_back(invocation.operands(known), cotangents, backend, **invocation.keywords)
+    found = {}
+    for index, shape in shapes.items():
+        value = by_slot[invocation.slots.index(index)]
+        broadcast = [axis for axis, size in enumerate(shape) if size != value.shape[axis]]
+        found[index] = value.sum(broadcast, keepdims=True) if broadcast else value
+    return found
 
 
 def _transpose_by_derivative(

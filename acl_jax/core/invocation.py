@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike, DTypeLike
 
-from acl_jax.core.axes import Batch
+from acl_jax.core.axes import Batch, BatchRule, resolve_batch
 from acl_jax.core.call import Shaped
 from acl_jax.core.choice import Choice
 from acl_jax.tensor.cutout import Cutout
@@ -81,10 +81,11 @@ class OperatorRules(Protocol):
     primitive: Primitive
     shape_rule: Callable[..., Any]
     definition: Callable[..., Any]
-    batch: Batch
+    batch: BatchRule
     image_index: int | None
     linear: dict[int, str]
     jvp: Callable[..., Any] | None
+    pull_back: Callable[..., dict[int, jax.Array]] | None
     is_linear: Callable[[Invocation], bool]
     takes_result_shape: bool
 
@@ -132,6 +133,10 @@ class Invocation:
         """What the operator's shape rule and definition take besides the operands."""
         shape = {} if self.result_shape is None else {"result_shape": self.result_shape}
         return {**self.options, **shape}
+
+    @property
+    def batch(self) -> Batch:
+        return resolve_batch(self.operator.batch, self.options)
 
     @property
     def has_cutouts(self) -> bool:

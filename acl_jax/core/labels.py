@@ -12,7 +12,7 @@ Labels = tuple[str | None, ...]
 
 def argument_labels(invocation: Invocation, count: int) -> list[str]:
     """The label of each of the primitive's `count` arguments."""
-    batch = invocation.operator.batch
+    batch = invocation.batch
     labels = [batch.results[0]] * count  # the parent of `out` goes with the result
     for slot, label in zip(invocation.slots, batch.operands, strict=False):
         if isinstance(slot, int):
@@ -24,7 +24,7 @@ def axis_labels(
     invocation: Invocation, args: Sequence[Shaped], results: Sequence[Shaped]
 ) -> tuple[list[Labels], list[Labels]]:
     """A label for each axis of the arguments and results that may be split, and None elsewhere."""
-    batch = invocation.operator.batch
+    batch = invocation.batch
     cutouts = [cutout.rank for cutout in (invocation.view, invocation.out) if cutout]
     whole = max([batch.rank(invocation.options), *cutouts])
     view_cuts_first_axis = any(rank > batch.rank(invocation.options) for rank in cutouts)
@@ -34,7 +34,11 @@ def axis_labels(
         names: list[str | None] = [f"vmap{i}" for i, mapped in enumerate(vmap_axes) if mapped]
         rank = len(array.shape) - len(names)
         if label == "*":
-            names += [f"batch{axis}" for axis in range(rank - whole)]
+            sizes = array.shape[len(names) :][: max(0, rank - whole)]
+            names += [
+                None if batch.broadcasts and size == 1 else f"batch{axis}"
+                for axis, size in enumerate(sizes)
+            ]
         elif label and label.lower() != viewed:
             names.append(label)
         return (*names, *[None] * (len(array.shape) - len(names)))

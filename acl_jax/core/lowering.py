@@ -35,7 +35,7 @@ def lowering_rule(ctx: Any, *values: Any, invocation: Invocation) -> Any:
     run = functools.partial(emit_operator, selection)
 
     # XLA splits a definition's plain batch axes well enough without help.
-    needs_partitioning = selection is not None or not invocation.operator.batch.is_plain
+    needs_partitioning = selection is not None or not invocation.batch.is_plain
     if platform and needs_partitioning and is_partitioned(ctx):
         run = functools.partial(run_partitioned, run)
     elif selection is not None:  # shards are planned while compiling, which a cache hit skips
@@ -170,7 +170,7 @@ def _handles_cutouts(
         return False
     if selection.implementation.views != "image":
         return selection.implementation.views == "any"
-    rank = invocation.operator.batch.rank(invocation.options)
+    rank = invocation.batch.rank(invocation.options)
     cutouts = [cutout for cutout in (invocation.view, invocation.out) if cutout]
     return args[0].ndim <= rank + 1 or all(cutout.rank <= rank for cutout in cutouts)
 

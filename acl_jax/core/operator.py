@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from acl_jax import compat
-from acl_jax.core.axes import Batch
+from acl_jax.core.axes import BatchRule, resolve_batch
 from acl_jax.core.backend import choose, select, warn_if_elsewhere
 from acl_jax.core.batching import batching_rule
 from acl_jax.core.choice import Choice
@@ -46,6 +46,9 @@ class Operator:
     `fill` holds the bytes of a constant that the operator adds, and is empty in derivatives. With
     an option `in_place`, the kernel rewrites its first operand.
 
+    An operator that is linear in several operands together has `pull_back(operands, cotangents,
+    backend, **options)` instead, which gives each of their cotangents by slot; see `joint.py`.
+
     `image_index` is the operand whose first column counts along the axis labelled `n`.
     """
 
@@ -54,10 +57,11 @@ class Operator:
         name: str,
         shape_rule: Callable[..., Any],
         definition: Callable[..., Any],
-        batch: Batch,
+        batch: BatchRule,
         *,
         linear: Mapping[int, str] | None = None,
         jvp: Callable[..., Any] | None = None,
+        pull_back: Callable[..., dict[int, jax.Array]] | None = None,
         is_linear: Callable[[Invocation], bool] = lambda invocation: True,
         image_index: int | None = None,
         takes_result_shape: bool = False,
@@ -65,7 +69,7 @@ class Operator:
         self.name, self.shape_rule, self.definition = name, shape_rule, definition
         self.batch, self.image_index = batch, image_index
         self.linear, self.jvp, self.is_linear = dict(linear or {}), jvp, is_linear
-        self.takes_result_shape = takes_result_shape
+        self.pull_back, self.takes_result_shape = pull_back, takes_result_shape
         self.primitive = _register(f"acl_{name}")
         self.adjoints = self._make_adjoints()
 
@@ -126,7 +130,7 @@ class _Adjoint(Operator):
             forward.linear[slot],
             lambda *operands, result_shape, **_: Struct(result_shape, operands[slot].dtype),
             self._transposed_definition,
-            forward.batch.swap(slot),
+            lambda options: resolve_batch(forward.batch, options).swap(slot),
             linear=forward.linear,
             image_index=forward.image_index,
             takes_result_shape=True,
@@ -145,11 +149,11 @@ class _Adjoint(Operator):
         )
         if self.forward.takes_result_shape:
             options["result_shape"] = cotangent.shape
-        _, pull_back = jax.vjp(
+        _, transposed = jax.vjp(
             lambda operand: self.forward.definition(*before, operand, *after, **options),
             jax.numpy.zeros(result_shape, cotangent.dtype),
         )
-        return pull_back(cotangent)[0]
+        return transposed(cotangent)[0]
 
     def transpose(
         self, slot: int, operands: Sequence[Any], cotangent: Any

@@ -3,19 +3,6 @@
 namespace acl {
 namespace {
 
-// exp(x) for x <= 0: a power of two times the exponential of what remains.
-ACL_INLINE Floats exp_of_negative(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;
-  const Floats shifted = multiply_add(x, splat<Floats>(1.44269504f), splat<Floats>(kRounder + 127));
-  const Floats n = shifted - (kRounder + 127);
-  Floats r = multiply_add(n, splat<Floats>(-0.693145752f), x);
-  r = multiply_add(n, splat<Floats>(-1.42860677e-6f), r);
-  const Floats series = exp_near_zero(r);
-  const Floats power = Floats(Vector<std::uint32_t, kVectorBytes>(shifted) << 23);
-  constexpr float kLogOfSmallestNormal = -87.33654f;
-  return x < kLogOfSmallestNormal ? Floats{} : series * power;
-}
-
 ACL_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
 ACL_INLINE Floats logistic(Floats x) {

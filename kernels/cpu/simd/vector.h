@@ -84,6 +84,19 @@ ACL_INLINE Floats exp_near_zero(Floats x) {
   return polynomial(x, 1, 1, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f);
 }
 
+// exp(x) for x <= 0: a power of two times the exponential of what remains.
+ACL_INLINE Floats exp_of_negative(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;
+  const Floats shifted = multiply_add(x, splat<Floats>(1.44269504f), splat<Floats>(kRounder + 127));
+  const Floats n = shifted - (kRounder + 127);
+  Floats r = multiply_add(n, splat<Floats>(-0.693145752f), x);
+  r = multiply_add(n, splat<Floats>(-1.42860677e-6f), r);
+  const Floats series = exp_near_zero(r);
+  const Floats power = Floats(Vector<std::uint32_t, kVectorBytes>(shifted) << 23);
+  constexpr float kLogOfSmallestNormal = -87.33654f;
+  return x < kLogOfSmallestNormal ? Floats{} : series * power;
+}
+
 constexpr int exchanged_lane(int lane, int lanes, int block, bool second) {
   return (lane & block ? lanes + lane - block : lane) + (second ? block : 0);
 }
