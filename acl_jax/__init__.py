@@ -22,6 +22,7 @@ from acl_jax.ops.detection.proposals import generate_proposals
 from acl_jax.ops.detection.roi_align import multiscale_roi_align, roi_align
 from acl_jax.ops.detection.roi_pool import roi_pool
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
+from acl_jax.ops.matmul.attention import attention
 from acl_jax.ops.movement.pad import fill_border, pad
 from acl_jax.ops.movement.reshuffle import channel_shuffle, depth_to_space, space_to_depth
 from acl_jax.ops.movement.space_batch import batch_to_space, space_to_batch
@@ -54,6 +55,7 @@ __all__ = [
     "activation",
     "add",
     "all_anchors",
+    "attention",
     "batch_norm",
     "batch_to_space",
     "box_transform",

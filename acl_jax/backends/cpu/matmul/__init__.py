@@ -1,0 +1,1 @@
+"""The CPU planners for products of two traced operands."""

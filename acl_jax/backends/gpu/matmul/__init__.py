@@ -1,0 +1,1 @@
+"""The GPU planners for products of two traced operands."""
