@@ -143,7 +143,9 @@ def _weigh(
     if bias is not None:
         scores += bias
     if scoring.is_causal:
-        causal = jnp.expand_dims(jnp.tri(*scores.shape[-2:], dtype=bool), range(scores.ndim - 2))
+        causal = jnp.expand_dims(
+            jnp.tri(q.shape[-3], k.shape[-3], dtype=bool), range(scores.ndim - 2)
+        )
         mask = causal if mask is None else mask & causal
     if mask is not None:
         masked_score = -jnp.inf if scoring.zeroes_masked else scoring.masked_score
@@ -189,7 +191,7 @@ def _jvp(
     if changes[3] is not None:
         shape = (*bias.shape[:-_RANK], q.shape[-2], q.shape[-3], k.shape[-3])
         given[3], changes[3] = jnp.broadcast_to(bias, shape), jnp.broadcast_to(changes[3], shape)
-    options = {"scoring": scoring, "heads": _all_heads(q, k, v)}
+    options: dict[str, Any] = {"scoring": scoring, "heads": _all_heads(q, k, v)}
     saved = _attention.bind(*given, backend=backend, saves=True, **options)
     change = _derivative.tangent(given, saved, changes, backend, **options)
     return (saved, [change, None]) if saves else (saved[0], change)
