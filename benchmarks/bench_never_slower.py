@@ -247,6 +247,7 @@ def convolutions() -> Iterator[Program]:
         "NCHW, argument", lambda x, w: conv(x, w, axes=_NCHW), [(1, 256, 7, 7), (256, 256, 3, 3)]
     )
     yield Program("1x1 of one pixel, argument", conv, [(1, 1, 1, 512), (1, 1, 512, 256)])
+    yield Program("3x3 of four pixels, argument", conv, [(1, 2, 2, 256), (3, 3, 256, 256)])
     yield Program("2048 small images", closed_cnn(1, 4), [(2048, 8, 8, 1)])
     yield Program("CNN's gradient", cnn, [(8, 16, 16, 3), *cnn_shapes(3, 16)], gradient)
     yield Program("CNN's gradient, inside", gradient(cnn), [(8, 16, 16, 3), *cnn_shapes(3, 16)])

@@ -14,6 +14,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from acl_jax.backends.cpu import isa
 from acl_jax.backends.cpu.backend import threads
 from acl_jax.backends.cpu.conv.forward import MOST_STREAMED_ROWS
@@ -40,7 +42,8 @@ _CACHED_BYTES = 1 << 20  # of weights that stay in one core's second-level cache
 _XLA_LIBRARY = 800.0  # a call to XLA's matrix product
 _XLA_PRODUCT = 1.1  # its arithmetic, over ours
 _XLA_LOOPED = 0.95  # the same in a loop, where each step waits for the threads of the one before
-_ROW, _XLA_ROW = 2.0, 4.0  # starting and finishing one row of a product
+_XLA_BFLOAT16 = 1 / 6  # its bfloat16 arithmetic over its float32, at best, which is with AMX
+_ROW, _XLA_ROW = 4.0, 1.5  # starting and finishing one row of a product
 _XLA_LARGE_ROW = 1.2  # XLA's time over ours, for one row by weights that outgrow that cache
 _XLA_WINDOWS = 1.5  # the arithmetic of XLA's convolutions, over ours
 _TAP = 0.5  # starting on one tap of one pixel
@@ -66,7 +69,7 @@ class Site(NamedTuple):
     """A layer's node, and what surrounds it."""
 
     node: Node
-    written: str  # the primitive that it was made from
+    written: Node  # the equation that it was made from
     samples: int = 1  # how many an outer `vmap` runs at once; the node's shapes are those of one
     is_looped: bool = False
     # XLA's neighbours into which it could fuse simple copying: the operands that such glue makes,
@@ -107,19 +110,20 @@ def arithmetic(rows: float, depth: float, columns: int) -> float:
 def dense(site: Site, has_epilogue: bool = False) -> Times:
     """A product of rows with a matrix of weights, which are the node's first two operands."""
     (x, w), result = site.node.operands[:2], site.node.output
-    rows = site.count(x) // x.shape[-1]
-    both = max(arithmetic(rows, x.shape[-1], result.shape[-1]), stream(w))
-    is_large = 4 * w.size > _CACHED_BYTES
-    ours = both + stream(w) * (not w.known and (rows > MOST_STREAMED_ROWS or not is_large))
-    ours += _ROW * rows
-    if 1 in (
-        rows,
-        result.shape[-1],
-    ):  # XLA emits a loop of its own, which only large weights slow down
-        xla = both * (_XLA_LARGE_ROW if is_large and threads() > 1 else 1)
+    rows, is_large = site.count(x) // x.shape[-1], 4 * w.size > _CACHED_BYTES
+    products, weights = arithmetic(rows, x.shape[-1], result.shape[-1]), stream(w)
+    ours = max(products, weights) + _ROW * rows
+    if not w.known and (rows > MOST_STREAMED_ROWS or not is_large):
+        ours += weights  # to pack them
+
+    if 1 in (rows, result.shape[-1]):  # XLA emits a loop of its own
+        xla = max(products, weights) * (_XLA_LARGE_ROW if is_large and threads() > 1 else 1)
     else:  # it calls a library, which packs large weights on every call
-        xla = _XLA_LIBRARY + both * (_XLA_LOOPED if site.is_looped else _XLA_PRODUCT)
-        xla += _XLA_ROW * rows + stream(w) * is_large
+        if site.written.kind == "dot_general" and site.written.operands[0].dtype == jnp.bfloat16:
+            products *= _XLA_BFLOAT16
+            ours += 2 * weights * (not w.known)  # to widen them
+        xla = max(products, weights) * (_XLA_LOOPED if site.is_looped else _XLA_PRODUCT)
+        xla += _XLA_LIBRARY + _XLA_ROW * rows + weights * is_large
     return Times(ours, xla + site.stream(result) * has_epilogue)
 
 

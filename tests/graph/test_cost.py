@@ -13,7 +13,7 @@ import acl_jax as acl
 from acl_jax import compat
 from acl_jax.graph import cost
 from tests.conftest import ON_CUDA
-from tests.support import assert_close, assert_same, random
+from tests.support import assert_close, assert_same, models, random
 from tests.support.graphs import cases, check, conv, with_gradient
 
 pytestmark = pytest.mark.skipif(ON_CUDA, reason="the estimate is for the CPU")
@@ -71,6 +71,11 @@ def out_in(x, w):
         "a tiny loop": (looped(lambda x: conv(x, weights(3, 3, 1, 1))), [(1, 4, 4, 1)]),
         "a small argument": (jnp.matmul, [(2, 8, 128), (128, 128)]),
         "a product between transposes": (lambda x: weights(32, 64) @ x, [(64, 512)]),
+        "short rows": (lambda x: x @ weights(4, 4), [(4096, 4)]),
+        "bfloat16": (
+            lambda x: x.astype(jnp.bfloat16) @ weights(256, 256).astype(jnp.bfloat16),
+            [(64, 256)],
+        ),
         "one window": (jnp.correlate, [(5000,), (5000,)]),
         "a tiny pool": (max_pool, [(1, 4, 4, 1)]),
         "a pool of one signal": (lambda x: max_pool(x, (9,), (1,)), [(5000,)]),
@@ -112,6 +117,15 @@ def test_a_layer_that_does_not_pay_leaves_the_program_as_it_was(function, shapes
 )
 def test_a_layer_that_pays_is_taken(function, shapes, expected):
     assert names(function, *shapes)[: len(expected)] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [models.resnet, models.mobilenet])
+def test_the_classic_models_keep_every_layer(build):
+    model = build(full=True)
+    report = explain(functools.partial(model.apply, model.weights), (1, *model.image))
+    assert not {"conv_general_dilated", "dot_general"} & {row.primitive for row in report.left}
+    assert AS_FAST not in {row.reason for row in report.left}
 
 
 def test_a_tie_beside_our_layers_shares_their_call():

@@ -395,8 +395,8 @@ class Resample(_ImageLayer):
     per_axis: ClassVar[dict[str, Any]] = {"taps": None}
 
     def estimate(self, site: cost.Site) -> cost.Times:
-        if site.written != "dot_general":  # a gather, or a broadcast and a reshape
-            return cost.copy(site, self.axes, is_simple=site.written != "gather")
+        if site.written.kind != "dot_general":  # a gather, or a broadcast and a reshape
+            return cost.copy(site, self.axes, is_simple=site.written.kind != "gather")
         return cost.banded_products(site, {a: taps for a, taps in enumerate(self.taps) if taps})
 
     def describe(self) -> str:

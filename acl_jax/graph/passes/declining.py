@@ -69,7 +69,7 @@ def find_losers(read: Graph, made: Graph, mapped: Mapped, judged: type[Op] = Lay
     """The positions of the layers of class `judged` that do not pay in `made`, from `read`."""
     if cost.every_layer_pays:
         return set()
-    written = {node.origin.position: node.kind for node in read.walk()}
+    written = {node.origin.position: node for node in read.walk()}
     judges = (_Judge(*each, written, judged) for each in _graphs(made, mapped, False))
     return {node.origin.position for judge in judges for node in judge.losers()}
 
@@ -94,7 +94,7 @@ class _Judge:
         graph: Graph,
         mapped: Mapped,
         is_looped: bool,
-        written: Mapping[int, str],
+        written: Mapping[int, Node],
         judged: type[Op],
     ) -> None:
         self.producers, self.users = graph.producers(), graph.users()

@@ -1,7 +1,8 @@
-// A dense layer with few rows and weights that are not packed, as when decoding one token. Reading
-// the weights takes all of the time, so they are read once, in order, where they lie. An item is
-// some columns of the result, whose sums wait in the first-level cache.
-#include "kernels/cpu/conv/conv.h"
+// A layer with few output pixels, the rows of its product, and weights that are not packed, as when
+// decoding one token. Reading the weights takes all of the time, so they are read once, in order,
+// where they lie. A block is some columns of the result, whose sums wait in the first-level cache.
+#include "kernels/cpu/conv/indirection.h"
+#include "kernels/cpu/conv/panels.h"
 
 namespace acl {
 namespace {
@@ -11,53 +12,61 @@ constexpr int kVectors = kVectorRegisters / 8;  // of each, so that they fill ha
 
 struct FewRowsPlan {
   Layer layer;
-  Index item_columns;  // whole vectors
+  PhaseGrid phases;
+  Index pixel_pieces, max_pixels, block_pieces;
+  Index block_columns;  // whole vectors
 };
 
 class FewRowsItem {
  public:
-  FewRowsItem(const FewRowsPlan& plan, const Context& context, Range columns, float* sums)
+  FewRowsItem(const FewRowsPlan& plan, const Context& context, Arena& arena)
       : layer_(plan.layer),
         context_(context),
-        columns_(columns),
-        stride_(plan.item_columns),
-        sums_(sums) {}
+        stride_(plan.block_columns),
+        indirection_(layer_.input, layer_.bank, false, plan.max_pixels, arena),
+        destinations_(plan.max_pixels, arena),
+        taps_(arena.take<const float*>(layer_.bank.h * layer_.bank.w)),
+        sums_(arena.take<float>(plan.max_pixels * stride_)) {}
 
-  void run() {
-    const Index rows = layer_.output.w, channels = layer_.bank.channels;
-    const float *bias = buffer<const float>(context_, kBias),
-                *residual = buffer<const float>(context_, kResidual);
-    for (Index r = 0; r < rows; ++r) {
-      for_each_vector(columns_.size(), [&](Index i, Index lanes) ACL_LAMBDA {
-        store(sums_ + r * stride_ + i,
-              bias ? load_first<Floats>(bias + columns_.begin + i, lanes) : Floats{});
-      });
+  void run(const Share& share) {
+    ACL_ASSERT(share.blocks.size() == 1);
+    indirection_.build(buffer<const float>(context_, kInput), share.rows, share.columns,
+                       share.pixels);
+    destinations_.build(layer_, context_, share);
+    const Index rows = share.pixels.size(), channels = layer_.bank.channels;
+    const Index first = share.blocks.begin * stride_;
+    const Index count = std::min(stride_, layer_.bank.filters - first);
+
+    const float* bias = buffer<const float>(context_, kBias);
+    for (Index r = 0; r < rows; ++r)
+      pack_row(sums_ + r * stride_, bias ? bias + first : nullptr, count);
+    const Index taps = point_at_taps(taps_, context_, layer_.bank, share, 0, first);
+    for (Index t = 0; t < taps; ++t) {
+      Index k = 0;
+      for (; k + kDepth <= channels; k += kDepth) add_channels<kDepth>(t, k, rows, count);
+      for (; k < channels; ++k) add_channels<1>(t, k, rows, count);
     }
-    Index k = 0;
-    for (; k + kDepth <= channels; k += kDepth) add_channels<kDepth>(k);
-    for (; k < channels; ++k) add_channels<1>(k);
 
     const Clamp clamp(layer_.activation);
     for (Index r = 0; r < rows; ++r) {
-      float* target = buffer<float>(context_, kOutput) + layer_.output.at(0, 0, r, columns_.begin);
-      const Index addend = layer_.residual.at(0, 0, r, columns_.begin);
-      for_each_vector(columns_.size(), [&](Index i, Index lanes) ACL_LAMBDA {
+      float* target = destinations_.targets[r] + first;
+      for_each_vector(count, [&](Index i, Index lanes) ACL_LAMBDA {
         Floats sum = load<Floats>(sums_ + r * stride_ + i);
-        if (residual) sum += load_first<Floats>(residual + addend + i, lanes);
+        if (context_.buffers[kResidual])
+          sum += load_first<Floats>(destinations_.addends[r] + first + i, lanes);
         store_first(target + i, clamp(sum), lanes);
       });
-      if (layer_.activation.needs_pass()) layer_.activation.apply(target, columns_.size());
+      if (layer_.activation.needs_pass()) layer_.activation.apply(target, count);
     }
   }
 
  private:
   template <int kChannels>
-  __attribute__((noinline)) void add_channels(Index first) const {
-    const Index rows = layer_.output.w, row_step = layer_.input.w_stride;
-    const Index step = layer_.bank.channel_stride, stride = stride_, count = columns_.size();
-    const float* inputs = buffer<const float>(context_, kInput) + layer_.input.at(0, 0, 0, first);
-    const float* weights =
-        buffer<const float>(context_, kWeights) + layer_.bank.at(0, 0, 0, first, columns_.begin);
+  __attribute__((noinline)) void add_channels(Index tap, Index first, Index rows,
+                                              Index count) const {
+    const Index step = layer_.bank.channel_stride, stride = stride_;
+    const float* const* inputs = indirection_.segment(tap);
+    const float* weights = taps_[tap] + first * step;
     float* const all_sums = sums_;
 
     const auto add = [&](auto vectors, Index column, Index lanes) ACL_LAMBDA {
@@ -76,7 +85,7 @@ class FewRowsItem {
         float* sums = all_sums + r * stride + column;
         Floats values[kChannels];
         ACL_UNROLL
-        for (int k = 0; k < kChannels; ++k) values[k] = splat<Floats>(inputs[r * row_step + k]);
+        for (int k = 0; k < kChannels; ++k) values[k] = splat<Floats>(inputs[r][first + k]);
         ACL_UNROLL
         for (int v = 0; v < kWidth; ++v) {
           Floats sum = load<Floats>(sums + v * kLanes);
@@ -95,21 +104,17 @@ class FewRowsItem {
 
   const Layer& layer_;
   const Context& context_;
-  Range columns_;
   Index stride_;
+  Indirection indirection_;
+  Destinations destinations_;
+  const float** taps_;
   float* sums_;
 };
 
 void conv_few_rows(const FewRowsPlan& plan, Context& context) {
-  const Layer& layer = plan.layer;
-  ACL_ASSERT(layer.bank.h * layer.bank.w * layer.bank.groups == 1 && layer.bank.filter_stride == 1);
-  ACL_ASSERT(layer.output.n * layer.output.h == 1 && plan.item_columns % kLanes == 0);
-  const Index filters = layer.bank.filters, width = plan.item_columns;
-  parallel_for(context, ceil_div(filters, width), layer.output.w * width * sizeof(float),
-               [&](Index item, void* scratch) {
-                 const Range columns{item * width, std::min(filters, (item + 1) * width)};
-                 FewRowsItem(plan, context, columns, static_cast<float*>(scratch)).run();
-               });
+  const FilterBank& bank = plan.layer.bank;
+  ACL_ASSERT(bank.groups == 1 && bank.filter_stride == 1 && plan.block_columns % kLanes == 0);
+  run_items<FewRowsItem>(plan, context, ceil_div(bank.filters, plan.block_columns));
 }
 ACL_KERNEL(conv_few_rows);
 

@@ -148,6 +148,18 @@ def test_few_rows_by_traced_weights_equal_lax(isas, rows, channels, filters):
 
 
 @pytest.mark.parametrize(
+    "geometry",
+    [
+        Geometry(padding=((1, 1), (0, 1))),
+        Geometry((2, 1), ((2, 1), (2, 1)), (1, 2)),
+        Geometry(padding=((0, 1), (1, 0)), input_dilation=(2, 2)),
+    ],
+)
+def test_few_pixels_by_traced_windows_equal_lax(isas, geometry):
+    check_with_gradients(random((2, 2, 2, 65)), random((3, 3, 65, 70), seed=1), geometry, isas)
+
+
+@pytest.mark.parametrize(
     ("size", "window", "geometry"),
     [
         ((1, 1, 4200), (1, 37), Geometry(padding=((0, 0), (36, 36)))),

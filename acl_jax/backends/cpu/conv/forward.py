@@ -13,7 +13,6 @@ from acl_jax.backends.cpu.launch import Launch, Launches
 from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
-from acl_jax.core.geometry import Geometry
 
 # Sizes in float32 values. Together they fit a second-level cache of 512 KB.
 _CHUNK = 32 << 10  # of a panel, while all of an item's pixels pass over it
@@ -31,7 +30,7 @@ _MOST_UNPACKED_ROWS = 256  # the same, for the kernels that read small weights w
 MOST_TILES = 48
 _MOST_DEPTH = 1024  # of a chunk, so that a register tile's inputs stay in L1
 
-# A dense layer with so few rows reads traced weights where they lie, since packing costs more.
+# A layer with so few pixels reads traced weights where they lie, since packing costs more.
 MOST_STREAMED_ROWS = 8
 _SHORTEST_STREAMED_RUN = 64  # of adjacent weights; with fewer, the packed product is faster
 _STREAMED_SUMS = 4 << 10  # of an item, which stay in L1
@@ -93,9 +92,9 @@ def _has_few_rows(problem: Problem) -> bool:
     bank = problem.bank
     adjacent = bank.filters if bank.filter_stride == 1 else bank.channels
     return (
-        problem.geometry == Geometry()
-        and bank.h == bank.w == 1
-        and problem.pixels == problem.output.w <= MOST_STREAMED_ROWS
+        bank.groups == 1
+        and problem.pixels <= MOST_STREAMED_ROWS
+        and bank.h * bank.w * problem.pixels <= _POINTERS
         and adjacent >= _SHORTEST_STREAMED_RUN
     )
 
@@ -103,10 +102,17 @@ def _has_few_rows(problem: Problem) -> bool:
 def _few_rows_fields(problem: Problem, lanes: int) -> dict[str, Any]:
     """One item for each thread if the sums fit, since longer runs of weights are read faster."""
     bank = problem.bank
-    work = MOST_STREAMED_ROWS * bank.channels * bank.filters  # loads count
+    work = MOST_STREAMED_ROWS * bank.depth * bank.filters  # loads count
     workers = min(problem.threads, pieces_for_threads(work, problem.threads))
     pieces = round_up(ceil_div(problem.pixels * bank.filters, _STREAMED_SUMS), workers)
-    return {"item_columns": round_up(ceil_div(bank.filters, pieces), lanes)}
+    width = round_up(ceil_div(bank.filters, pieces), lanes)
+    return {
+        "phases": problem.phase_grid(),
+        "pixel_pieces": 1,
+        "max_pixels": problem.pixels,
+        "block_pieces": ceil_div(bank.filters, width),
+        "block_columns": width,
+    }
 
 
 def _choose_method(call: Call, problem: Problem, winograd: bool) -> tuple[int, Arranged | None]:
