@@ -118,6 +118,8 @@ def dense(site: Site, has_epilogue: bool = False) -> Times:
 
     if 1 in (rows, result.shape[-1]):  # XLA emits a loop of its own
         xla = max(products, weights) * (_XLA_LARGE_ROW if is_large and threads() > 1 else 1)
+        # That loop can also compute the weights, or take them from a scan's stack, as it goes.
+        ours += weights * (not w.known and (w in site.from_glue or site.is_looped))
     else:  # it calls a library, which packs large weights on every call
         if site.written.kind == "dot_general" and site.written.operands[0].dtype == jnp.bfloat16:
             products *= _XLA_BFLOAT16

@@ -71,6 +71,7 @@ def out_in(x, w):
         "a tiny loop": (looped(lambda x: conv(x, weights(3, 3, 1, 1))), [(1, 4, 4, 1)]),
         "a small argument": (jnp.matmul, [(2, 8, 128), (128, 128)]),
         "a product between transposes": (lambda x: weights(32, 64) @ x, [(64, 512)]),
+        "one row by computed weights": (lambda x, w: x @ (2 * w), [(1, 1024), (1024, 1024)]),
         "short rows": (lambda x: x @ weights(4, 4), [(4096, 4)]),
         "bfloat16": (
             lambda x: x.astype(jnp.bfloat16) @ weights(256, 256).astype(jnp.bfloat16),
@@ -199,6 +200,15 @@ def test_traced_weights_are_read_in_their_own_order(monkeypatch, shape, spec, is
     layers, left = check(layer, random(shape), w)
     assert len(layers) == 1
     assert is_first or "transpose" not in left
+
+
+@pytest.mark.parametrize("shape", [(1, 300), (2, 40, 300)])
+def test_a_written_transpose_of_traced_weights_is_not_carried_out(monkeypatch, shape):
+    monkeypatch.setattr(cost, "every_layer_pays", True)
+    found = check(lambda x, w: x @ w.T, random(shape), weights(300, 230).T)
+    assert found == (["dense with transposed weights"], set())
+    found = check(lambda x, w: out_in(x, w.T), random(shape), weights(300, 230))
+    assert found == (["dense"], set())
 
 
 def test_an_ensemble_of_known_weights_is_packed_once():

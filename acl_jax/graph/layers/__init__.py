@@ -169,6 +169,18 @@ class Product(Layer):
     def describe(self) -> str:
         return "dense" + " with transposed weights" * self.is_transposed
 
+    def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
+        if math.prod(inputs[0].shape[:-1]) > 1:
+            return super().run(inputs, backend)
+
+        # One row's gradient in the weights is an outer product, which XLA fuses with its users.
+        def in_xla(operands: Sequence[Any]) -> jax.Array:
+            x, w = operands[0], jnp.squeeze(operands[1], (0, 1))
+            product = w @ x.ravel() if self.is_transposed else x.ravel() @ w
+            return jnp.reshape(product, (*x.shape[:-1], -1))
+
+        return [_differentiate_as(in_xla, lambda given: self.apply(given, backend), inputs)]
+
     def apply(
         self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
     ) -> jax.Array:

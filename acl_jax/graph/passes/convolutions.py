@@ -51,7 +51,7 @@ def find_convolutions(graph: Graph, scope: Scope) -> Graph:
             if node.kind == "conv_general_dilated":
                 builder.replace(node.output, _convolution(builder, node, producers, scope))
             elif node.kind == "dot_general" and not node.output.known:
-                builder.replace(node.output, _dense(builder, node, scope))
+                builder.replace(node.output, _dense(builder, node, producers, scope))
             else:
                 builder.keep(node)
         except _Unsupported as reason:
@@ -204,7 +204,11 @@ def _weight_gradient(builder: Builder, node: Node, written: Geometry) -> Value:
     return _add_layer(builder, layer, (x, cotangent), node.output, axes)
 
 
-def _dense(builder: Builder, node: Node, scope: Scope) -> Value:
+def _swaps_two_axes(node: Node) -> bool:
+    return node.kind == "transpose" and rearrangement(node) == (1, 0)
+
+
+def _dense(builder: Builder, node: Node, producers: dict[Value, Node], scope: Scope) -> Value:
     contracted, batched = node.params["dimension_numbers"]
     matrices = [side for side in (1, 0) if node.operands[side].ndim == 2]
     if batched[0] or len(contracted[0]) != 1 or not matrices:
@@ -231,7 +235,9 @@ def _dense(builder: Builder, node: Node, scope: Scope) -> Value:
 
     pixels = builder.arrange(x, as_pixels(rows, x_axis))
     axes = as_pixels(result_rows, 0 if side == 0 else len(rows))
-    if scope is Scope.CPU and not w.known and (are_traced_matrices or w_axis == 1):
+    while not w.known and (maker := producers.get(w)) and _swaps_two_axes(maker):
+        w, w_axis = maker.operands[0], 1 - w_axis
+    if scope is Scope.CPU and not w.known and (has_few_rows or w_axis == 1):
         # It keeps the name that a calibration would give it, if it would give one.
         product = Product(w_axis == 1, "product" if are_traced_matrices else "dense")
         operands = pixels, builder.arrange(w, (None, None, 0, 1))

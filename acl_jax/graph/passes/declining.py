@@ -180,4 +180,7 @@ def _is_glue(node: Node | None) -> bool:
 
 
 def _is_added_transpose(node: Node) -> bool:
-    return node.kind == "transpose" and not isinstance(node.op_as(Equation).source, JaxprEqn)
+    """Whether it is a pass's own, or a matrix's, which XLA would have folded into its product."""
+    if node.kind != "transpose":
+        return False
+    return node.output.ndim == 2 or not isinstance(node.op_as(Equation).source, JaxprEqn)
