@@ -76,10 +76,9 @@ def place(graph: Graph, request: Request) -> Graph:
     """Readies a graph of fused layers to run: packs weights, and joins what runs together."""
     packed = apply_passes(graph, (pack_weights,))
     graph = apply_passes(packed, (concatenate_in_place,))
-    if is_for_cpu(request.backend) and (
-        losers := find_losers(packed, graph, Mapped(), Concatenation)
-    ):
-        graph = apply_passes(packed, (hiding(losers, concatenate_in_place),))
+    if is_for_cpu(request.backend):
+        losers = find_losers(packed, graph, Mapped(), Concatenation)
+        graph = apply_passes(packed, (hiding(losers, concatenate_in_place),)) if losers else graph
     if has_regions(request.backend):
         return enclose_operators(graph, request)
     return apply_passes(graph, (chain_depthwise,))

@@ -146,7 +146,8 @@ class _Judge:
         return self.mapped.samples if value in self.mapped.values else 1
 
     def _gain(self, node: Node) -> float:
-        layer, samples = node.op_as(Layer), self._samples(node.output)
+        layer, samples = node.op, self._samples(node.output)
+        assert isinstance(layer, Layer)
         readers = list(self._readers(node.output))
         # With mapped weights each sample is a layer of its own.
         repeats = samples if any(self._samples(w) > 1 for w in node.operands[1:2]) else 1
