@@ -23,6 +23,7 @@ from acl_jax.ops.detection.roi_align import multiscale_roi_align, roi_align
 from acl_jax.ops.detection.roi_pool import roi_pool
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
 from acl_jax.ops.matmul.attention import attention
+from acl_jax.ops.matmul.matmul import matmul
 from acl_jax.ops.movement.pad import fill_border, pad
 from acl_jax.ops.movement.reshuffle import channel_shuffle, depth_to_space, space_to_depth
 from acl_jax.ops.movement.space_batch import batch_to_space, space_to_batch
@@ -73,6 +74,7 @@ __all__ = [
     "gemmlowp",
     "generate_proposals",
     "local_response_norm",
+    "matmul",
     "multiscale_roi_align",
     "nms",
     "pad",

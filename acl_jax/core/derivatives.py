@@ -123,7 +123,7 @@ def _transpose(
         return dict(zip(shapes, transposed([cotangent]), strict=True))
 
     op = invocation.operator
-    if op.pull_back is not None:
+    if op.pull_back is not None and op.is_linear(invocation):
         return _pull_back(invocation, shapes, cotangents, known)
     (index, shape), *others = shapes.items()
     slot = invocation.slots.index(index)
