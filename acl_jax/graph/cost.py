@@ -41,7 +41,7 @@ _MULTIPLY_ADD = 0.2  # of one vector
 _CACHED_BYTES = 1 << 20  # of weights that stay in one core's second-level cache
 _XLA_LIBRARY = 800.0  # a call to XLA's matrix product
 _XLA_PRODUCT = 1.1  # its arithmetic, over ours
-_XLA_LOOPED = 0.95  # the same in a loop, where each step waits for the threads of the one before
+_XLA_LOOPED = 0.9  # the same in a loop, where each step waits for the threads of the one before
 _XLA_BFLOAT16 = 1 / 6  # its bfloat16 arithmetic over its float32, at best, which is with AMX
 _ROW, _XLA_ROW = 4.0, 1.5  # starting and finishing one row of a product
 _XLA_LARGE_ROW = 1.2  # XLA's time over ours, for one row by weights that outgrow that cache
@@ -126,7 +126,8 @@ def dense(site: Site, has_epilogue: bool = False) -> Times:
             ours += 2 * weights * (not w.known)  # to widen them
         xla = max(products, weights) * (_XLA_LOOPED if site.is_looped else _XLA_PRODUCT)
         xla += _XLA_LIBRARY + _XLA_ROW * rows + weights * is_large
-    return Times(ours, xla + site.stream(result) * has_epilogue)
+    # The epilogue saves a pass over the result, unless glue makes that pass anyway.
+    return Times(ours, xla + site.stream(result) * (has_epilogue and not site.to_glue))
 
 
 def convolution(site: Site, x: Value, result: Value, window: Pair, geometry: Geometry) -> Times:
