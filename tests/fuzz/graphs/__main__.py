@@ -14,6 +14,7 @@ import tests.conftest  # noqa: F401  (makes compiling quick, and every replaceme
 
 # isort: split
 import acl_jax as acl
+from tests.fuzz.graphs.families import FAMILIES
 from tests.fuzz.graphs.trial import Trial
 
 _HANG_SECONDS = 300
@@ -26,10 +27,13 @@ def main():
     parser.add_argument("--seconds", type=float, default=600, help="when to start no more cases")
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--case", type=int, nargs="+", help="run only the cases with these numbers")
+    names = [family.__name__ for family in FAMILIES]
+    parser.add_argument("--only", nargs="+", choices=names, default=[], help="draw no other family")
     parser.add_argument("--show", action="store_true", help="print each case's jaxpr")
     options = parser.parse_args()
     warnings.simplefilter("ignore", acl.FallbackWarning)
-    again = f"{parser.prog} --seed {options.seed} --backend {options.backend} --case"
+    again = f"{parser.prog} --seed {options.seed} --backend {options.backend}"
+    again += f" --only {' '.join(options.only)}" if options.only else ""
 
     deadline, count, failures = time.monotonic() + options.seconds, 0, []
     faulthandler.enable()
@@ -37,7 +41,7 @@ def main():
         if time.monotonic() > deadline:
             break
         faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
-        trial, count = Trial(options.seed, index), count + 1
+        trial, count = Trial(options.seed, index, options.only), count + 1
         print(index, trial.description, flush=True)  # first, so that a crash or a hang has a name
         if options.show:
             print(jax.make_jaxpr(trial.model)(next(iter(trial.inputs.values())), trial.weights))
@@ -46,7 +50,7 @@ def main():
         except Exception:
             fault = traceback.format_exc(-4)
         if fault:
-            failures.append(f"{again} {index}")
+            failures.append(f"{again} --case {index}")
             print(f"FAILED: {failures[-1]}\n{fault}", flush=True)
         if count % _CASES_PER_CACHE == 0:
             jax.clear_caches()

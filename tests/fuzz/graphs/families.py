@@ -113,6 +113,12 @@ def layer(g, x):
     return g.run(activation, y) if g.chance(0.8) else y
 
 
+def saturated(g, x):
+    """A layer that reaches far into its activation's tails, where only a guard is left."""
+    y = g.run(g.pick(convolution, dense), x * g.pick(8, 32))
+    return g.pick(*GUARDS)(g.pick(jax.nn.sigmoid, g.pick(*ACTIVATIONS))(y))
+
+
 def wide_convolution(g, x):
     """A layer that is large enough for Winograd's algorithm, read at once. It is a side branch."""
     image = g.values[0]
@@ -160,8 +166,9 @@ def shifting_pad(g, x):
     """Zero padding before a convolution that also shifts, crops or spreads some axis."""
     widths = [(0, 0, 0), *g.per_axis((1, 1, 0), g.pick((1, 1, 0), (2, -1, 0)), (0, 0, 0))]
     widths[g.pick(0, 0, 1 + g.n, 1 + g.c, 1 + g.h)] = g.pick((1, -1, 0), (-1, 1, 0), (0, 0, 1))
-    y = lax.pad(x[None], np.zeros((), x.dtype), widths)
-    return g.run(convolution, y.reshape(y.shape[1:]))
+    y = lax.pad(x[None], np.zeros((), x.dtype), widths).squeeze(0)
+    w = g.weight(3, 1, y.shape[g.c], 4, like=x, scale=0.3)
+    return convolve(g, y, w, "HWIO", (1, 1), g.pick("VALID", "SAME"))
 
 
 def resize(g, x):
@@ -227,16 +234,18 @@ def nested(g, x):
 
 
 # How often each is drawn.
-FAMILIES = {layer: 8, pool: 3, pad: 2, resize: 2, other_type: 2, wide_convolution: 2}
-FAMILIES |= dict.fromkeys(
-    (separable, shifting_pad, concatenation, normalization, shuffle, nested), 1
-)
+FAMILIES = {
+    layer: 8,
+    pool: 3,
+    **dict.fromkeys((pad, shifting_pad, resize, other_type, saturated, wide_convolution), 2),
+    **dict.fromkeys((separable, concatenation, normalization, shuffle, nested), 1),
+}
 
 
-def random_graph(g, x):
+def random_graph(g, x, families):
     """One to three families in a row, on an NHWC image. Returns a list of arrays."""
     g.values.append(x.transpose(["NHWC".index(letter) for letter in g.layout]))
-    choices = [family for family, count in FAMILIES.items() for _ in range(count)]
+    choices = [family for family in families for _ in range(FAMILIES[family])]
     for _ in range(g.pick(1, 2, 2, 3)):
         x = g.values[-1] if g.chance(0.85) else g.pick(*g.values)
         g.values.append(g.run(g.pick(*choices), x))

@@ -8,16 +8,17 @@ import numpy as np
 
 import acl_jax as acl
 from tests.fuzz.graphs.draft import INPUTS, Draft
-from tests.fuzz.graphs.families import random_graph
+from tests.fuzz.graphs.families import FAMILIES, random_graph
 from tests.fuzz.graphs.judge import bound_results
 
 _FORMS = ("values", "values", "values", "gradient outside", "gradient inside")
 
 
 class Trial:
-    """Everything about it follows from the seed and the index."""
+    """Everything about it follows from the seed, the index, and the families that `only` names."""
 
-    def __init__(self, seed, index):
+    def __init__(self, seed, index, only=()):
+        self.families = [each for each in FAMILIES if not only or each.__name__ in only]
         self.seed, rng = (seed, index), np.random.default_rng([seed, index])
         shape = rng.choice([1, 2, 4]), *rng.choice([1, 3, 4, 4, 9], 2), rng.choice([1, 3, 4, 4])
         # Compiling costs far more than running, so each graph gets several inputs.
@@ -27,7 +28,7 @@ class Trial:
         }
         self.form, self.are_weights_given = rng.choice(_FORMS), rng.random() < 0.35
         self.draft, x = Draft(self.seed), jax.ShapeDtypeStruct(shape, np.float32)
-        results = jax.eval_shape(functools.partial(random_graph, self.draft), x)
+        results = jax.eval_shape(lambda x: random_graph(self.draft, x, self.families), x)
         self.weights = self.draft.drawn if self.are_weights_given else []
         self.cotangents = [
             rng.standard_normal(y.shape).astype(y.dtype) for y in results if _is_float(y)
@@ -39,7 +40,7 @@ class Trial:
         )
 
     def model(self, x, weights):
-        return random_graph(Draft(self.seed, weights or self.draft.drawn), x)
+        return random_graph(Draft(self.seed, weights or self.draft.drawn), x, self.families)
 
     def function(self, accelerate=lambda function: function):
         """The function of an image, the weights and the cotangents whose results are judged."""
