@@ -17,6 +17,7 @@ from acl_jax.core.lowering import emit_operator, trace_bare
 from acl_jax.ir.jaxprs import all_equations, inline, rebind
 from acl_jax.ir.primitives import CALLS, FUSED_CALL
 
+UNDER_JET = "jet expands one equation of a formula at a time"
 Series = Sequence[Sequence[jax.Array]]  # for each array, its Taylor coefficients
 
 
@@ -32,7 +33,8 @@ def checkify_rule(checker: Checker, *args: jax.Array, invocation: Invocation) ->
             eqn.primitive
             for eqn in all_equations(definition)
             if checker.can_make_nans(eqn.primitive)
-            and eqn.primitive.name != "pad"  # which only moves the NaNs that it is given
+            # Padding inside another operator only moves the NaNs that it is given.
+            and (eqn.primitive.name != "pad" or invocation.operator.name == "pad")
             and jnp.issubdtype(getattr(eqn.outvars[0].aval, "dtype", bool), jnp.inexact)
         )
         if culprit := next(suspects, None):
@@ -49,7 +51,7 @@ def jet_rule(
         results, linear = jax.linearize(functools.partial(op.apply, invocation), list(primals))
         terms = [linear(list(order)) for order in zip(*series, strict=True)]
         return results, list(zip(*terms, strict=True))
-    invocation.backend.warn_of_fallback(op.name, "xla", "jet needs an operator's formula")
+    invocation.backend.warn_of_fallback(op.name, "xla", UNDER_JET)
     return jet_of(lambda *given: emit_operator(None, invocation, given), primals, series)
 
 

@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from acl_jax import compat
 from acl_jax.compat import open_jaxpr
 from acl_jax.core.backend import backends, cannot_run, has_regions, why_wrong_platform
-from acl_jax.core.inspection import Series, jet_of, register_jet_rule
+from acl_jax.core.inspection import UNDER_JET, Series, jet_of, register_jet_rule
 from acl_jax.core.invocation import overlay
 from acl_jax.core.job import JobBackend
 from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
@@ -172,7 +172,7 @@ def _checkify(
 def _jet(
     primals: Sequence[jax.Array], series: Series, *, jaxpr: ClosedJaxpr, request: Request
 ) -> tuple[list[jax.Array], Series]:
-    warn_of_transfers(request, "jet expands one equation at a time")
+    warn_of_transfers(request, UNDER_JET)
     return jet_of(jaxpr_as_fun(jaxpr), primals, series)
 
 

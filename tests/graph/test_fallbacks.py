@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import checkify
+from jax.experimental import checkify, jet
 from jax.scipy.sparse.linalg import cg
 
 import acl_jax as acl
@@ -47,6 +47,7 @@ CAUSES = {
     "vmap": (model, lambda f: lower(jax.vmap(f, (None, 0)), X, np.stack([W, W])), "over weights"),
     "partitioned": (model, partitioned, "jit partitions the program"),
     "checkify": (model, lambda f: lower(checkify.checkify(f, checkify.nan_checks)), "checkify"),
+    "jet": (conv, lambda f: lower(lambda x: jet.jet(jax.jit(f), (x,), ((x,),))), "jet expands"),
     "export": (model, lambda f: jax.export.export(jax.jit(f))(X), "has to be portable"),
     "symbolic": (model, lambda f: jax.export.export(jax.jit(f))(SYMBOLIC), "are symbolic"),
     "split": (lambda x: block(jnp.sort(block(x))), lower, "leaves sort, which splits a region"),

@@ -147,7 +147,8 @@ def pool(g, x):
     window[g.pick(g.c, g.n)] = 2 if g.chance(0.1) else 1
     geometry = tuple(window), g.per_axis(g.pick(1, 2), g.pick(1, 2), 1), "SAME"
     if g.chance(0.4):
-        return lax.reduce_window(x, g.pick(-np.inf, -np.inf, -np.inf, 0.0), lax.max, *geometry)
+        start = np.array(g.pick(-np.inf, -np.inf, -np.inf, 0), x.dtype)
+        return lax.reduce_window(x, start, lax.max, *geometry)
     total = lax.reduce_window(x, 0.0, lax.add, *geometry)
     counts = lax.reduce_window(jnp.ones_like(x), 0.0, lax.add, *geometry)
     area = int(np.prod(window))
@@ -168,7 +169,9 @@ def shifting_pad(g, x):
     widths[g.pick(0, 0, 1 + g.n, 1 + g.c, 1 + g.h)] = g.pick((1, -1, 0), (-1, 1, 0), (0, 0, 1))
     y = lax.pad(x[None], np.zeros((), x.dtype), widths).squeeze(0)
     w = g.weight(3, 1, y.shape[g.c], 4, like=x, scale=0.3)
-    return convolve(g, y, w, "HWIO", (1, 1), g.pick("VALID", "SAME"))
+    return convolve(
+        g, y, w, "HWIO", (1, 1), g.pick("SAME", "VALID" if y.shape[g.h] > 2 else "SAME")
+    )
 
 
 def resize(g, x):
