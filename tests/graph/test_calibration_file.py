@@ -38,6 +38,18 @@ def test_a_file_of_version_1_still_runs():
     np.testing.assert_allclose(fast(X), model(X), atol=0.05)
 
 
+def with_constant_rows(x):
+    return jax.nn.relu((x @ W + 0.5) * W[0] + np.tile(W[1], (len(x), 1))) @ W + W[2]
+
+
+def test_a_released_file_of_a_layer_with_unfused_arithmetic_still_runs():
+    calibration = acl.Calibration.load(VERSION_1.with_stem("calibration_v1_rows"))
+    fast = acl.accelerate(with_constant_rows, calibration=calibration)
+    np.testing.assert_allclose(fast(X[:3]), with_constant_rows(X[:3]), atol=0.05)
+    with pytest.raises(acl.ValidationError, match="another model"):
+        acl.accelerate(model, calibration=calibration)(X)
+
+
 def reversed_keys(text):
     return json.dumps(json.loads(text, object_pairs_hook=lambda pairs: dict(pairs[::-1])), indent=4)
 
