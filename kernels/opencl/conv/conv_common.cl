@@ -4,15 +4,9 @@
 // X, W, BIAS, RESIDUAL and Y name the operands' dtypes. X_QUADS says that four channels of the
 // input can be read at once, and Y_QUADS says the same of everything that is indexed by filter.
 // With QUANTIZED, all bytes are read as unsigned and sums are exact.
-
-#if QUANTIZED
-typedef int value_t;
-typedef int4 value4_t;
-#undef multiply_add
-#define multiply_add(a, b, c) ((a) * (b) + (c))
-#else
-typedef float value_t;
-typedef float4 value4_t;
+#include "quads.cl"
+#if !QUANTIZED
+#include "activation.cl"
 #endif
 
 #ifndef HAS_RESIDUAL
@@ -24,8 +18,7 @@ typedef struct {
   long flip, zero;
 } Encoding;
 
-enum { SUMS, REAL, ROUNDED, FIXED_POINT };                                 // OutputStage.kind
-enum { CLAMP, LEAKY_RELU, HARD_SWISH, SWISH, LOGISTIC, GELU, GELU_TANH };  // ACTIVATION
+enum { SUMS, REAL, ROUNDED, FIXED_POINT };  // OutputStage.kind
 
 typedef struct {
   long first, stride, dilation;  // the input that the first output's first tap meets, and steps
@@ -58,33 +51,11 @@ typedef struct {
       const ConvPlan plan
 #define CONV_ARGUMENTS x, w, bias, residual, columns, partial, y, plan
 
-#define QUAD(dtype) PASTE(quad_, dtype)
-typedef float4 quad_FLOAT32;
-typedef ushort4 quad_FLOAT16;
-typedef ushort4 quad_BFLOAT16;
-typedef int4 quad_INT32;
-typedef uchar4 quad_UINT8;
-
-// Defines a function that reads `count` values, or four if there are more, and zeros after them.
-#define DEFINE_READ(name, dtype, is_whole)                                                   \
-  static inline void name(value_t* to, __global const STORED(dtype) * from, index_t count) { \
-    to[0] = to[1] = to[2] = to[3] = 0;                                                       \
-    if (!is_whole) {                                                                         \
-      if (count > 0) to[0] = WIDEN(dtype)(from[0]);                                          \
-      if (count > 1) to[1] = WIDEN(dtype)(from[1]);                                          \
-      if (count > 2) to[2] = WIDEN(dtype)(from[2]);                                          \
-      if (count > 3) to[3] = WIDEN(dtype)(from[3]);                                          \
-    } else if (count > 0) {                                                                  \
-      const QUAD(dtype) quad = *(__global const QUAD(dtype)*)from;                           \
-      to[0] = WIDEN(dtype)(quad.x), to[1] = WIDEN(dtype)(quad.y);                            \
-      to[2] = WIDEN(dtype)(quad.z), to[3] = WIDEN(dtype)(quad.w);                            \
-    }                                                                                        \
-  }
-
 DEFINE_READ(read_stored_x, X, X_QUADS)
 DEFINE_READ(read_stored_w, W, Y_QUADS)
 DEFINE_READ(read_bias, BIAS, Y_QUADS)
 DEFINE_READ(read_residual, RESIDUAL, Y_QUADS)
+DEFINE_WRITE(write_y, Y, Y_QUADS)
 
 static inline value_t decode(value_t stored, Encoding encoding) {
 #if QUANTIZED
@@ -141,32 +112,6 @@ static inline STORED(Y)
   real = fmin(fmax(real, plan.low), plan.high);
   return plan.stage == REAL ? as_int(real) : (int)rint(real) + (int)plan.zero_point;
 }
-#else
-static inline float logistic(float value) { return 1 / (1 + exp(-value)); }
-
-// Comparisons, unlike fmin and fmax, keep a NaN.
-static inline float clip(float value, float low, float high) {
-  return value <= low ? low : value >= high ? high : value;
-}
-
-static inline float activate(float v, ConvPlan plan) {
-  switch (ACTIVATION) {
-    case LEAKY_RELU:
-      return v >= 0 ? v : plan.factor * v;
-    case HARD_SWISH:
-      return v * clip((v + 3) * (1 / 6.0f), 0, 1);
-    case SWISH:
-      return v * logistic(plan.factor * v);
-    case LOGISTIC:
-      return logistic(v);
-    case GELU:
-      return 0.5f * v * erfc(v * -0.70710678f);
-    case GELU_TANH:
-      return v * logistic(v * multiply_add(v * v, 0.0713548163f, 1.59576912f));
-    default:
-      return clip(v, plan.low, plan.high);
-  }
-}
 #endif
 
 // What is added to four sums. Reading it apart from `store_results` lets the loads start early.
@@ -196,17 +141,9 @@ static inline void store_results(const value_t* sums, Addends addends, Position 
                                 columns[at.c + (i < count ? i : 0)], plan);
 #else
     const float sum = sums[i] + addends.bias[i];
-    results[i] = NARROW(Y)(activate(HAS_RESIDUAL ? sum + addends.residual[i] : sum, plan));
+    const float total = HAS_RESIDUAL ? sum + addends.residual[i] : sum;
+    results[i] = NARROW(Y)(activate(total, plan.low, plan.high, plan.factor));
 #endif
   }
-  __global STORED(Y)* to = y + offset_of(plan.y, at.n, at.y, at.x, 0) + at.c;
-#if Y_QUADS
-  QUAD(Y) quad;
-  quad.x = results[0], quad.y = results[1], quad.z = results[2], quad.w = results[3];
-  *(__global QUAD(Y)*)to = quad;
-#else
-  EACH (i, 4) {
-    if (i < count) to[i] = results[i];
-  }
-#endif
+  write_y(y + offset_of(plan.y, at.n, at.y, at.x, 0) + at.c, results, count);
 }

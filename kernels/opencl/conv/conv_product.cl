@@ -2,16 +2,6 @@
 // image as they are needed, so there is no im2col buffer.
 #include "conv_common.cl"
 
-static inline value4_t as_quad(const value_t* values) {
-  value4_t quad;
-  quad.x = values[0], quad.y = values[1], quad.z = values[2], quad.w = values[3];
-  return quad;
-}
-
-static inline void from_quad(value_t* values, value4_t quad) {
-  values[0] = quad.x, values[1] = quad.y, values[2] = quad.z, values[3] = quad.w;
-}
-
 // A place in the input, or a step from one.
 typedef struct {
   index_t y, x, offset;

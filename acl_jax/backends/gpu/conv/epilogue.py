@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
+from acl_jax.backends.gpu.activation import describe_activation
 from acl_jax.backends.gpu.program import declarations, element
 from acl_jax.core.call import Call
 
@@ -32,23 +32,15 @@ class _Encoding(NamedTuple):
 
 
 def float_epilogue(call: Call) -> Epilogue:
-    (x, w, bias, residual), activation = call.operands[:4], call.options["activation"]
+    x, w, bias, residual = call.operands[:4]
     operands = {"X": x, "W": w, "BIAS": bias or x, "RESIDUAL": residual or x, "Y": call.result}
     macros: dict[str, int | str] = {name: element(each.dtype) for name, each in operands.items()}
-    function, bounds, factor = "CLAMP", (-math.inf, math.inf), 0.0
-    if activation is not None and activation.bounds:
-        bounds = activation.bounds
-    elif activation is not None:
-        function, factor = activation.name.upper(), activation.a
-    with np.errstate(over="ignore"):
-        low, high, factor = np.array([*bounds, factor], np.float32)
+    function, numbers = describe_activation(call)
     fields = {
         "stage": "sums",
         "zero_point": 0,
         **dict.fromkeys(("x_encoding", "w_encoding", "residual_encoding"), _Encoding()),
-        "low": low,
-        "high": high,
-        "factor": factor,
+        **numbers,
     }
     return Epilogue(macros | {"QUANTIZED": 0, "ACTIVATION": function}, fields)
 
