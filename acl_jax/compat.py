@@ -1,4 +1,4 @@
-"""Everything that depends on JAX's version or on a private JAX name.
+"""Every check of JAX's version, and every use of a private JAX name.
 
 This is imported first, and refuses an old jaxlib before anything trips over a missing name.
 """
