@@ -231,6 +231,26 @@ def normalization():
         yield given(acl.local_response_norm, alpha=0.3, beta=0.6, layout=layout), x
 
 
+@case("matmul", "matmul_dots")
+def products():
+    for rows, depth, columns in (21, 39, 23), (3, 70, 1), (2, 130, 131):
+        yield (
+            with_gradients(acl.matmul),
+            random((2, rows, depth)),
+            random((2, depth, columns), seed=1),
+        )
+    w, bias = random((39, 23), seed=1), random(23, seed=2)
+    yield given(acl.matmul, b=w, bias=bias, activation="relu"), random((21, 39))
+
+
+@case("attention", "attention_adjoint", "sum_attention_parts")
+def attention():
+    q, k, v = random((37, 4, 6)), random((70, 2, 6), seed=1), random((70, 2, 11), seed=2)
+    bias, mask = random((4, 37, 70), seed=3), random((1, 37, 70), bool)
+    for options in {}, {"bias": bias, "mask": mask}, {"is_causal": True}:
+        yield with_gradients(given(acl.attention, **options)), q, k, v
+
+
 @pytest.fixture(params=[WITH_DOT, WITHOUT_DOT])
 def processor(request, machine):
     machine.use(request.param)

@@ -28,7 +28,7 @@ class MatrixProduct(NamedTuple):
     residual: Matrices  # its rows are `columns` apart
 
     @property
-    def count(self) -> int:
+    def members(self) -> int:
         return math.prod(self.batch)
 
     @classmethod

@@ -212,7 +212,9 @@ def _jvp(
         if left is not None and right is not None
     ]
     terms += [x for x in (dbias, dresidual) if x is not None]
-    change = functools.reduce(operator.add, (jnp.broadcast_to(x, result.shape) for x in terms))
+    sharding = jax.typeof(result).sharding
+    spread = (jnp.broadcast_to(x, result.shape, out_sharding=sharding) for x in terms)
+    change = functools.reduce(operator.add, spread)
     if activation is None or clamp:
         return result, zero_where_clamped(change, result, clamp)
     return jax.jvp(activation, (result,), (change,))

@@ -1,23 +1,16 @@
 #include "kernels/cpu/gemm/gemm.h"
 
+#include "kernels/cpu/gemm/tile_sums.h"
+
 namespace acl {
 namespace {
-
-// As many rows as leave registers for the panel's row and a broadcast, and for a pointer each. By
-// lane, each row holds its next inputs in a register, and the panel passes through two.
-constexpr int max_rows(int vectors) {
-  return std::min(8, kMultipliesByLane ? (kVectorRegisters - 2) / (vectors + 1)
-                                       : (kVectorRegisters - 1) / vectors - 1);
-}
-
-constexpr int kUnroll = 4;
-static_assert(!kMultipliesByLane || kUnroll == kLanes);
 
 constexpr int fetches_per_unroll(int vectors) { return ceil_div(vectors * kVectorBytes, 64); }
 
 template <int kRows, int kVectors>
-struct Tile {
-  Floats sums[kRows][kVectors];
+struct Tile : TileSums<kRows, kVectors> {
+  using TileSums<kRows, kVectors>::sums;
+  using TileSums<kRows, kVectors>::for_each;
 
   ACL_INLINE void begin(const Product& product, Index row) {
     ACL_UNROLL
@@ -25,47 +18,6 @@ struct Tile {
       const float* start = product.start + (row + r) * product.start_stride;
       ACL_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[r][v] = load<Floats>(start + v * kLanes);
-    }
-  }
-
-  template <class ValueOfRow>
-  ACL_INLINE void step(const float*& panel, const ValueOfRow& value_of_row) {
-    Floats weights[kVectors];
-    ACL_UNROLL
-    for (int v = 0; v < kVectors; ++v) weights[v] = load<Floats>(panel + v * kLanes);
-    panel += kVectors * kLanes;
-    ACL_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Floats value = splat<Floats>(value_of_row(r));
-      ACL_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(value, weights[v], sums[r][v]);
-    }
-  }
-
-  // The kLanes steps that start at inputs[r][k].
-  ACL_INLINE void steps_by_lane(const float*& panel, const float* const* inputs, Index k) {
-    Floats values[kRows];
-    ACL_UNROLL
-    for (int r = 0; r < kRows; ++r) values[r] = load<Floats>(inputs[r] + k);
-    for_each_lane([&](auto lane) ACL_LAMBDA {
-      ACL_UNROLL
-      for (int v = 0; v < kVectors; ++v, panel += kLanes) {
-        const Floats weights = load<Floats>(panel);
-        ACL_UNROLL
-        for (int r = 0; r < kRows; ++r)
-          sums[r][v] = multiply_add(values[r], lane, weights, sums[r][v]);
-      }
-    });
-  }
-
-  template <class Visit>
-  ACL_INLINE void for_each(Index columns, const Visit& visit) {
-    ACL_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      ACL_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        visit(sums[r][v], r, v * kLanes, v + 1 < kVectors ? kLanes : columns - v * kLanes);
-      }
     }
   }
 
