@@ -179,6 +179,40 @@ def product(draw):
     return Case(acl.fully_connected, {"x": draw.tensor(rows, dtype), **tensors}, options)
 
 
+def _broadcastable(draw, shape):
+    return [draw.pick(1, size, size) for size in shape]
+
+
+def matmul(draw):
+    dtype, batch = draw.pick(*FLOATS), draw.batch()
+    rows, depth, columns = draw.side(), draw.channels() * draw.pick(1, 1, 9), draw.channels()
+    right = draw.pick(
+        (depth,), (depth, columns), *[(*_broadcastable(draw, batch), depth, columns)] * 2
+    )
+    tensors = {
+        "a": draw.tensor((*_broadcastable(draw, batch), rows, depth), dtype),
+        "b": draw.tensor(right, dtype),
+        "bias": draw.pick(None, draw.tensor(draw.pick((columns,), (rows, 1)), dtype)),
+    }
+    return Case(acl.matmul, tensors, {"activation": draw.pick(*_ACTIVATIONS)})
+
+
+def attention(draw):
+    """`k` and `v` stay finite, since a block of them that is wholly masked is not read."""
+    dtype, batch, features = draw.pick(*FLOATS), draw.batch(), draw.channels()
+    (queries, keys), (key_heads, served) = (draw.side(), draw.channels()), draw.pair(1, 3)
+    scores = *batch, key_heads * served, queries, keys
+    tensors = {
+        "q": draw.tensor((*batch, queries, key_heads * served, features), dtype),
+        "k": draw.tensor((*batch, keys, key_heads, features), dtype, is_tame=True),
+        "v": draw.tensor((*batch, keys, key_heads, draw.channels()), dtype, is_tame=True),
+        "bias": draw.pick(None, draw.tensor(_broadcastable(draw, scores), dtype)),
+        "mask": draw.pick(None, draw.tensor(_broadcastable(draw, scores), "bool")),
+    }
+    tensors["v"] /= 4  # with one key, a gradient is the rounding error of a sum over `v`
+    return Case(acl.attention, tensors, {"is_causal": draw.chance(0.3)})
+
+
 def regions(draw):
     images, size, channels = draw.number(1, 3), (draw.side(), draw.side()), draw.channels()
     dtype, scale = draw.pick(*FLOATS, *QUANTIZED), draw.pick(1.0, 0.25, 0.3)
@@ -216,5 +250,5 @@ def activation(draw):
 
 FAMILIES = [
     *(pad, fill_border, space_batch, reshuffle, resize, response_norm, nms, activation),
-    *(transposed_convolution, product, *[pool, regions] * 2, *[convolution] * 3),
+    *(transposed_convolution, product, *[pool, regions] * 2, *[convolution] * 3, matmul, attention),
 ]

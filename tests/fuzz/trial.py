@@ -13,6 +13,7 @@ from tests.fuzz.draw import Draw
 from tests.support import assert_same, random
 
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2}  # of the largest value
+_FLOATS = "x", "w", "a", "b", "q", "k", "v", "bias", "residual", "out"  # what has derivatives
 _KINKED = ("relu", "relu6", "hard_swish")  # a rounding error on either side changes the slope
 
 
@@ -37,7 +38,7 @@ class Trial:
             result = self.status.output
             self._add_view("out", result.shape, result.dtype, result.quantization)
         is_smooth = not draw.is_hostile and case.options.get("activation") not in _KINKED
-        has_slope = is_smooth and self.first == "x" and jnp.issubdtype(x.dtype, jnp.floating)
+        has_slope = is_smooth and self.first in _FLOATS and jnp.issubdtype(x.dtype, jnp.floating)
         self.transform = draw.pick(
             None, None, None, _mapped, *[_pulled, _pulled, _pushed] * has_slope
         )
@@ -116,13 +117,13 @@ class Trial:
 
 def _mapped(function, arguments):
     """vmap"""
-    name = "x" if "x" in arguments else min(arguments)
+    name = "x" if "x" in arguments else min(k for k in arguments if arguments[k] is not None)
     both = jax.tree.map(lambda x: jnp.stack([x, jnp.flip(x)]), arguments[name])
     return jax.vmap(lambda x: function(arguments | {name: x}))(both)
 
 
 def _in_floats(function, arguments):
-    names = [n for n in ("x", "w", "bias", "residual", "out") if arguments.get(n) is not None]
+    names = [n for n in _FLOATS if arguments.get(n) is not None]
     return lambda floats: function(arguments | floats), {name: arguments[name] for name in names}
 
 

@@ -109,6 +109,8 @@ ARGUMENTS = {
     "fully_connected": lambda x: (x, _weights(x, 4, 4)),
     "multiscale_roi_align": lambda x: ([x, x], ROIS, 2, [1, 0.5]),
     "pool2d": lambda x: (x, "max", 2),
+    "matmul": lambda x: (x, x),
+    "attention": lambda x: (x, x, x),
     "local_response_norm": lambda x: (x,),
     "nms": lambda x: (_flat(x), jnp.ones(64, x.dtype), 0.5),
     "gemmlowp": lambda x: (_flat(x), jnp.ones((4, 4), x.dtype)),

@@ -16,7 +16,7 @@ from acl_jax.backends.abi.plan import fill_pattern
 from acl_jax.core.call import Call
 
 _INCLUDE = re.compile(r'^#include "(\w+)\.cl"$', re.MULTILINE)
-_KERNEL = re.compile(r"^__kernel .*?\b([a-z][a-z0-9_]*)\(([^{]*)\) \{", re.MULTILINE)
+_KERNEL = re.compile(r"^__kernel [^{]*?\b([a-z][a-z0-9_]*)\(([^{]*)\) \{", re.MULTILINE)
 _PLAN = re.compile(r"const\s+(\w+)\s+plan$")
 WIDEST_UNIT = 16  # bytes that one load moves: a `uint4`
 WIDE_FROM = 2**29  # elements; padded positions and mirror periods reach twice a tensor's size
