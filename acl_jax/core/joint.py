@@ -83,6 +83,12 @@ class JointDerivative:
         )
         return change
 
+    def gradients(
+        self, operands: Sequence[Any], wanted: Slots, backend: Choice, **options: Any
+    ) -> list[jax.Array]:
+        """Those of the `wanted` operands. `operands` end in what was saved and the cotangent."""
+        return as_list(self._adjoint.bind(*operands, backend=backend, wanted=wanted, **options))
+
     def _labels(self, options: Mapping[str, Any]) -> list[str]:
         return [self._batch.operands[slot] for slot in options["wanted"]]
 

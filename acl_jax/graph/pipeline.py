@@ -12,6 +12,8 @@ from acl_jax.graph.control import with_bodies
 from acl_jax.graph.enclosure import enclose_consecutive_operators, enclose_operators
 from acl_jax.graph.layers import Concatenation, Layer
 from acl_jax.graph.nodes import Graph
+from acl_jax.graph.passes.attention import find_attention
+from acl_jax.graph.passes.attention.operands import ready_attention_operands
 from acl_jax.graph.passes.chains import chain_depthwise
 from acl_jax.graph.passes.concatenation import concatenate_in_place
 from acl_jax.graph.passes.convolutions import Scope, find_convolutions
@@ -61,13 +63,16 @@ def _fuse_layers_that_pay(graph: Graph, mapped: Mapped) -> Graph:
 
 def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
     """`declined` are the positions of the equations from which no layer may be made."""
+    finds_attention = scope in (Scope.ALL, Scope.CPU)
     passes = (
+        *[hiding(declined, find_attention)] * finds_attention,
         hiding(declined, find_resampling),
         hiding(declined, functools.partial(find_convolutions, scope=scope)),
         keep_one_layout,
         hiding(declined, find_windows),
         fuse,
         hiding(declined, fuse_normalization),
+        *[ready_attention_operands] * finds_attention,
     )
     return keep_exact(apply_passes(graph, passes))
 

@@ -35,6 +35,7 @@ class Layer(Op):
     """An operation on our kernels, with one result. If `writes_views`, `apply` takes `out`."""
 
     is_ours = True
+    has_weights: ClassVar[bool] = True  # whether a `vmap` over its second input makes a loop of it
     # The fields with one entry for each axis, and the entry that leaves an axis alone.
     per_axis: ClassVar[dict[str, Any]] = {}
 

@@ -81,6 +81,9 @@ class Matcher:
             return None
         return self._first(pattern, user.output, Match({operand: value}), False)
 
+    def producer(self, value: Value) -> Node | None:
+        return self._producers.get(value)
+
     def only_user(self, value: Value) -> Node | None:
         """The node that uses `value`, if there is no other use and it is not an output."""
         users = self.users[value]

@@ -204,6 +204,14 @@ def _weight_gradient(builder: Builder, node: Node, written: Geometry) -> Value:
     return _add_layer(builder, layer, (x, cotangent), node.output, axes)
 
 
+def is_dense_layer(product: Node) -> bool:
+    """Whether a `dot_general` has a name in calibrations, so that no other layer may take it."""
+    (contracted, _), (batched, _) = product.params["dimension_numbers"]
+    is_plain = not batched and len(contracted) == 1
+    pairs = product.operands, product.operands[::-1]
+    return is_plain and any(w.ndim == 2 and (w.known or x.ndim > 2) for w, x in pairs)
+
+
 def _swaps_two_axes(node: Node) -> bool:
     return node.kind == "transpose" and rearrangement(node) == (1, 0)
 

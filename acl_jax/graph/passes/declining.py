@@ -150,7 +150,8 @@ class _Judge:
         assert isinstance(layer, Layer)
         readers = list(self._readers(node.output))
         # With mapped weights each sample is a layer of its own.
-        repeats = samples if any(self._samples(w) > 1 for w in node.operands[1:2]) else 1
+        weights = node.operands[1:2] if layer.has_weights else ()
+        repeats = samples if any(self._samples(w) > 1 for w in weights) else 1
         site = cost.Site(
             node,
             self.written[node.origin.position],

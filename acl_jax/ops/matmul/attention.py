@@ -23,6 +23,7 @@ from acl_jax.tensor.scores import Heads, Scoring
 from acl_jax.tensor.view import unpack
 
 _RANK = 3  # tokens, heads and features; or, for the scores, heads, queries and keys
+_BIAS = 3  # among the operands
 
 
 @entry_point
@@ -85,6 +86,26 @@ def attend(
         saves=False,
     )
     return result
+
+
+def attend_and_save(operands: Sequence[Any], scoring: Scoring, backend: Choice) -> list[jax.Array]:
+    """The result and its rows' statistics, from q, k, v, a bias and a mask of one rank."""
+    options: dict[str, Any] = {"scoring": scoring, "heads": _all_heads(*operands[:3])}
+    return list(_attention.bind(*operands, backend=backend, saves=True, **options))
+
+
+def attention_gradients(
+    operands: Sequence[Any], wanted: tuple[int, ...], scoring: Scoring, backend: Choice
+) -> list[jax.Array]:
+    """From what `attend_and_save` took and gave, and a cotangent. A bias gets one per score."""
+    (q, k, v, bias), given = operands[:4], list(operands)
+    if _BIAS in wanted:
+        given[_BIAS] = _for_each_score(bias, q, k)
+    return _derivative.gradients(given, wanted, backend, scoring=scoring, heads=_all_heads(q, k, v))
+
+
+def _for_each_score(bias: jax.Array, q: Shaped, k: Shaped) -> jax.Array:
+    return jnp.broadcast_to(bias, (*bias.shape[:-_RANK], q.shape[-2], q.shape[-3], k.shape[-3]))
 
 
 def _all_heads(q: Shaped, k: Shaped, v: Shaped) -> Heads:
@@ -187,10 +208,9 @@ def _jvp(
     for arrays in given, changes:
         for slot, own in enumerate(heads):
             arrays[slot] = None if arrays[slot] is None else _take_heads(arrays[slot], own)
-    q, k, v, bias, _ = given
-    if changes[3] is not None:
-        shape = (*bias.shape[:-_RANK], q.shape[-2], q.shape[-3], k.shape[-3])
-        given[3], changes[3] = jnp.broadcast_to(bias, shape), jnp.broadcast_to(changes[3], shape)
+    q, k, v = given[:3]
+    if changes[_BIAS] is not None:
+        given[_BIAS], changes[_BIAS] = (_for_each_score(x[_BIAS], q, k) for x in (given, changes))
     options: dict[str, Any] = {"scoring": scoring, "heads": _all_heads(q, k, v)}
     saved = _attention.bind(*given, backend=backend, saves=True, **options)
     change = _derivative.tangent(given, saved, changes, backend, **options)

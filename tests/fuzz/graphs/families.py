@@ -149,8 +149,9 @@ def pool(g, x):
     if g.chance(0.4):
         start = np.array(g.pick(-np.inf, -np.inf, -np.inf, 0), x.dtype)
         return lax.reduce_window(x, start, lax.max, *geometry)
-    total = lax.reduce_window(x, 0.0, lax.add, *geometry)
-    counts = lax.reduce_window(jnp.ones_like(x), 0.0, lax.add, *geometry)
+    zero = np.zeros((), x.dtype)
+    total = lax.reduce_window(x, zero, lax.add, *geometry)
+    counts = lax.reduce_window(jnp.ones_like(x), zero, lax.add, *geometry)
     area = int(np.prod(window))
     return total if g.chance(0.4) else total / g.pick(area, area, counts, counts + 1e-3, 2)
 
@@ -205,6 +206,53 @@ def normalization(g, x):
     return y
 
 
+def attention(g, x):
+    """Among the places along one axis, with any steps on the scores and on the weights."""
+    q, k, v = (g.pick(x, g.run(arithmetic, x), jnp.flip(x, g.pick(0, 1, 2, 3))) for _ in "qkv")
+    batch, heads, tokens, _ = g.rng.permutation(list("abcd"))
+    keys, order = (
+        "abcd".replace(tokens, "s"),
+        "".join(g.rng.permutation([batch, heads, tokens, "s"])),
+    )
+    order = g.pick(order, batch + heads + tokens + "s")
+    scores = jnp.einsum(f"abcd,{keys}->{order}", g.pick(q, q * 0.5), k)
+    for _ in range(g.pick(0, 1, 2, 3)):
+        scores = _on_scores(g, scores, order.index(tokens), order.index("s"))
+    axis = g.pick(*[order.index("s")] * 8, order.index(tokens), order.index(heads))
+    weights = g.pick(jax.nn.softmax, jax.nn.softmax, _softmax_by_hand)(scores, axis)
+    if g.chance(0.15):
+        weights = jax.nn.softmax(scores, axis, where=_table(g, scores, "mask") > 0)
+    weights = g.pick(*GUARDS)(weights) if g.chance(0.1) else weights
+    g.outputs += [g.pick(scores, weights)] if g.chance(0.05) else []
+    return jnp.einsum(f"{order},{keys}->abcd", weights, v)
+
+
+def _softmax_by_hand(x, axis):
+    powers = jnp.exp(x - lax.stop_gradient(x.max(axis, keepdims=True)))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def _table(g, scores, kind=None):
+    return g.weight(*[g.pick(1, size, size) for size in scores.shape], like=scores, kind=kind)
+
+
+def _on_scores(g, scores, queries, keys):
+    fill = g.pick(-np.inf, -1e9, -1e9, -3.0, float(jnp.finfo(scores.dtype).min))
+    query, key = (lax.broadcasted_iota(np.int32, scores.shape, axis) for axis in (queries, keys))
+    order = g.pick(jnp.greater_equal, jnp.greater_equal, jnp.greater, jnp.less_equal)
+    return g.pick(
+        lambda: scores * g.pick(0.3, -0.5),
+        lambda: scores / 3,
+        lambda: scores + _table(g, scores),
+        lambda: _table(g, scores) - scores,
+        lambda: scores * _table(g, scores),
+        lambda: jnp.where(_table(g, scores, "mask") > 0, scores, fill),
+        lambda: jnp.where(order(query + g.pick(0, 0, 1), key), scores, fill),
+        lambda: jnp.where(order(key, query), fill, scores),
+        lambda: g.pick(jnp.tanh, *GUARDS)(scores),
+    )()
+
+
 def shuffle(g, x):
     return g.pick(
         lambda: x.swapaxes(g.w, g.c),
@@ -240,6 +288,7 @@ def nested(g, x):
 FAMILIES = {
     layer: 8,
     pool: 3,
+    attention: 3,
     **dict.fromkeys((pad, shifting_pad, resize, other_type, saturated, wide_convolution), 2),
     **dict.fromkeys((separable, concatenation, normalization, shuffle, nested), 1),
 }
