@@ -4,7 +4,6 @@ import functools
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -73,35 +72,3 @@ def test_what_is_not_finite_stays_in_its_row_and_column(gpu, choosing):
 def test_more_batch_axes_than_a_launch_has(gpu):
     a, b = random((2, 1, 3, 1, 2, 5, 8)), random((1, 4, 1, 2, 1, 8, 4), seed=1)
     assert_close(acl.matmul(a, b, backend=gpu), a @ b)
-
-
-def kernels_of(calls):
-    return [launch.kernel for backend, call in calls for launch in backend.plan(call, {})[0]]
-
-
-def test_a_pointwise_convolution_and_its_gradient_are_products(like_a_gpu):
-    x, w, bias = random((2, 5, 7, 12)), random((1, 1, 12, 20), seed=1), random((20,), seed=2)
-    residual = random((2, 5, 7, 20), seed=3)
-
-    def ours(x):
-        return acl.conv2d(x, w, bias, residual=residual, activation="relu", backend=like_a_gpu)
-
-    def with_gradient(function):
-        result, pull_back = jax.vjp(function, x)
-        return result, *pull_back(result)
-
-    with tuning_cache.noting() as calls:
-        got = with_gradient(ours)
-    assert_close(got, with_gradient(lambda x: jnp.maximum(x @ w[0, 0] + bias + residual, 0)))
-    assert [name.startswith("matmul") for name in kernels_of(calls)] == [True, True]
-
-
-@pytest.mark.parametrize(
-    "options", [{"stride": 2}, {"padding": ((1, 0), (0, 0))}, {"groups": 2}], ids=str
-)
-def test_other_convolutions_of_one_pixel_are_not(like_a_gpu, options):
-    x, w = random((2, 5, 7, 12)), random((1, 1, 12 // options.get("groups", 1), 20), seed=1)
-    with tuning_cache.noting() as calls:
-        got = acl.conv2d(x, w, **options, backend=like_a_gpu)
-    assert_close(got, acl.conv2d(x, w, **options, backend="xla"))
-    assert all(name.startswith("conv") for name in kernels_of(calls))

@@ -14,10 +14,8 @@ import numpy as np
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.conv.epilogue import Epilogue, float_epilogue, quantized_epilogue
-from acl_jax.backends.gpu.conv.pointwise import find_product
 from acl_jax.backends.gpu.conv.tiles import Product, choose_cut, depthwise_patches
 from acl_jax.backends.gpu.launch import Argument, Launch
-from acl_jax.backends.gpu.matmul.product import plan_products
 from acl_jax.backends.gpu.preference import always
 from acl_jax.backends.gpu.program import Program, divisor, divisors, largest_buffer, program
 from acl_jax.backends.gpu.target import Target
@@ -53,9 +51,6 @@ def _is_depthwise(call: Call) -> bool:
 @implements("conv2d", why_unsupported=_why_no_floats, beats_xla=_is_depthwise, float16_storage=True)
 @implements("conv2d_input_adjoint", why_unsupported=_why_no_floats, beats_xla=_is_depthwise)
 def plan_conv(call: Call, target: Target) -> list[Launch]:
-    # A CPU gains nothing from the second family of programs, which it is slow to build.
-    if not target.is_cpu and (product := find_product(call)):
-        return plan_products(call, product, target)
     return _plan_phases(call, target, float_epilogue(call))
 
 

@@ -1,4 +1,4 @@
-"""Plans `matmul`, and any other operator that is a batch of matrix products with an epilogue."""
+"""Plans `matmul`."""
 
 from __future__ import annotations
 
@@ -46,11 +46,10 @@ def plan_matmul(call: Call, target: Target) -> list[Launch]:
     lengths = given.rows, given.columns
     y = Matrices(0, dense_strides((*given.batch, *lengths))[:-2], given.columns, 1)
     products = Products(given.batch, *lengths, given.depth, x, w.transposed(), residual, y)
-    return plan_products(call, products, target)
+    return _plan_products(call, products, target)
 
 
-def plan_products(call: Call, products: Products, target: Target) -> list[Launch]:
-    """For a call whose operands are x, w, a bias and a residual, with the option `activation`."""
+def _plan_products(call: Call, products: Products, target: Target) -> list[Launch]:
     (x, w, bias, residual), sizes = call.operands[:4], products.sizes
     cut = choose_cut(sizes, target)
     tile, split_depth = cut.tile, cut.split_depth(sizes)
