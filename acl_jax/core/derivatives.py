@@ -90,6 +90,15 @@ def jvp_where_given(
     )
 
 
+def jvp_of_definition(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator's `jvp` that runs in XLA."""
+
+    def jvp(operands: Sequence[Any], tangents: Sequence[Any], _: object, **options: Any) -> Any:
+        return jvp_where_given(functools.partial(definition, **options), operands, tangents)
+
+    return jvp
+
+
 def transpose_rule(cotangents: Sequence[Any], *args: Any, invocation: Invocation) -> list[Any]:
     wanted = {i: arg.aval for i, arg in enumerate(args) if ad.is_undefined_primal(arg)}
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):

@@ -45,3 +45,8 @@ class Geometry(NamedTuple):
         return self._replace(
             stride=self.input_dilation, padding=(padding[0], padding[1]), input_dilation=self.stride
         )
+
+    def reads_single_pixels(self, window: Sequence[int]) -> bool:
+        """Whether each output comes from one pixel of the input, and none from padding."""
+        is_padded = any(side for sides in self.padding for side in sides)
+        return max(*window, *self.input_dilation) == 1 and not is_padded

@@ -167,12 +167,12 @@ def copy(site: Site, axes: Sequence[int], is_simple: bool) -> Times:
     return Times(moved, moved * (1 if _has_long_runs(x, max(axes) + 1) else _XLA_GATHER))
 
 
-def concatenation(site: Site, copied: Sequence[Value], axis: int) -> Times:
-    """A concatenation whose other parts are written in place, by layers that make a call anyway."""
+def concatenation(site: Site, copied: Sequence[Value], joined: Sequence[Value], axis: int) -> Times:
+    """Concatenations that give `joined`. Layers write the other parts within their own call."""
     ours = 2 * site.stream(*copied, *(part for part in copied if part in site.from_glue))
     short = [part for part in copied if not _has_long_runs(part, axis)]
     ours += _SHORT_RUN * sum(math.prod(part.shape[:axis]) for part in short)
-    return Times(ours, CALL + 2 * site.stream(site.node.output))
+    return Times(ours, CALL + 2 * site.stream(*joined))
 
 
 def _has_long_runs(value: Value, first_axis: int) -> bool:

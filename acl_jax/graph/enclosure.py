@@ -73,6 +73,7 @@ def enclose_consecutive_operators(graph: Graph, request: Request) -> Graph:
         )
         nodes.extend([_enclose(run, set(run), users, request)] if is_worth_it else run)
         run.clear()
+        made.clear()
 
     made: set[Value] = set()
     for node in graph.nodes:
@@ -80,12 +81,17 @@ def enclose_consecutive_operators(graph: Graph, request: Request) -> Graph:
             run.append(node)
             made.update(node.outputs)
             continue
-        is_constant = bool(node.outputs) and all(value.known for value in node.outputs)
-        if not (is_constant and made.isdisjoint(node.operands)):  # a constant can go first
+        if not (_can_go_early(node) and made.isdisjoint(node.operands)):
             end_run()
         nodes.append(with_bodies(node, lambda body: enclose_consecutive_operators(body, request)))
     end_run()
     return dataclasses.replace(graph, nodes=tuple(nodes))
+
+
+def _can_go_early(node: Node) -> bool:
+    """Whether it costs nothing to keep its results: constants, and vectors such as a norm's."""
+    is_small = (v.known or v.size == max(v.shape, default=1) for v in node.outputs)
+    return bool(node.outputs) and all(is_small) and not node.op.has_effects
 
 
 def _enclose(

@@ -1,7 +1,7 @@
 """The graph that passes rewrite: nodes in running order, joined by values.
 
 A node's operation is a JAX equation, one that holds further graphs (`control.py`), a layer that
-runs on our kernels (`layers.py`), or a run of nodes for the region compiler (`enclosure.py`).
+runs on our kernels (`layers/`), or a run of nodes for the region compiler (`enclosure.py`).
 Passes make new graphs and never change one.
 """
 

@@ -24,6 +24,7 @@ from acl_jax.graph.passes.layout import keep_one_layout
 from acl_jax.graph.passes.normalization import fuse_normalization
 from acl_jax.graph.passes.packing import pack_weights
 from acl_jax.graph.passes.resampling import find_resampling
+from acl_jax.graph.passes.rescaling import find_rescalings, join_rescalings
 from acl_jax.graph.passes.windows import find_windows
 from acl_jax.regions.steps import Request
 
@@ -74,16 +75,18 @@ def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
         hiding(declined, fuse_normalization),
         *[ready_attention_operands] * finds_attention,
     )
-    return keep_exact(apply_passes(graph, passes))
+    graph = keep_exact(apply_passes(graph, passes))
+    return apply_passes(graph, [hiding(declined, find_rescalings)]) if scope is Scope.CPU else graph
 
 
 def place(graph: Graph, request: Request) -> Graph:
     """Readies a graph of fused layers to run: packs weights, and joins what runs together."""
-    packed = apply_passes(graph, (pack_weights,))
-    graph = apply_passes(packed, (concatenate_in_place,))
+    packed = apply_passes(graph, (pack_weights, join_rescalings))
+    concatenate = functools.partial(concatenate_in_place, has_glue=has_regions(request.backend))
+    graph = apply_passes(packed, (concatenate,))
     if is_for_cpu(request.backend):
         losers = find_losers(packed, graph, Mapped(), Concatenation)
-        graph = apply_passes(packed, (hiding(losers, concatenate_in_place),)) if losers else graph
+        graph = apply_passes(packed, (hiding(losers, concatenate),)) if losers else graph
     if has_regions(request.backend):
         return enclose_operators(graph, request)
     return apply_passes(graph, (chain_depthwise,))

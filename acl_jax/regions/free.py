@@ -7,6 +7,8 @@ A free step needs no launch: its result is its operand's buffer under another sh
 from __future__ import annotations
 
 import collections
+import functools
+import operator
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -42,15 +44,32 @@ def _sources(steps: Sequence[Step]) -> dict[Variable, Variable]:
 def operands_to_copy(
     steps: Sequence[Step], outputs: Sequence[Variable]
 ) -> set[tuple[Step, Variable]]:
-    """Each job and operand where the job overwrites a buffer that something else also reads."""
-    uses = collections.Counter([*(x for step in steps for x in step.inputs), *outputs])
+    """Each job and operand where the job overwrites a buffer that something may read afterwards."""
     sources = _sources(steps)
+    bits = {step: 1 << number for number, step in enumerate(steps)}
+    needs: dict[Variable, int] = collections.defaultdict(int)  # the steps that lead to each
+    readers: dict[Variable, int] = collections.defaultdict(int)  # the steps that read each buffer
+    for step in steps:
+        earlier = functools.reduce(operator.or_, (needs[x] for x in step.inputs), bits[step])
+        needs.update(dict.fromkeys(step.outputs, earlier))
+        for x in () if sources.keys() & step.outputs else step.inputs:
+            readers[_root(x, sources)] |= bits[step]
+    returned = {_root(x, sources) for x in outputs}
 
-    def is_shared(x: Variable) -> bool:
-        return uses[x] > 1 or (x in sources and is_shared(sources[x]))
+    def is_read_later(step: Step, x: Variable) -> bool:
+        buffer = _root(x, sources)
+        is_read_twice = [_root(each, sources) for each in step.inputs].count(buffer) > 1
+        return (
+            buffer in returned or is_read_twice or bool(readers[buffer] & ~needs[step.outputs[0]])
+        )
 
     overwritten = ((s, s.inputs[index]) for s in steps if s.job for index in s.job.aliases)
-    return {(step, x) for step, x in overwritten if is_shared(x)}
+    return {(step, x) for step, x in overwritten if is_read_later(step, x)}
+
+
+def _root(x: Variable, sources: Mapping[Variable, Variable]) -> Variable:
+    """The variable whose buffer `x` has."""
+    return _root(sources[x], sources) if x in sources else x
 
 
 def join_without_glue(
@@ -66,8 +85,7 @@ def join_without_glue(
     made: dict[Variable, Buffer] = {}
     given: dict[Variable, Buffer] = {}
 
-    def root(x: Variable) -> Variable:
-        return root(sources[x]) if x in sources else x
+    root = functools.partial(_root, sources=sources)
 
     def buffer_of(x: Variable, is_overwritten: bool) -> Buffer:
         if x in made:

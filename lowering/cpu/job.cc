@@ -64,6 +64,7 @@ bool CpuJob::run_list(Index list, Band band, const Library& library, void* const
       void* start = place.kind == kInBands ? band.memory : addresses[place.memory];
       buffers[i] = static_cast<char*>(start) + place.offset + band.image * place.image_stride;
     }
+    std::fill(buffers + launch->places, buffers + kMostPlaces, nullptr);
     scheduler.buffers = buffers;
     library[launch->kernel]->run(plans_ + launch->plan_offset, scheduler);
     if (scheduler.out_of_memory()) return false;

@@ -16,6 +16,7 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.chain import convolve_chain
 from acl_jax.ops.movement.relayout import relayout
 from acl_jax.ops.norm.normalize import normalize
+from acl_jax.ops.sampling.channel_means import channel_means
 from acl_jax.ops.sampling.lax_pool import pool_as_lax
 from tests.arm.emulator import WITH_DOT, WITHOUT_DOT
 from tests.support import LAYOUTS, assert_close, assert_same, random, random_rois, to_layout
@@ -222,11 +223,12 @@ def suppression():
     yield given(acl.nms, iou_threshold=0.3), boxes, random(301, seed=2)
 
 
-@case("normalize", "normalize_adjoint", "local_response_norm")
+@case("rescale", "channel_means", "normalize_adjoint", "local_response_norm")
 def normalization():
     for channels in CHANNELS:
         vectors = (random(channels, seed=seed) for seed in range(3))
         yield with_gradients(normalize), random((2, 5, 7, channels)), *vectors
+        yield given(channel_means, divisor=3), random((2, 31, 33, channels))
     for x, layout in images():
         yield given(acl.local_response_norm, alpha=0.3, beta=0.6, layout=layout), x
 

@@ -190,6 +190,8 @@ def test_a_kernel_that_cannot_be_created_is_a_backend_error():
 
 @pytest.mark.optimized
 def test_denormals_count_as_zero(gpu):
+    if gpu == "opencl" and "NVIDIA" in devices.session("0").name:
+        pytest.skip("this driver keeps them in `fma`, whatever it is asked")
     x, w = np.full((1, 2, 2, 4), 1e-39, "f4"), np.full((1, 1, 4, 4), 1e30, "f4")
     assert not np.any(acl.conv2d(x, w, backend=gpu))
 

@@ -98,7 +98,7 @@ def test_a_layer_that_does_not_pay_leaves_the_program_as_it_was(function, shapes
     "function, shapes, expected",
     {
         "a small CNN": (cnn, [(1, 16, 16, 8)], ["conv1", "pool1", "conv2"]),
-        "a larger one": (cnn, [(4, 32, 32, 3)], ["conv1", "pool1", "conv2", "dense1"]),
+        "a larger one": (cnn, [(4, 32, 32, 3)], ["conv1", "pool1", "conv2", "mean1", "dense1"]),
         "an MLP": (lambda x: jax.nn.relu(x @ weights(784, 256)), [(32, 784)], ["dense1"]),
         "one row by large weights": (lambda x: x @ weights(1024, 1024), [(1, 1024)], ["dense1"]),
         "by a large argument": (out_in, [(1, 8, 1024), (2048, 1024)], ["dense1"]),

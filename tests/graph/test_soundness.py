@@ -198,3 +198,17 @@ def test_a_known_scalar_is_computed_once(monkeypatch):
     monkeypatch.setattr(folding, "evaluate_in_xla", lambda r: computed.append(r) or compute(r))
     found = layers(lambda x: jnp.clip(conv(x), 0, jnp.cos(jnp.asarray(W)).max()), X)
     assert (found, len(computed)) == (["conv 3x3 + bounded_relu"], 1)
+
+
+def test_a_model_with_its_batch_last_is_no_weight_gradient():
+    """That operator's own gradient would multiply a NaN by padding, and so spread it."""
+
+    def layer(x, w):
+        numbers = "CHWN", "HWIO", "CHWN"
+        return lax.conv_general_dilated(x, w, (1, 1), "VALID", dimension_numbers=numbers)
+
+    x, w = np.ones((3, 4, 4, 2), "f4"), np.ones((1, 1, 3, 3), "f4")
+    cotangent = x.copy()
+    cotangent[0, 0, 0, 0] = np.nan
+    got, want = (jax.vjp(f, x, w)[1](cotangent)[0] for f in (acl.accelerate(layer), layer))
+    np.testing.assert_array_equal(got, want)

@@ -38,7 +38,13 @@ _SEVERAL = "layers"  # names a call that computes more than one tensor of a mode
 
 class _Cpu(JobBackend):
     plain_lax = "xla"
-    runs_mapped = ("conv2d", "conv2d_input_adjoint", "conv2d_weight_adjoint")
+    runs_mapped = (
+        "conv2d",
+        "conv2d_input_adjoint",
+        "conv2d_weight_adjoint",
+        "conv2d_rescaled",
+        "rescale",
+    )
 
     def devices(self) -> list[Device]:
         return [

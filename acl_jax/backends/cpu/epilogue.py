@@ -13,3 +13,7 @@ def activation_fields(activation: Any) -> Fields:
     if activation.bounds:
         return {"function": "clamp", "a": activation.bounds[1], "b": activation.bounds[0]}
     return {"function": activation.name, "a": activation.a, "b": activation.b}
+
+
+def rescaling_fields(activation: Any, pixels_per_scale: int) -> Fields:
+    return {"activation": activation_fields(activation), "pixels_per_scale": pixels_per_scale}

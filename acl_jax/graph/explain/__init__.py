@@ -77,7 +77,7 @@ def _working_nodes(graph: Graph) -> Iterator[Node]:
     """The nodes that do work on each call, in order."""
     for node in graph.nodes:
         if isinstance(node.op, Concatenation):
-            yield from (branch for branch in node.op.branches if branch.name)
+            yield from (inner for inner in node.op.graph.nodes if inner.name)
             yield node
         elif isinstance(node.op, Chain):
             yield from (*node.op.links, node)

@@ -71,7 +71,7 @@ class Survey:
         nodes = []
         for node in graph.nodes:
             number, op = next(self._numbers), node.op
-            inside = op.branches if isinstance(op, Concatenation) else ()
+            inside = op.graph.nodes if isinstance(op, Concatenation) else ()
             self._origins.update(dict.fromkeys([*Graph((), (node,), ()).walk(), *inside], number))
             if isinstance(op, Enclosure):
                 op = dataclasses.replace(op, graph=self._number_nodes(op.graph))

@@ -11,7 +11,7 @@ import jax
 
 from acl_jax.core.choice import Choice
 from acl_jax.graph import cost
-from acl_jax.graph.layers import Layer
+from acl_jax.graph.layers.layer import Layer
 from acl_jax.ops.matmul.attention import attend, attend_and_save, attention_gradients
 from acl_jax.tensor.scores import Heads, Scoring
 from acl_jax.tensor.view import SubTensor

@@ -48,12 +48,13 @@ class Spelling(NamedTuple):
     written: Graph
 
 
-def match_activation(x: Value, matcher: Matcher) -> Spelling | None:
-    """The longest activation of `x` whose steps nothing else uses."""
+def match_activation(x: Value, matcher: Matcher, *, shared: bool = False) -> Spelling | None:
+    """The longest activation of `x` whose steps nothing else uses; nor `x`, unless `shared`."""
     nodes, forms = _functions_of(x, matcher)
     for last in reversed(nodes):
         steps = Graph((x,), tuple(nodes), last.outputs).prune().nodes
-        if not (set(matcher.users[x]) <= set(steps) and matcher.is_private(steps, last.output)):
+        has_every_user = shared or set(matcher.users[x]) <= set(steps)
+        if not (has_every_user and matcher.is_private(steps, last.output)):
             continue
         constants = dict.fromkeys(v for node in steps for v in node.operands if v.known)
         written = Graph((x, *(v for v in constants if v.held is None)), steps, last.outputs)

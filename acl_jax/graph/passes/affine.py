@@ -11,13 +11,16 @@ import numpy as np
 from jax import lax
 
 from acl_jax.graph.builder import Builder, number
-from acl_jax.graph.match.matcher import Matcher
-from acl_jax.graph.match.patterns import Capture
+from acl_jax.graph.constants import evaluate_constant
+from acl_jax.graph.match.matcher import Match, Matcher
+from acl_jax.graph.match.patterns import Apply, Capture, Rearranged
 from acl_jax.graph.nodes import Node, Value
 
 SCALINGS = ("mul", "div")
 SUMS = ("add", "add_any", "sub")
 _ARITHMETIC = {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
+_ROOT = Rearranged(Apply(("sqrt", "rsqrt"), Capture()))
 
 
 class Step(NamedTuple):
@@ -46,15 +49,44 @@ _STEPS = {
 
 def match_step(x: Value, matcher: Matcher) -> Step | None:
     """The step that the only user of `x` takes, if it keeps the type of `x`."""
-    for kind, (pattern, operand) in _STEPS.items():
+    for kind, (pattern, _) in _STEPS.items():
         if found := matcher.match_user(pattern, _IMAGE, x):
-            step = Step(kind, found.value(operand), found.nodes[-1])
-            alike = [step.node.output, *[step.operand] * (kind == "residual")]
-            fits = all(
-                (v.shape, v.dtype, v.sharded) == (x.shape, x.dtype, x.sharded) for v in alike
-            )
-            return step if fits else None
+            return _as_step(kind, found)
     return None
+
+
+def match_first_step(node: Node, matcher: Matcher) -> tuple[Value, Step] | None:
+    """An image, which may have other users too, and the step that `node` takes with it."""
+    for kind, (pattern, _) in _STEPS.items():
+        if (found := matcher.match(pattern, node.output)) and found.nodes == (node,):
+            step = _as_step(kind, found)
+            return step and (found.value(_IMAGE), step)
+    return None
+
+
+def _as_step(kind: str, found: Match) -> Step | None:
+    x, step = found.value(_IMAGE), Step(kind, found.value(_STEPS[kind][1]), found.nodes[-1])
+    alike = [step.node.output, *[step.operand] * (kind == "residual")]
+    fits = all((v.shape, v.dtype, v.sharded) == (x.shape, x.dtype, x.sharded) for v in alike)
+    return step if fits else None
+
+
+def is_root(value: Value, matcher: Matcher) -> bool:
+    """Whether it is a square root, or the reciprocal of one."""
+    return bool(matcher.match(_ROOT, value, shared=True))
+
+
+def total_scale(steps: Sequence[Step]) -> np.ndarray:
+    """The product of the known scales, for each channel. NaN where part of it leaves float32."""
+    total = np.ones(1, np.float32)
+    with np.errstate(all="ignore"):
+        for kind, operand, _ in steps:
+            if kind in SCALINGS:
+                factor = evaluate_constant(operand).astype(np.float32).ravel()
+                scaled = total * factor if kind == "mul" else total / factor
+                underflows = (np.abs(scaled) < _SMALLEST_NORMAL) & (total != 0) & (factor != 0)
+                total = np.where(underflows, np.float32(np.nan), scaled)
+    return total
 
 
 def scale_and_bias(builder: Builder, steps: Sequence[Step]) -> tuple[Value | None, Value | None]:

@@ -6,6 +6,7 @@ The layout pass then cancels the transposes. Zero padding in front of a convolut
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -120,9 +121,7 @@ def _convolution(builder: Builder, node: Node, producers: dict[Value, Node], sco
         _two(params["lhs_dilation"], 1),
         params["feature_group_count"],
     )
-    # Differentiating in the weights swaps the image's batch and channel axes.
-    swapped = x_spec[0] > x_spec[1] and geometry.groups == 1 and not w.known
-    if swapped or params["batch_group_count"] > 1:
+    if _is_weight_gradient(node):
         return _weight_gradient(builder, node, geometry)
 
     _require_sharding(node, x_spec[0], None, result_spec[0])
@@ -139,6 +138,21 @@ def _convolution(builder: Builder, node: Node, producers: dict[Value, Node], sco
     )
     operands = builder.arrange(x, axes), weights, None, None
     return _add_layer(builder, layer, operands, node.output, _image_axes(*result_spec))
+
+
+def _is_weight_gradient(node: Node) -> bool:
+    """Differentiating in the weights swaps the image's batch and channel axes.
+
+    A model may itself keep its batch last. Its weights are then smaller than its result, and their
+    axes are not in the image's order, as a cotangent's are.
+    """
+    w, (x_spec, w_spec, result_spec) = node.operands[1], node.params["dimension_numbers"]
+    if node.params["batch_group_count"] > 1:
+        return True
+    if x_spec[0] < x_spec[1] or node.params["feature_group_count"] > 1 or w.known:
+        return False
+    taps = math.prod(w.shape[axis] for axis in w_spec[2:])
+    return x_spec == w_spec or taps > math.prod(node.output.shape[axis] for axis in result_spec[2:])
 
 
 def _patches(

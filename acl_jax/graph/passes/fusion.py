@@ -18,7 +18,14 @@ from acl_jax.graph.layers import Convolution
 from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.activations import Spelling, familiar_name, match_activation
-from acl_jax.graph.passes.affine import SCALINGS, SUMS, Step, match_step, scale_and_bias
+from acl_jax.graph.passes.affine import (
+    SCALINGS,
+    SUMS,
+    Step,
+    match_step,
+    scale_and_bias,
+    total_scale,
+)
 from acl_jax.ops.conv.designed import has_whole_filter
 
 # Weights between this and its reciprocal leave eight digits of room at both ends of float32.
@@ -112,7 +119,7 @@ def _why_not_scale(group: _Group, step: Step) -> str:
         return "the scale after it is not closed over"
     if not w.known and w.size > group.result.size:
         return "scaling its result is cheaper than scaling weights on every call"
-    scale = np.abs(_total_scale([*group.steps, step]))
+    scale = np.abs(total_scale([*group.steps, step]))
     is_exact = bool(np.all(np.frexp(scale)[0] == 0.5))  # a power of two
     if not w.known:
         is_safe = is_exact and _lies_within(scale, _WIDEST_BLIND_SCALE)
@@ -128,19 +135,6 @@ def _why_not_scale(group: _Group, step: Step) -> str:
     return "" if is_safe else "the scale after it would overflow or underflow its weights"
 
 
-def _total_scale(steps: list[Step]) -> np.ndarray:
-    """The product of the known scales, for each channel. NaN where part of it leaves float32."""
-    total = np.ones(1, np.float32)
-    with np.errstate(all="ignore"):
-        for kind, operand, _ in steps:
-            if kind in SCALINGS:
-                factor = evaluate_constant(operand).astype(np.float32).ravel()
-                scaled = total * factor if kind == "mul" else total / factor
-                underflows = (scaled == 0) & (total != 0) & (factor != 0)
-                total = np.where(underflows, np.float32(np.nan), scaled)
-    return total
-
-
 def _lies_within(sizes: np.ndarray, limit: float) -> bool:
     return bool(np.all((sizes == 0) | ((sizes > 1 / limit) & (sizes < limit))))
 
@@ -149,7 +143,7 @@ def _release_sign_changes(group: _Group) -> None:
     """Gives back a last scale that is not positive: it makes minus zero, which no sum does."""
     while _ends_in_scale(group):
         last_shift = max((i for i, s in enumerate(group.steps) if s.kind in SUMS), default=-1)
-        if np.all(_total_scale(group.steps[last_shift + 1 :]) > 0):
+        if np.all(total_scale(group.steps[last_shift + 1 :]) > 0):
             return
         del group.nodes[group.nodes.index(group.steps.pop().node) :]
         group.note = "the scale after it changes the sign of a zero"

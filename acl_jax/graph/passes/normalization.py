@@ -12,13 +12,17 @@ import numpy as np
 from acl_jax.graph.builder import Builder, collapse, number
 from acl_jax.graph.layers import Normalization
 from acl_jax.graph.match.matcher import Matcher
-from acl_jax.graph.match.patterns import Apply, Capture, Rearranged
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.activations import familiar_name, has_usual_slope, match_activation
-from acl_jax.graph.passes.affine import SCALINGS, Step, is_per_channel, match_step, scale_and_bias
+from acl_jax.graph.passes.affine import (
+    SCALINGS,
+    Step,
+    is_per_channel,
+    is_root,
+    match_step,
+    scale_and_bias,
+)
 from acl_jax.ops.activation import Activation
-
-_ROOT = Rearranged(Apply("sqrt", Capture()))
 
 
 @dataclasses.dataclass
@@ -75,7 +79,7 @@ def _can_absorb(chain: _Chain, step: Step, matcher: Matcher) -> bool:
     if any(earlier.kind not in SCALINGS for earlier in chain.steps):
         return False  # an infinite scale, spread over a sum, would give NaN
     # The kernel multiplies. A root is rounded already, and its reciprocal cannot overflow.
-    return step.kind == "mul" or bool(matcher.match(_ROOT, step.operand, shared=True))
+    return step.kind == "mul" or is_root(step.operand, matcher)
 
 
 def _emit_layer(builder: Builder, chain: _Chain) -> Value:

@@ -6,7 +6,7 @@ import functools
 
 from acl_jax.core.invocation import Constant
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.layers import Convolution
+from acl_jax.graph.layers import Convolution, Rescale
 from acl_jax.graph.nodes import Graph, Value
 from acl_jax.ir.folding import evaluate
 
@@ -17,6 +17,9 @@ def pack_weights(graph: Graph) -> Graph:
         if isinstance(node.op, Convolution):
             x, w, bias, *rest = node.inputs
             node = node.replace(inputs=(x, w and _constant(w), bias and _constant(bias), *rest))
+        elif isinstance(node.op, Rescale) and not node.op.is_gate:
+            vectors = (vector and _constant(vector) for vector in node.inputs[1:4])
+            node = node.replace(inputs=(node.inputs[0], *vectors, *node.inputs[4:]))
         builder.keep(node)
     return builder.finish(graph.inputs, graph.outputs)
 

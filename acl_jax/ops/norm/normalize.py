@@ -6,7 +6,6 @@ operator keeps only its input and its result, and takes both sums in one pass.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 
 from acl_jax.core.axes import Batch
 from acl_jax.core.choice import Choice
-from acl_jax.core.derivatives import jvp_where_given
+from acl_jax.core.derivatives import jvp_of_definition
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.ops.activation import Activation, apply_activation, zero_where_clamped
@@ -121,13 +120,10 @@ class _Linearized(Operator):
         definition: Callable[..., jax.Array],
         axes: str,
     ) -> None:
-        super().__init__(name, shape_rule, definition, Batch(axes, 1), jvp=self._jvp_of_definition)
+        super().__init__(
+            name, shape_rule, definition, Batch(axes, 1), jvp=jvp_of_definition(definition)
+        )
         self.linear = {3: name}
-
-    def _jvp_of_definition(
-        self, operands: Any, tangents: Any, backend: Choice, **options: Any
-    ) -> Any:
-        return jvp_where_given(functools.partial(self.definition, **options), operands, tangents)
 
     def transpose(self, slot: int, operands: Any, cotangent: Any) -> tuple[Operator, list[Any]]:
         return _adjoint if self is _tangent else _tangent, [*operands[:3], cotangent]

@@ -68,8 +68,16 @@ struct Layer {
   Streams streams;
 };
 
-// Their buffers. The phases are those of the rows, then those of the columns.
-enum LayerBuffer { kInput, kWeights, kBias, kResidual, kPhases, kOutput };
+// Their buffers. The phases are those of the rows, then those of the columns. The direct, Winograd
+// and depthwise kernels may also have a scale and a shift, which come between bias and residual.
+enum LayerBuffer { kInput, kWeights, kBias, kResidual, kPhases, kOutput, kScale, kShift };
+
+// A row of that scale, and of that shift, from the filter numbered `first` on.
+inline FilterScales filter_scales(const Context& context, Index first) {
+  if (!context.buffers[kScale]) return {};
+  return {buffer<const float>(context, kScale) + first,
+          buffer<const float>(context, kShift) + first};
+}
 
 inline Lookahead look_past(const Streams& streams, const Context& context, Index piece,
                            Index pieces) {

@@ -45,6 +45,7 @@ __attribute__((noinline)) void convolve_strip(const OutputRow& at, Index x, Inde
   const Index first_y = rows.input(at.y, 0), row_taps = Row::taps > 1 ? Row::taps : columns.taps;
   if (Row::taps > 1) step = 1;
   const Clamp clamp(layer.activation);
+  const FilterScales scales = filter_scales(at.context, 0);
   constexpr Index kLines = ceil_div(kStrip * kVectorBytes, 64);
   const Index input_lines = kLines * rows.stride * columns.stride;
   Lookahead ahead = at.lookahead;
@@ -68,6 +69,11 @@ __attribute__((noinline)) void convolve_strip(const OutputRow& at, Index x, Inde
                                      sums[i] = multiply_add(value, row[t], sums[i]);
                                    });
       }
+    }
+    if (scales.scale) {
+      const auto scale = scales.load(c, lanes);
+      ACL_UNROLL
+      for (int i = 0; i < kStrip; ++i) sums[i] = scale(sums[i]);
     }
     ACL_UNROLL
     for (int i = 0; i < kStrip; ++i) {

@@ -4,6 +4,7 @@
 #include "kernels/cpu/conv/indirection.h"
 #include "kernels/cpu/conv/panels.h"
 #include "kernels/cpu/gemm/gemm.h"
+#include "kernels/cpu/norm/rescale.h"
 
 namespace acl {
 namespace {
@@ -14,7 +15,11 @@ struct ConvPlan {
   Index is_packed, fetches_weights, merges_row, block_columns;
   Index chunk_segments, chunk_depth;  // the part of a panel that stays in cache while rows pass
   Index pixel_pieces, max_pixels, block_pieces;
+  Index rescales_input;  // as it reads it, which takes a window of one pixel and no padding
+  Rescaling rescaling;
 };
+
+enum RescalingBuffer { kInputCentre = kShift + 1, kInputScale, kInputShift };
 
 class ConvItem {
  public:
@@ -29,13 +34,16 @@ class ConvItem {
         bias_(arena.take<float>(plan.block_columns)),
         panels_(arena.take<const float*>(plan.chunk_segments)),
         chunk_(arena.take<float>(
-            plan.is_packed ? 0 : plan.chunk_segments * plan.chunk_depth * plan.block_columns)) {}
+            plan.is_packed ? 0 : plan.chunk_segments * plan.chunk_depth * plan.block_columns)),
+        rescaled_stride_(round_up(layer_.input.c, 16) | 16),
+        rescaled_(arena.take<float>(plan.rescales_input * plan.max_pixels * rescaled_stride_)) {}
 
   void run(const Share& share) {
     const Phase &rows = share.rows, &columns = share.columns;
     const Range pixels = share.pixels, blocks = share.blocks;
     lookahead_ = look_past(layer_.streams, context_, share.item, share.items);
     indirection_.build(buffer<const float>(context_, kInput), rows, columns, pixels);
+    if (plan_.rescales_input) rescale_input(share);
     destinations_.build(layer_, context_, share);
     for (Index i = 0; i < pixels.size(); ++i)
       partial_rows_[i] = partials_ + i * plan_.block_columns;
@@ -45,6 +53,22 @@ class ConvItem {
   }
 
  private:
+  // Rescales the share's pixels into scratch memory, where the products then read them.
+  void rescale_input(const Share& share) {
+    ACL_ASSERT(share.rows.taps == 1 && share.columns.taps == 1 && plan_.phases.size() == 1);
+    const ChannelVectors vectors{buffer<float>(context_, kInputCentre),
+                                 buffer<float>(context_, kInputScale),
+                                 buffer<float>(context_, kInputShift)};
+    const Index step = share.columns.stride * layer_.input.w_stride;
+    for_each_row(share.rows, share.columns, share.pixels, [&](Index, Index, Range xs, Index first) {
+      rescale_pixels(
+          plan_.rescaling, vectors,
+          {share.pixels.begin + first, xs.size(), layer_.input.c, indirection_.segment(0)[first],
+           step, nullptr, rescaled_ + first * rescaled_stride_, rescaled_stride_});
+    });
+    indirection_.point_at_copy(rescaled_, rescaled_stride_, share.pixels.size());
+  }
+
   void run_block(const Phase& rows, const Phase& columns, Index pixels, const Block& block) {
     const float* bias = buffer<const float>(context_, kBias);
     pack_row(bias_, bias ? bias + block.output_channel : nullptr, block.columns);
@@ -76,6 +100,7 @@ class ConvItem {
       multiply(product, lookahead_);
       product.start = partials_, product.start_stride = plan_.block_columns;
     }
+    product.scales = filter_scales(context_, block.output_channel);
     product.addends = context_.buffers[kResidual] ? destinations_.addends : nullptr;
     product.targets = destinations_.targets, product.activation = layer_.activation;
     product.addend_offset = product.target_offset = block.output_channel;
@@ -108,6 +133,8 @@ class ConvItem {
   float *partials_, *bias_;
   const float** panels_;
   float* chunk_;
+  Index rescaled_stride_;  // an odd number of cache lines, to spread a tile over the cache's sets
+  float* rescaled_;
   Lookahead lookahead_;
 };
 

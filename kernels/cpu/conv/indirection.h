@@ -59,6 +59,11 @@ class Indirection {
     if (has_zeros) std::fill_n(zeros_, row_taps_ * input_.c, 0.f);
   }
 
+  // Makes the only segment a copy of the pixels, which are `stride` apart.
+  void point_at_copy(const float* copy, Index stride, Index pixels) {
+    for (Index i = 0; i < pixels; ++i) table_[i] = copy + i * stride;
+  }
+
  private:
   // Copies a row of the window that hangs over the image's side, with its zeros.
   const float* pad(float*& patch, const float* line, Index first_x) const {

@@ -164,13 +164,15 @@ class WinogradItem {
                 *residual = buffer<const float>(context_, kResidual);
     if (residual) residual += shape.at(corner.image, corner.y, corner.x, block.first);
     const Clamp clamp(layer_.activation);
+    const FilterScales scales = filter_scales(context_, block.first);
     for_each_vector(block.columns, [&](Index c, Index lanes) ACL_LAMBDA {
       const Floats bias = biases ? load_first<Floats>(biases + block.first + c, lanes) : Floats{};
+      const auto scale = scales.load(c, lanes);
       transform_square<kSide, kOutputs, Transforms::output>(
           [&](int y, int x) ACL_LAMBDA { return load<Floats>(sums + (y * kSide + x) * plane + c); },
           [&](int y, int x, Floats value) ACL_LAMBDA {
             if (y >= height || x >= width) return;
-            value += bias;
+            value = scale(value + bias);
             if (residual)
               value +=
                   load_first<Floats>(residual + y * shape.h_stride + x * shape.w_stride + c, lanes);
@@ -210,6 +212,7 @@ class WinogradItem {
         if (y >= layer_.output.h || x >= layer_.output.w) continue;
         Floats value = sums[i];
         if (biases) value += load_first<Floats>(biases + filter, lanes);
+        value = filter_scales(context_, filter).load(0, lanes)(value);
         if (residual)
           value +=
               load_first<Floats>(residual + layer_.residual.at(corner.image, y, x, filter), lanes);

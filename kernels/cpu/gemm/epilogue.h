@@ -30,6 +30,23 @@ struct Activation {
   void apply(float* values, Index count) const;
 };
 
+// A scale and a shift for each filter's sum. Both are null, or neither is.
+struct FilterScales {
+  const float *scale, *shift;
+
+  struct Loaded {
+    Floats scale, shift;
+
+    ACL_INLINE Floats operator()(Floats sum) const { return multiply_add(sum, scale, shift); }
+  };
+
+  // Those of `lanes` filters. If there are none, not even the sign of a zero changes.
+  ACL_INLINE Loaded load(Index filter, Index lanes) const {
+    if (!scale) return {splat<Floats>(1), splat<Floats>(-0.f)};
+    return {load_first<Floats>(scale + filter, lanes), load_first<Floats>(shift + filter, lanes)};
+  }
+};
+
 struct Clamp {
   Floats low, high;
 

@@ -22,6 +22,12 @@ struct Tile : TileSums<kRows, kVectors> {
   }
 
   ACL_INLINE void finish(const Product& product, Index row) {
+    if (product.scales.scale) {
+      for_each(product.columns, [&](Floats& sum, int, int column, Index lanes) ACL_LAMBDA {
+        sum = multiply_add(sum, load_first<Floats>(product.scales.scale + column, lanes),
+                           load_first<Floats>(product.scales.shift + column, lanes));
+      });
+    }
     if (product.addends) {
       const float* const* addends = product.addends + row;
       for_each(product.columns,

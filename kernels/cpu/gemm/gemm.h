@@ -25,6 +25,7 @@ struct Product {
 
   const float* start;  // the sums start from start[r * start_stride], which holds whole vectors
   Index start_stride;
+  FilterScales scales;          // for the finished sums
   const float* const* addends;  // if not null, row r gains addends[r] + addend_offset
   Index addend_offset;
   float* const* targets;  // row r is stored at targets[r] + target_offset

@@ -1,4 +1,4 @@
-// The image-sized halves of batch norm in training, over rows of dense channels.
+// The image-sized half of batch norm's gradient, over rows of dense channels.
 #include "kernels/cpu/gemm/epilogue.h"
 
 namespace acl {
@@ -8,28 +8,6 @@ struct NormalizePlan {
   Index rows, channels, rows_per_item;
   Activation activation;  // a clamp, or none
 };
-
-// Buffers: x, centre, scale, shift, residual or null; the result.
-void normalize(const NormalizePlan& plan, Context& context) {
-  const float *x = buffer<float>(context, 0), *centre = buffer<float>(context, 1),
-              *scale = buffer<float>(context, 2), *shift = buffer<float>(context, 3),
-              *residual = buffer<float>(context, 4);
-  float* result = buffer<float>(context, 5);
-  parallel_ranges(context, plan.rows, plan.rows_per_item, [=](Index begin, Index end) {
-    const Clamp clamp(plan.activation);
-    const Index channels = plan.channels;
-    for (Index row = begin * channels; row < end * channels; row += channels) {
-      for (Index c = 0; c < channels; c += kLanes) {
-        const auto read = [&](const float* from) {
-          return load_first<Floats>(from + c, channels - c);
-        };
-        Floats value = multiply_add(read(x + row) - read(centre), read(scale), read(shift));
-        if (residual) value += read(residual + row);
-        store_first(result + row + c, clamp(value), channels - c);
-      }
-    }
-  });
-}
 
 // Buffers: x, centre, normalize's result or null, its cotangent; each item's sums, as
 // [items, 2, channels rounded up to whole vectors]; their total, as [2, channels]: the scale's
@@ -79,7 +57,6 @@ void normalize_adjoint(const NormalizePlan& plan, Context& context) {
   });
 }
 
-ACL_KERNEL(normalize);
 ACL_KERNEL(normalize_adjoint);
 
 }  // namespace

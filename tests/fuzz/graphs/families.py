@@ -253,6 +253,56 @@ def _on_scores(g, scores, queries, keys):
     )()
 
 
+def _widen(g, x, filters=8):
+    """A 1x1 layer with enough channels for the layers that need whole vectors."""
+    w = g.weight(1, 1, x.shape[g.c], filters, like=x, scale=0.4)
+    return convolve(g, x, w, "HWIO", g.pick((1, 1), (1, 1), (1, 1), (2, 1)), "VALID")
+
+
+def given_statistics(g, x):
+    """Batch norm at inference, in its usual spellings, or other arithmetic."""
+    shape = [size if axis == g.c else 1 for axis, size in enumerate(x.shape)]
+    mean, gamma, beta = (g.weight(*shape, like=x) for _ in range(3))
+    variance = g.weight(*shape, like=x, kind="positive") + g.pick(1e-3, 1e-3, 1, 0)
+    y = g.pick(
+        lambda: (x - mean) * (lax.rsqrt(variance) * gamma) + beta,
+        lambda: (x - mean) / jnp.sqrt(variance) * gamma + beta,
+        lambda: x * gamma + beta,
+        lambda: g.run(arithmetic, g.run(arithmetic, x)),
+        lambda: x,
+    )()
+    y = y + x if g.chance(0.2) else y
+    return g.run(activation, y) if g.chance(0.7) else y
+
+
+def rescaled(g, x):
+    y = g.run(given_statistics, _widen(g, x))
+    y = g.run(given_statistics, y) if g.chance(0.3) else y
+    return _widen(g, g.run(convolution, y) if g.chance(0.3) else y, 4)
+
+
+def excited(g, x):
+    """Squeeze-and-excite, or a mean over other axes."""
+    y = g.run(activation, _widen(g, x))
+    axes = g.pick(*[(g.h, g.w)] * 4, (g.h,), (g.n, g.h, g.w))
+    means = g.pick(y.mean(axes, keepdims=True), y.sum(axes, keepdims=True) / g.pick(3, 0.5))
+    gate = g.pick(jax.nn.sigmoid, jax.nn.hard_sigmoid, lambda z: z)(_widen(g, means))
+    return _widen(g, g.pick(y * gate, gate * y, y + gate, y * gate + y), 4)
+
+
+def growing(g, x):
+    """A DenseNet's block, whose earlier concatenations may have other users."""
+    parts, is_nested = [_widen(g, x)], g.chance(0.5)
+    joined, order = parts[0], g.pick(1, 1, 1, -1)
+    for _ in range(g.pick(2, 3)):
+        y = g.run(given_statistics, joined)
+        w = g.weight(g.pick(1, 1, 3), 1, y.shape[g.c], g.pick(3, 8), like=y, scale=0.3)
+        parts.append(convolve(g, y, w, "HWIO", (1, 1), "SAME"))
+        joined = jnp.concatenate(([joined, parts[-1]] if is_nested else parts)[::order], g.c)
+        g.outputs += [g.pick(joined, y, parts[-1])] if g.chance(0.1) else []
+    return _widen(g, g.run(given_statistics, joined), 4)
+
+
 def shuffle(g, x):
     return g.pick(
         lambda: x.swapaxes(g.w, g.c),
@@ -288,7 +338,7 @@ def nested(g, x):
 FAMILIES = {
     layer: 8,
     pool: 3,
-    attention: 3,
+    **dict.fromkeys((attention, rescaled, excited, growing), 2),
     **dict.fromkeys((pad, shifting_pad, resize, other_type, saturated, wide_convolution), 2),
     **dict.fromkeys((separable, concatenation, normalization, shuffle, nested), 1),
 }

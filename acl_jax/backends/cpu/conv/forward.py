@@ -9,6 +9,7 @@ from acl_jax.backends.cpu.backend import CPU, isa_of, threads
 from acl_jax.backends.cpu.conv import weights as conv_weights
 from acl_jax.backends.cpu.conv.problem import Problem, block_columns, pieces_for_threads
 from acl_jax.backends.cpu.conv.weights import DIRECT, Arranged
+from acl_jax.backends.cpu.epilogue import rescaling_fields
 from acl_jax.backends.cpu.launch import Launch, Launches
 from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
@@ -198,6 +199,8 @@ def direct_fields(call: Call, problem: Problem, is_packed: bool) -> dict[str, An
         "is_packed": is_packed,
         "fetches_weights": is_packed and weights > _INPUT // 2,
         "merges_row": problem.merges_row,
+        "rescales_input": False,
+        "rescaling": rescaling_fields(None, pixels),
         "block_columns": width,
         "chunk_segments": ceil_div(segments, ceil_div(segments, max(1, chunk // depth))),
         "chunk_depth": ceil_div(depth, ceil_div(depth, chunk)),

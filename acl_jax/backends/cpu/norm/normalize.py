@@ -10,6 +10,7 @@ from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.backend import CPU, isa_of
 from acl_jax.backends.cpu.epilogue import activation_fields
 from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.norm.rescale import describe_rescaling, launch_rescale
 from acl_jax.backends.shapes.refusals import unless_dtype
 from acl_jax.core.call import Call, Operand
 
@@ -30,7 +31,9 @@ def _rows(call: Call) -> dict[str, Any]:
 
 @CPU.implements("normalize", why_unsupported=unless_dtype("float32"), views="none")
 def plan_normalize(call: Call) -> Launches:
-    return [Launch("normalize", _rows(call), [*call.operands, call.result])]
+    x, *operands = call.operands
+    rescaling = describe_rescaling(x, call.options["clamp"], is_gate=False)
+    return [launch_rescale(x, operands, call.result, rescaling)]
 
 
 @CPU.implements("normalize_adjoint", why_unsupported=unless_dtype("float32"), views="none")

@@ -14,12 +14,14 @@ from acl_jax.backends.cpu.sampling.separable import plan_separable
 from acl_jax.backends.shapes import sampling
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
-from acl_jax.core.call import Call
+from acl_jax.core.call import Call, Operand
 
 _BAND_BYTES = 128 << 10  # of the image, in one piece of work
 _SMALL_PLANE = 4096  # pixels; larger ones are as fast row by row, and round less that way
 _STAGING_LIMIT = 8 << 20  # bytes of the image in a thread's scratch
 _ROWS_PER_REPEAT = 8  # a band's own rows, for each one that it computes again
+# The least that is worth a piece of a mean, each of which writes a row of sums.
+_SUMMED_PIXELS, _SUMMED_ELEMENTS = 24, 16 << 10
 _BLOCK_CHANNELS = 64  # threads share out channels in multiples of this
 
 
@@ -74,6 +76,23 @@ def _plan_global(call: Call, weight: float | None) -> Launches:
         "weight": weight or 0.0,
     }
     return [Launch("global_pool", plan, [x, call.result])]
+
+
+@CPU.implements("channel_means", why_unsupported=unless_dtype("float32"), views="none")
+def plan_channel_means(call: Call) -> Launches:
+    x = call.operands[0]
+    image = Image.of(x)
+    pixels = image.h * image.w
+    pieces = min(ceil_div(pixels, _SUMMED_PIXELS), ceil_div(pixels * image.c, _SUMMED_ELEMENTS))
+    plan = {
+        "images": image.n,
+        "pixels": pixels,
+        "channels": image.c,
+        "pieces": pieces,
+        "divisor": call.options["divisor"],
+    }
+    sums = Operand.fresh((image.n, pieces, image.c), np.float32) if pieces > 1 else None
+    return [Launch("channel_means", plan, [x, sums, call.result])]
 
 
 @CPU.implements("sum_pool", why_unsupported=sampling.unless_poolable("int8", "uint8"))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from acl_jax.graph.builder import Builder, number
-from acl_jax.graph.layers.attention import Attention, AttentionGradients
+from acl_jax.graph.layers import Attention, AttentionGradients
 from acl_jax.graph.nodes import Node, Value
 from acl_jax.graph.passes.attention.backward import BIAS, Backward
 from acl_jax.graph.passes.attention.factors import (

@@ -14,7 +14,7 @@ import numpy as np
 
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.constants import evaluate_constant, is_stored, known_scalar
-from acl_jax.graph.layers.attention import Attention
+from acl_jax.graph.layers import Attention
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.attention.factors import (
     Labeled,
