@@ -77,11 +77,12 @@ def enclose_consecutive_operators(graph: Graph, request: Request) -> Graph:
 
     made: set[Value] = set()
     for node in graph.nodes:
-        if is_operator(node) or (run and node.kind in _RESHAPES):
+        goes_early = _can_go_early(node) and made.isdisjoint(node.operands)
+        if is_operator(node) or (run and node.kind in _RESHAPES and not goes_early):
             run.append(node)
             made.update(node.outputs)
             continue
-        if not (_can_go_early(node) and made.isdisjoint(node.operands)):
+        if not goes_early:
             end_run()
         nodes.append(with_bodies(node, lambda body: enclose_consecutive_operators(body, request)))
     end_run()

@@ -132,3 +132,12 @@ def test_a_growing_concatenation_in_a_region(opencl):
     fast = acl.accelerate(dense_block, backend=opencl)
     assert_close(jax.jit(fast)(X), dense_block(X))
     assert len(custom_calls(fast, X)) == 1
+
+
+def test_arithmetic_on_a_norms_vectors_does_not_part_the_layers():
+    def function(x, w, *statistics):
+        for vectors in statistics, statistics[::-1]:
+            x = jax.nn.relu(norm(conv(x, w), *(v.reshape(1, 1, 1, -1) for v in vectors)))
+        return x
+
+    assert one_call(function, X, weights(), *NORM)
