@@ -23,6 +23,7 @@ from acl_jax.graph.passes.fusion import fuse
 from acl_jax.graph.passes.layout import keep_one_layout
 from acl_jax.graph.passes.normalization import fuse_normalization
 from acl_jax.graph.passes.packing import pack_weights
+from acl_jax.graph.passes.projections import find_projections
 from acl_jax.graph.passes.resampling import find_resampling
 from acl_jax.graph.passes.rescaling import find_rescalings, join_rescalings
 from acl_jax.graph.passes.windows import find_windows
@@ -65,9 +66,11 @@ def _fuse_layers_that_pay(graph: Graph, mapped: Mapped) -> Graph:
 def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
     """`declined` are the positions of the equations from which no layer may be made."""
     finds_attention = scope in (Scope.ALL, Scope.CPU)
+    projections = functools.partial(find_projections, takes_arguments=scope is Scope.ALL)
     passes = (
         *[hiding(declined, find_attention)] * finds_attention,
         hiding(declined, find_resampling),
+        *[hiding(declined, projections)] * finds_attention,
         hiding(declined, functools.partial(find_convolutions, scope=scope)),
         keep_one_layout,
         hiding(declined, find_windows),

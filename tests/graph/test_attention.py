@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import acl_jax as acl
 from acl_jax.graph import cost
-from tests.conftest import four_devices
+from tests.conftest import four_devices, require
 from tests.support import assert_close, compiled, custom_calls, random
-from tests.support.graphs import cases, with_gradient
+from tests.support.graphs import cases, check, with_gradient
 
 # Every axis is as long as another, so that a mistaken axis still fits.
 QKV = tuple(random((4, 6, 4, 6), seed=seed) for seed in range(3))
@@ -261,3 +261,33 @@ def test_a_flax_layer_stores_no_scores(monkeypatch):
     weights = jax.eval_shape(layer.init, jax.random.key(0), x)
     step = acl.accelerate(jax.grad(lambda weights, x: layer.apply(weights, x).var()))
     assert compiled(step, weights, x).memory_analysis().temp_size_in_bytes < 4000**2
+
+
+@pytest.mark.parametrize("name", ["cpu", "opencl"])
+def test_a_flax_layer_with_its_projections_is_one_call(name):
+    layer = nn.MultiHeadDotProductAttention(4, bias_init=nn.initializers.normal(1))
+    x, backend = random((2, 7, 24)), require(name)
+    function = functools.partial(layer.apply, jax.jit(layer.init)(jax.random.key(0), x))
+    assert_agrees(function, x, backend=backend)
+    report = acl.explain(acl.accelerate(function, backend=backend), x)
+    assert [row.name for row in report.layers if row.computes == "dense + bias"] == [
+        f"projection{number}" for number in (1, 2, 3, 4)
+    ]
+    assert len(custom_calls(acl.accelerate(function, backend=backend), x)) == 1
+
+
+@pytest.mark.parametrize(
+    ("formula", "bias", "computes"),
+    [
+        ("btnh,nhx->btx", (1, 1, 6), "dense + bias"),
+        ("btnh,hnx->xbt", (6, 1, 1), "dense + bias"),
+        ("btnh,nhx->btx", (1, 6, 1), "dense"),
+        ("btnh,xyh->bxtny", (1, 4, 1, 1, 6), "dense + bias"),
+        ("btnh,xyh->bytnx", (1, 6, 1, 1, 1), "dense + bias"),
+        ("btnh,xyh->bxtny", (4, 1, 1, 1, 6), "dense"),
+    ],
+)
+def test_a_projection_takes_only_a_bias_along_its_own_axes(formula, bias, computes):
+    w = random((6, 4, 6) if ",hn" in formula else (4, 6, 6), seed=5)
+    found, _ = check(lambda x: jnp.einsum(formula, x, w) + random(bias, seed=6), QKV[0])
+    assert found == [computes]

@@ -37,6 +37,7 @@ class Convolution(Layer):
     geometry: Geometry
     window: Pair
     is_dense: bool = False
+    is_projection: bool = False  # a dense layer that calibrations do not know
     declared_dtype: DTypeLike = np.float32  # the dtype of the user's convolution
     absorbed: tuple[str, ...] = ()  # what was folded or fused, in order
     activation: Activation | None = None
@@ -47,6 +48,10 @@ class Convolution(Layer):
     @property
     def kind(self) -> str:
         return "dense" if self.is_dense else "conv"
+
+    @property
+    def series(self) -> str:
+        return "projection" if self.is_projection else self.kind
 
     @property
     def writes_views(self) -> bool:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from acl_jax.core.geometry import Geometry
 from acl_jax.graph.axes import Axes, compose, rearrangement
@@ -20,7 +19,7 @@ from acl_jax.graph.constants import known_scalar
 from acl_jax.graph.layers import Convolution, Layer, Patches, Product, WeightGradient
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.exactness import needs_exact_sums
-from acl_jax.graph.passes.limits import why_unsupported
+from acl_jax.graph.passes.limits import has_own_algorithm, why_unsupported
 from acl_jax.graph.passes.patches import find_patch_order
 from acl_jax.ops.movement.patches import Patching
 from acl_jax.tensor.arguments import Pair
@@ -74,7 +73,7 @@ def _require_plain_floats(node: Node) -> None:
     for value in (*node.operands, node.output):
         if reason := why_unsupported(value):
             raise _Unsupported(reason)
-    if isinstance(node.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset)):
+    if has_own_algorithm(node):
         raise _Unsupported("it asks for a particular algorithm")
 
 
@@ -218,12 +217,16 @@ def _weight_gradient(builder: Builder, node: Node, written: Geometry) -> Value:
     return _add_layer(builder, layer, (x, cotangent), node.output, axes)
 
 
+def has_matrix(product: Node) -> bool:
+    """Whether a `dot_general` multiplies rows by one matrix."""
+    (contracted, _), (batched, _) = product.params["dimension_numbers"]
+    return not batched and len(contracted) == 1 and any(x.ndim == 2 for x in product.operands)
+
+
 def is_dense_layer(product: Node) -> bool:
     """Whether a `dot_general` has a name in calibrations, so that no other layer may take it."""
-    (contracted, _), (batched, _) = product.params["dimension_numbers"]
-    is_plain = not batched and len(contracted) == 1
     pairs = product.operands, product.operands[::-1]
-    return is_plain and any(w.ndim == 2 and (w.known or x.ndim > 2) for w, x in pairs)
+    return has_matrix(product) and any(w.ndim == 2 and (w.known or x.ndim > 2) for w, x in pairs)
 
 
 def _swaps_two_axes(node: Node) -> bool:
@@ -231,9 +234,9 @@ def _swaps_two_axes(node: Node) -> bool:
 
 
 def _dense(builder: Builder, node: Node, producers: dict[Value, Node], scope: Scope) -> Value:
-    contracted, batched = node.params["dimension_numbers"]
+    contracted = node.params["dimension_numbers"][0]
     matrices = [side for side in (1, 0) if node.operands[side].ndim == 2]
-    if batched[0] or len(contracted[0]) != 1 or not matrices:
+    if not has_matrix(node):
         raise _Unsupported("it is not a product with one matrix of weights")
     _require_plain_floats(node)
     side = next((side for side in matrices if node.operands[side].known), matrices[0])

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+from jax import lax
 
-from acl_jax.graph.nodes import Value
+from acl_jax.graph.nodes import Node, Value
 
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -24,3 +25,8 @@ def why_unsupported(value: Value, axes: Sequence[int] = (), *, empty: bool = Fal
 
 def suits_kernels(value: Value, axes: Sequence[int] = (), *, empty: bool = False) -> bool:
     return not why_unsupported(value, axes, empty=empty)
+
+
+def has_own_algorithm(product: Node) -> bool:
+    """Whether a convolution or a `dot_general` says how its numbers are to be multiplied."""
+    return isinstance(product.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset))

@@ -83,6 +83,19 @@ def dense(g, x):
     return jnp.moveaxis(jnp.tensordot(x, w, (axis, 0)), -1, axis)
 
 
+def projection(g, x):
+    """A product whose weights have three or four axes, and a bias along any of the result's."""
+    kept, rows, own = g.pick(("abc", "ab", "xy"), ("abcd", "ab", "xy"), ("abcd", "bd", "xy"))
+    x, summed = x if kept == "abcd" else x.sum(0), [n for n in kept if n not in rows]
+    sizes = dict(zip(kept, x.shape, strict=True)) | {letter: g.pick(1, 3, 4) for letter in own}
+    kernel, result = ("".join(g.rng.permutation([*a, *own])) for a in (summed, rows))
+    operands = [(kept, x), (kernel, g.weight(*map(sizes.get, kernel), like=x, scale=0.4))]
+    (left, a), (right, b) = operands[:: g.pick(1, -1)]
+    y = jnp.einsum(f"{left},{right}->{result}", a, b)
+    varying = g.pick(own, own, own[:1], result)
+    return y + g.weight(*[sizes[n] if n in varying else 1 for n in result], like=x)
+
+
 def arithmetic(g, x):
     """A bias or a scale, or the same along another axis."""
     axes = g.pick([g.c], [g.c], [g.c], [], [g.w], [g.n, g.c], range(4))
@@ -338,7 +351,7 @@ def nested(g, x):
 FAMILIES = {
     layer: 8,
     pool: 3,
-    **dict.fromkeys((attention, rescaled, excited, growing), 2),
+    **dict.fromkeys((attention, projection, rescaled, excited, growing), 2),
     **dict.fromkeys((pad, shifting_pad, resize, other_type, saturated, wide_convolution), 2),
     **dict.fromkeys((separable, concatenation, normalization, shuffle, nested), 1),
 }

@@ -42,7 +42,7 @@ from acl_jax.graph.passes.attention.masks import (
     read_conditions,
 )
 from acl_jax.graph.passes.convolutions import is_dense_layer
-from acl_jax.graph.passes.limits import why_unsupported
+from acl_jax.graph.passes.limits import has_own_algorithm, why_unsupported
 from acl_jax.ir.primitives import ELEMENTWISE
 
 _LONGEST_TRAIL = 20  # steps between a product and the softmax
@@ -260,10 +260,10 @@ def _require_plain_floats(outline: Outline) -> None:
 
 def has_plain_algorithm(product: Node) -> bool:
     """Whether it multiplies its operands as they are."""
-    algorithm = product.params["precision"]
-    if not isinstance(algorithm, (lax.DotAlgorithm, lax.DotAlgorithmPreset)):
+    if not has_own_algorithm(product):
         return True
-    return algorithm in _PLAIN_ALGORITHMS
+    dtype = _PLAIN_ALGORITHMS.get(product.params["precision"])
+    return dtype is not None and any(x.dtype == dtype for x in product.operands)
 
 
 def _label_steps(steps: Sequence[Step], end: Labeled) -> tuple[Labeled, list[tuple[Step, Labeled]]]:
