@@ -291,6 +291,52 @@ def others() -> Iterator[Program]:
     yield Program("concatenation of thin parts", join, [(1, 128, 128, 3)])
 
 
+def attention() -> Iterator[Program]:
+    attend = jax.nn.dot_product_attention
+
+    def layer(x: Any, heads: int = 4) -> Any:
+        width = x.shape[-1]
+        into = (weights(width, heads, width // heads) * scale for scale in (0.1, 0.2, 1))
+        mixed = attend(*(jnp.tensordot(x, w, 1) for w in into))
+        return x + jnp.tensordot(mixed, weights(heads, width // heads, width), 2)
+
+    for shape in (1, 4, 1, 8), (512, 4, 4, 8), (64, 49, 3, 32), (1, 197, 6, 64), (2, 40, 1, 512):
+        yield Program(f"of {shape}", attend, [shape] * 3)
+    for queries in 1, 4:
+        yield Program(
+            f"{queries} by 1000 keys", attend, [(1, queries, 8, 64), *[(1, 1000, 8, 64)] * 2]
+        )
+    yield Program("1024 by 4 keys", attend, [(1, 1024, 8, 32), *[(1, 4, 8, 32)] * 2])
+    yield Program("with a bias", attend, [*[(4, 64, 4, 32)] * 3, (4, 4, 64, 64)])
+    yield Program("gradient", attend, [(2, 64, 4, 32)] * 3, gradient)
+    yield Program("gradient of 8 tokens", attend, [(16, 8, 2, 16)] * 3, gradient)
+    yield Program("gradient, inside", gradient(attend), [(2, 64, 4, 32)] * 3)
+    yield Program("with projections", layer, [(1, 128, 256)])
+    yield Program("with small projections", layer, [(2, 8, 32)])
+
+
+def blocks() -> Iterator[Program]:
+    def pointwise(x: Any, filters: int) -> Any:
+        return conv(x, weights(1, 1, x.shape[-1], filters))
+
+    def rescale(x: Any) -> Any:
+        return jax.nn.relu(x * weights(x.shape[-1]) + weights(x.shape[-1]))
+
+    def excite(x: Any) -> Any:
+        y = pointwise(x, 32)
+        return pointwise(y * jax.nn.sigmoid(pointwise(y.mean((1, 2), keepdims=True), 32)), 16)
+
+    def grow(x: Any) -> Any:
+        for _ in range(4):
+            x = jnp.concatenate([x, pointwise(rescale(x), 8)], -1)
+        return x
+
+    for shape in (1, 4, 4, 16), (4, 28, 28, 16):
+        yield Program(f"squeeze-and-excite of {shape}", excite, [shape])
+        yield Program(f"growing from {shape}", grow, [shape])
+    yield Program("growing's gradient", grow, [(2, 16, 16, 16)], gradient)
+
+
 def compare(name: str, program: Program, table: Table) -> float:
     """Reports a row, and returns how many times as fast `accelerate` is."""
     arrays = [jnp.asarray(random(shape, seed=seed)) for seed, shape in enumerate(program.shapes)]
@@ -351,7 +397,7 @@ def compare_ensembles() -> None:
 def main() -> None:
     table = Table("Programs", ["Program", "Calls", "jit, ms", "accelerate, ms", "Speed-up"])
     ratios = {}
-    for group in tiny, loops, products, mapped, convolutions, others:
+    for group in tiny, loops, products, mapped, convolutions, attention, blocks, others:
         for program in group():
             if selected(name := f"{group.__name__}: {program.name}"):
                 ratios[name] = compare(name, program, table)

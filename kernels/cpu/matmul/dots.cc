@@ -80,8 +80,9 @@ void finish_run(const Activation& activation, float* sums, const float* bias, co
 
 void matmul_dots(const DotsPlan& plan, Context& context) {
   const MatrixProduct& product = plan.product;
-  ACL_ASSERT(product.a.column_stride == 1 && product.a.row_stride == product.depth);
-  ACL_ASSERT(product.b.row_stride == 1 && product.b.column_stride == product.depth);
+  ACL_ASSERT(product.a.column_stride == 1 && product.b.row_stride == 1);
+  ACL_ASSERT(product.rows == 1 || product.a.row_stride == product.depth);
+  ACL_ASSERT(product.columns == 1 || product.b.column_stride == product.depth);
   const float* bias = buffer<const float>(context, kColumnBias);
   const bool has_epilogue =
       bias || context.buffers[kAddend] || product.activation.function != kNone;

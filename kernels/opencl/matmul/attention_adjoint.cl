@@ -90,12 +90,18 @@ __kernel void GROUP_OF(ITEMS)
 #if MASKED
       if (!is_true_for_any(has_work(attended, summaries, block, plan), &vote)) continue;
 #endif
-      float values[SCORES], changes[SCORES];
-      multiply_tokens(values, own, plan.scores.own, other, plan.scores.other, plan.scores.features,
-                      block, plan.scores, tiles);
+      // Both products are one loop, since PoCL 3.1's optimiser crashes on two in a row.
+      float values[SCORES], changes[SCORES] = {0};
+#pragma unroll 1
+      for (int second = 0; second < 2; ++second) {
+        const index_t value_features = plan.is_of_values ? 0 : plan.value_features;
+        EACH (s, SCORES) values[s] = changes[s];
+        multiply_tokens(changes, second ? own_values : own,
+                        second ? plan.own_values : plan.scores.own, second ? other_values : other,
+                        second ? plan.other_values : plan.scores.other,
+                        second ? value_features : plan.scores.features, block, plan.scores, tiles);
+      }
       finish_scores(values, attended, bias, block, plan.scores);
-      multiply_tokens(changes, own_values, plan.own_values, other_values, plan.other_values,
-                      plan.is_of_values ? 0 : plan.value_features, block, plan.scores, tiles);
       EACH (s, SCORES) {
         const float4 summary = summaries[entry_at(plan.summaries, block, s, plan.scores)];
         const float weight = weight_of(values[s], summary);
