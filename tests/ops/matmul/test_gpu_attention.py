@@ -23,7 +23,8 @@ def choose_block(choosing, gpu, block):
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
-def test_every_block_with_ragged_edges(gpu, choosing, block):
+def test_every_block_with_ragged_edges(like_a_gpu, choosing, block):
+    gpu = like_a_gpu
     choose_block(choosing, gpu, block)
     q = random((block.rows + 3, 2, block.width + 12))
     k, v = (random((2 * block.columns + 5, 1, block.width + 12), seed=seed) for seed in (1, 2))
@@ -32,7 +33,8 @@ def test_every_block_with_ragged_edges(gpu, choosing, block):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
-def test_every_block_with_masks_and_gradients(gpu, choosing, block):
+def test_every_block_with_masks_and_gradients(like_a_gpu, choosing, block):
+    gpu = like_a_gpu
     choose_block(choosing, gpu, block)
     queries, keys, features = block.rows + 3, 2 * block.columns + 5, block.width + 3
     q, bias = random((queries, 2, features)), random((2, queries, keys), seed=3)

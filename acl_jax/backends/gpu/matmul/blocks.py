@@ -72,6 +72,7 @@ def choose_block(name: str, work: Work, target: Target) -> Block:
         block
         for block in BLOCKS
         if block.items <= target.largest_group and block.local_bytes <= target.local_bytes
+        if not target.is_cpu or block.width <= _ON_A_CPU.width  # a wider one crashes PoCL 3.1
     ]
     if not fitting:
         raise BackendError("the device allows no work-group for the kernel of attention")
