@@ -14,7 +14,7 @@ import acl_jax as acl
 from acl_jax.graph import cost
 from tests.conftest import four_devices, require
 from tests.support import assert_close, compiled, custom_calls, random
-from tests.support.graphs import cases, check, with_gradient
+from tests.support.graphs import cases, check, logsumexp, with_gradient
 
 # Every axis is as long as another, so that a mistaken axis still fits.
 QKV = tuple(random((4, 6, 4, 6), seed=seed) for seed in range(3))
@@ -104,6 +104,7 @@ SPELLINGS = {
     "windows": in_windows,
     "channels first": channels_first,
     "custom derivative": by_hand(softmax=with_custom_jvp),
+    "custom derivative, mapped": by_hand(softmax=jax.vmap(with_custom_jvp, 2, 2)),
     "minus infinity": masked_with(-jnp.inf),
     "a mild mask": masked_with(-2.0),
     "mask, then scale": by_hand(lambda s: jnp.where(EMPTY_ROW, s, -4.0) / 2),
@@ -118,7 +119,7 @@ FORWARD_ONLY = {
     "where": by_hand(softmax=lambda s: jax.nn.softmax(s, where=EMPTY_ROW)),
     "softmax by hand": by_hand(softmax=softmax_by_hand),
     "a temperature for each head": by_hand(lambda s: s * np.abs(BIAS[:1, :, :1, :1])),
-    "logsumexp": by_hand(softmax=lambda s: jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True))),
+    "logsumexp": by_hand(softmax=lambda s: jnp.exp(s - logsumexp(s, -1))),
     "shifted twice": by_hand(lambda s: s - s.max(-1, keepdims=True)),
     "shared keys": lambda q, k, v: by_hand()(
         q, *(jnp.broadcast_to(x[:1], q.shape) for x in (k, v))

@@ -9,6 +9,7 @@ from jax import lax
 from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.match.softmax import match_softmax
 from acl_jax.graph.reading import read
+from tests.support.graphs import logsumexp
 
 X, MASK = np.zeros((4, 4, 4), np.float32), np.ones((4, 4), bool)
 
@@ -46,8 +47,8 @@ SPELLINGS = {
     "reciprocal": lambda x, m: by_hand(x, lambda e, total: e * (1 / total)),
     "inverse": lambda x, m: by_hand(x, lambda e, total: jnp.reciprocal(total) * e),
     "exp of it": lambda x, m: jnp.exp(jax.nn.log_softmax(x, 1)),
-    "merged": lambda x, m: jnp.exp(x - jax.nn.logsumexp(x, 1, keepdims=True)),
-    "log merged": lambda x, m: x - jax.nn.logsumexp(x, 1)[:, None],
+    "merged": lambda x, m: jnp.exp(x - logsumexp(x, 1)),
+    "log merged": lambda x, m: x - logsumexp(x, 1),
     "in float32": lambda x, m: jax.nn.softmax(x.astype("float32"), 1).astype(x.dtype),
 }
 

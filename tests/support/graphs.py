@@ -22,6 +22,13 @@ def batch_norm(y, scale, axes=(0, 1, 2)):
     return (y - y.mean(axes)) * (lax.rsqrt(y.var(axes) + 1e-3) * scale) + B
 
 
+def logsumexp(x, axis):
+    """As `jax.nn` spells it before 0.12, which gives it a derivative of its own."""
+    largest = x.max(axis, keepdims=True)
+    shift = lax.stop_gradient(jnp.where(jnp.isfinite(largest), largest, 0))
+    return jnp.log(jnp.abs(jnp.exp(x - shift).sum(axis, keepdims=True))) + shift
+
+
 def block(x, w=W):
     return jax.nn.relu(conv(x, w) * A + B)
 

@@ -27,7 +27,7 @@ _CAST = "convert_element_type"
 class Softmax:
     """`softmax(x, axes, where=mask)` or its logarithm, which `nodes` compute and share with nobody.
 
-    `x` has the result's shape, and is taken from before a widening cast. Where `mask` is False the
+    `x` is taken from before a widening cast, and `axes` are the result's. Where `mask` is False the
     result is 0, or minus infinity if `is_log`, even in a row that is wholly masked.
     """
 
@@ -36,7 +36,10 @@ class Softmax:
     nodes: tuple[Node, ...]  # in running order; the last one makes the result
     is_log: bool = False
     mask: Value | None = None
-    mask_axes: Axes = ()  # for each axis of `x`: the mask's, or None where it is broadcast
+    # For each axis of the result: the mask's, or None where that is broadcast; and that of `x`,
+    # if `vmap` has put a transpose inside a function with a custom derivative.
+    mask_axes: Axes = ()
+    x_axes: Axes | None = None
     # Whether it subtracts `logsumexp(x)` in one step. A huge maximum then swallows the sum, so
     # a row of masked scores gets weights of one each.
     merges_logarithm: bool = False
@@ -206,10 +209,17 @@ def _match_call(call: Node) -> Softmax | None:
     body = call.op.bodies[0]
     if len(call.outputs) != 1 or call.op.has_effects:
         return None
-    found = next(_match_spellings(body.outputs[0], Matcher(body)), None)
+    matcher = Matcher(body)
+    found = next(_match_spellings(body.outputs[0], matcher), None)
     outer = dict(zip(body.inputs, call.operands, strict=True))
-    if not found or found.x not in outer or (found.mask and found.mask not in outer):
+    if not found or (found.mask and found.mask not in outer):
         return None
+    if found.x not in outer:
+        arranged = ((x, _arrangement(found.x, x, matcher)) for x in body.inputs)
+        x, axes = next((each for each in arranged if each[1]), (None, None))
+        if x is None:
+            return None
+        found = replace(found, x=x, x_axes=axes)
     if any(inner.shape != value.shape for inner, value in outer.items()):
         return None  # the layout pass has moved the call
     return replace(found, x=outer[found.x], mask=found.mask and outer[found.mask], nodes=(call,))
@@ -238,16 +248,19 @@ def _has_usual_derivative(call: Node, found: Softmax) -> bool:
     outer = dict(zip(graph.inputs, (found.x, None, *others), strict=True))
     if not again or outer.get(again.x) is not found.x:
         return False
-    y, t = Capture(lambda v: v is result), Capture(lambda v: v is graph.inputs[1])
-    total, summed = _sum(y * t, found.mask is not None)
+    y, is_masked = Capture(lambda v: v is result), found.mask is not None
+    arranged = Rearranged(Capture(lambda v: v is graph.inputs[1]))
+    t = _where(arranged, 0, is_masked) | arranged
+    total, summed = _sum(y * t, is_masked)
     narrowed = Rearranged(optional(_CAST, summed))
-    match = matcher.match(y * (t - narrowed), change)
+    slope = y * (t - narrowed)
+    match = matcher.match(_where(slope, 0, is_masked) | slope, change)
     if not match or _Statistic(total, (summed, narrowed)).reduced_axes(match) != found.axes:
         return False
-    if found.mask and (match.value(_MASK), match.axes(_SPREAD_MASK)) != (
-        again.mask,
-        again.mask_axes,
-    ):
+    if match.axes(arranged) != (found.x_axes or tuple(range(result.ndim))):
+        return False
+    mask = (match.value(_MASK), match.axes(_SPREAD_MASK)) if is_masked else (None, ())
+    if mask != (again.mask, again.mask_axes):
         return False
     same = replace(again, x=found.x, mask=again.mask and outer.get(again.mask), nodes=found.nodes)
     return same == found

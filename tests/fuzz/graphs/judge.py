@@ -5,7 +5,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from tests.fuzz.graphs.bounds import ARGUMENT, CONSTANT, Bounds
-from tests.fuzz.graphs.rules import RULES
+from tests.fuzz.graphs.rules import RULES, is_gaussian
 
 _BODIES = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -67,7 +67,8 @@ def _replay(closed, inputs, is_varying, on_varying, on_constants):
 
     for eqn in jaxpr.eqns:
         operands = list(map(read, eqn.invars))
-        if body := _BODIES.get(eqn.primitive.name):
+        body = _BODIES.get(eqn.primitive.name)
+        if body and not (is_gaussian(eqn) and any(map(is_varying, operands))):
             results = _replay(eqn.params[body], operands, is_varying, on_varying, on_constants)
         else:
             results = (on_varying if any(map(is_varying, operands)) else on_constants)(

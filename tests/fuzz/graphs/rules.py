@@ -158,6 +158,19 @@ def _function(function, least, most, eqn, x, *, near_one=False):
     return y.widen(floor * (x.is_finite & (is_exponential | (x.size > 0)))).clip(least, most)
 
 
+def is_gaussian(eqn):
+    """Whether it is the `exp(-x * x)` in erf's derivative, which JAX 0.12 builds from bit casts."""
+    body = eqn.params.get("call_jaxpr")
+    return body is not None and body.jaxpr.debug_info.func_name == "exp_neg_sq"
+
+
+def _gaussian(eqn, x):
+    size = _magnitude(x)
+    steps = _FUNCTION_STEPS + np.minimum(x.size**2, 100)
+    y = Bounds.of_corners(lambda v: np.exp(-v * v), size).round(_dtype(eqn), steps)
+    return [y.widen(4 * float(jnp.finfo(_dtype(eqn)).tiny)).clip(0, np.inf)]
+
+
 def _magnitude(x):
     ends = Bounds.of_corners(np.abs, x)
     return Bounds.between(np.where(x.holds_zero, 0, ends.low), ends.high, x.is_open, x.size)
@@ -269,6 +282,7 @@ RULES = {
     **{name: functools.partial(_function, *entry) for name, entry in _FUNCTIONS.items()},
     **{name: functools.partial(_function, *e, near_one=True) for name, e in _NEAR_ONE.items()},
     "optimization_barrier": lambda eqn, *operands: operands,
+    "custom_jvp_call": _gaussian,
     "sub": functools.partial(_add, np.subtract),
     "neg": lambda eqn, x: Bounds(-x.high, -x.low, x.size),
     "abs": lambda eqn, x: _magnitude(x),

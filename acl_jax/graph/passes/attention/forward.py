@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from acl_jax.graph.axes import Axes
 from acl_jax.graph.constants import evaluate_constant, known_scalar
 from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.match.patterns import Apply, Capture, Number, Rearranged, optional
@@ -201,27 +202,25 @@ def account_for(outline: Outline, search: Search) -> Found:
     _require_plain_floats(outline)
     if any(map(is_dense_layer, (outline.first, outline.second.node))):
         raise Unsupported("one of its products is a dense layer")
-    second, side = outline.second
+    (second, side), softmax = outline.second, outline.softmax
     weights, axes = Labeled.anew(second.operands[side]), ProductAxes.of(second, 1 - side)
     v = label_partner(
         second, side, weights, [new_run(second.operands[1 - side].shape[a]) for a in axes.free]
     )
     powers, on_weights = _label_steps(outline.on_weights, weights)
-    product, on_scores = _label_steps(outline.on_scores, Labeled(outline.softmax.x, powers.runs))
+    product, on_scores = _label_steps(outline.on_scores, _label(softmax.x, softmax.x_axes, powers))
     operands, keys = label_operands(outline.first, product), v.along(axes.summed)
     free = [x.along(ProductAxes.of(outline.first, i).free) for i, x in enumerate(operands)]
     key_side = next((i for i in (1, 0) if not without(keys, free[i])), None)
-    if key_side is None or set(powers.along(outline.softmax.axes)) != set(keys):
+    if key_side is None or set(powers.along(softmax.axes)) != set(keys):
         raise Unsupported("its softmax is not over the keys")
     q, k = operands[1 - key_side], operands[key_side]
     keys = among(k.order, keys)
 
     reader = _StepReader(search, keys)
     for step, result in on_scores:
-        reader.read_step_on_scores(
-            step, result, step is on_scores[-1][0] and not outline.softmax.mask
-        )
-    reader.read_softmax(outline.softmax, powers, on_weights)
+        reader.read_step_on_scores(step, result, step is on_scores[-1][0] and not softmax.mask)
+    reader.read_softmax(softmax, powers, on_weights)
     scores, nodes = reader.scores, frozenset((*outline.nodes, *reader.absorbed))
     if any(search.producers.get(x) in nodes for x in (q.value, k.value, v.value, *reader.read)):
         raise Unsupported("its scores or weights are used twice")
@@ -236,12 +235,18 @@ def account_for(outline: Outline, search: Search) -> Found:
         ),
         None,
     )
-    if outline.softmax.merges_logarithm and _may_swallow_sum(scores, causal is not None):
+    if softmax.merges_logarithm and _may_swallow_sum(scores, causal is not None):
         raise Unsupported("its logsumexp does not normalize a row that is wholly masked")
     features = q.along(ProductAxes.of(outline.first, 1 - key_side).summed)
     result = label_result(second, side, weights, v)
     runs = keys, among(q.order, features), v.along(axes.free)
     return Found(outline, nodes, q, k, v, powers, result, *runs, scores, causal)
+
+
+def _label(x: Value, axes: Axes | None, result: Labeled) -> Labeled:
+    """An operand of the softmax, which has these `axes` for those of the result, or the same."""
+    found = dict(zip(range(x.ndim) if axes is None else axes, result.runs, strict=True))
+    return Labeled(x, tuple(found.get(axis, ()) for axis in range(x.ndim)))
 
 
 def is_moderate(scale: float) -> bool:
@@ -358,9 +363,7 @@ class _StepReader:
     ) -> None:
         zeroed: list[Condition] = []
         if softmax.mask:
-            found = dict(zip(softmax.mask_axes, result.runs, strict=True))
-            runs = tuple(found.get(axis, ()) for axis in range(softmax.mask.ndim))
-            zeroed = self._conditions(Labeled(softmax.mask, runs), False)
+            zeroed = self._conditions(_label(softmax.mask, softmax.mask_axes, result), False)
             if not _others(self.scores.conditions, zeroed):  # whatever they put there is not read
                 self.scores.conditions = []
             self.scores.mask(zeroed, -math.inf)
