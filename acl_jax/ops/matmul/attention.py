@@ -174,7 +174,11 @@ def _weigh(
     largest = lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
     powers = jnp.exp(scores - jnp.where(largest == -jnp.inf, 0, largest))
     total = powers.sum(-1, keepdims=True)
-    weights = powers / (jnp.where(total == 0, 1, total) if scoring.zeroes_masked else total)
+    divisor = total
+    if scoring.zeroes_masked and mask is not None:
+        total = jnp.where((total == 0) & mask.any(-1, keepdims=True), jnp.nan, total)
+        divisor = jnp.where(total == 0, 1, total)
+    weights = powers / divisor
     return weights, jnp.stack([largest[..., 0], total[..., 0]], -2)
 
 

@@ -13,6 +13,8 @@ struct AttentionPlan {
 
 enum { kOutput = kScoreMask + 1, kStatistics };
 
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
 class AttentionItem {
  public:
   AttentionItem(const AttentionPlan& plan, const Context& context, Arena& arena)
@@ -114,8 +116,17 @@ class AttentionItem {
     });
   }
 
+  bool has_key(Index query) const {
+    const Index keys = shape_.is_causal ? std::min(shape_.keys, query + 1) : shape_.keys;
+    return scorer_.find_attended({0, keys}, {query, query + 1}) != Scorer::kNoKey;
+  }
+
   void finish(const Strip& strip, Range queries, Index own_head) const {
     const Index features = shape_.value_features, count = queries.size();
+    // Only a query without keys gets zeros, and not one whose scores are all minus infinity.
+    for (Index i = 0; shape_.zeroes_masked && i < count; ++i) {
+      if (strip.total[i] == 0 && has_key(queries.begin + i)) strip.total[i] = kNan;
+    }
     for (Index lane = 0; lane < count; lane += kLanes) {
       Floats total = load<Floats>(strip.total + lane);
       if (shape_.zeroes_masked) total = total == 0 ? splat<Floats>(1) : total;

@@ -57,6 +57,15 @@ static inline void weigh(float* values, Running* running, Block block, Scores sc
   }
 }
 
+static inline bool has_key(__global const uchar* mask, index_t query, Block block, Scores scores) {
+  if (!scores.has_mask || query >= (index_t)scores.rows) return true;
+  const index_t keys = scores.is_causal ? min((index_t)scores.columns, query + 1) : scores.columns;
+  for (index_t key = 0; key < keys; ++key) {
+    if (mask[element_at(scores.mask, block.member, query, key)]) return true;
+  }
+  return false;
+}
+
 __kernel void GROUP_OF(ITEMS)
     attend(__global const STORED(X) * restrict q, __global const STORED(X) * restrict k,
            __global const STORED(X) * restrict v, __global const float* bias,
@@ -98,9 +107,12 @@ __kernel void GROUP_OF(ITEMS)
     float all[ACROSS];
     read_published(all, board, i, block);
     EACH (j, ACROSS - 1) all[0] += all[j + 1];
-    const float total = all[0], factor = plan.zeroes_masked && total == 0 ? 1 : 1 / total;
-    store_row(result, running.sums, factor, i, block, plan.scores);
     const index_t row = row_of(block, i);
+    float total = all[0];
+    // Only a query without keys gets zeros, and not one whose scores are all minus infinity.
+    if (plan.zeroes_masked && total == 0 && has_key(mask, row, block, plan.scores)) total = NAN;
+    const float factor = plan.zeroes_masked && total == 0 ? 1 : 1 / total;
+    store_row(result, running.sums, factor, i, block, plan.scores);
     if (plan.saves && block.feature == 0 && block.seat.across == 0 && row < plan.scores.rows) {
       statistics[element_at(plan.statistics, block.member, row, 0)] = running.largest[i];
       statistics[element_at(plan.statistics, block.member, row, 1)] = total;

@@ -124,6 +124,21 @@ def test_skipped_blocks_keep_each_spellings_answer(natives, scoring, softmax, ha
     )
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_zeros_are_for_a_row_without_keys_and_not_for_scores_of_minus_infinity(
+    everywhere, is_causal
+):
+    q, k, v = (random((70, 1, 4), seed=seed) for seed in range(3))
+    bias, mask = np.zeros((1, 70, 70), np.float32), flags((1, 70, 70))
+    bias[0, 66], mask[0, 67], mask[0, 5, :6] = -np.inf, False, False
+    attended = mask & np.tri(70, dtype=bool) if is_causal else mask
+    want = spelled(q, k, v, attended, lambda x, m: jax.nn.softmax(x + bias, where=m))
+    assert np.isnan(want[66]).all() and not want[67].any()
+    scoring = Scoring(0.5, is_causal, zeroes_masked=True)
+    for got in everywhere(functools.partial(attend, scoring=scoring), q, k, v, bias, mask):
+        np.testing.assert_allclose(got, want, atol=1e-5)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_a_score_that_is_not_finite_spoils_only_its_row(everywhere, bad):
     q, k, v = (random((130, 2, 8), seed=seed) for seed in range(3))

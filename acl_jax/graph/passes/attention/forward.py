@@ -48,7 +48,6 @@ from acl_jax.ir.primitives import ELEMENTWISE
 
 _LONGEST_TRAIL = 20  # steps between a product and the softmax
 _WIDEST_SCALE = 2.0**32  # moving a scale beyond this or its reciprocal might overflow
-_WEIGHTLESS = -1e9  # a masked score this low leaves the other keys' weights as they are
 _LARGEST_MERGED_BIAS = 1e3  # beside which `logsumexp` still holds the sum to four digits
 _PLAIN_ALGORITHMS = {
     lax.DotAlgorithmPreset.BF16_BF16_F32: jnp.bfloat16,
@@ -170,7 +169,7 @@ class Scores:
         if not conditions:
             return
         is_same = not _others(conditions, self.conditions) + _others(self.conditions, conditions)
-        if not is_same or self.fill > (-math.inf if self.biases else _WEIGHTLESS):
+        if not is_same or self.fill != -math.inf:
             raise Unsupported("its weights are masked after the softmax, as by dropout")
         self.zeroes_masked = True
 
