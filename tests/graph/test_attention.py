@@ -210,6 +210,14 @@ def test_a_learned_bias_and_a_given_mask():
     assert len(layers(with_gradient(function), *QKV, BIAS[0])) == 2
 
 
+def test_a_learned_temperature():
+    def function(q, k, v, temperature):
+        return by_hand(lambda s: jnp.where(MASK, s * temperature, -1e9))(q, k, v)
+
+    assert_agrees(function, *QKV, BIAS[:1, :, :1, :1])
+    assert layers(function, *QKV, BIAS[:1, :, :1, :1])
+
+
 def test_a_gradient_that_is_altered_is_not_taken_for_the_usual_one():
     doubled = jax.custom_vjp(lambda p: p)
     doubled.defvjp(lambda p: (p, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))

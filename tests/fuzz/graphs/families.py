@@ -258,7 +258,8 @@ def _on_scores(g, scores, queries, keys):
         lambda: scores / 3,
         lambda: scores + _table(g, scores),
         lambda: _table(g, scores) - scores,
-        lambda: scores * _table(g, scores),
+        # Its gradient would be zero times a NaN in a masked key, which the kernels do not read.
+        lambda: scores * lax.stop_gradient(_table(g, scores)),
         lambda: jnp.where(_table(g, scores, "mask") > 0, scores, fill),
         lambda: jnp.where(order(query + g.pick(0, 0, 1), key), scores, fill),
         lambda: jnp.where(order(key, query), fill, scores),
