@@ -157,6 +157,7 @@ class TestWindows:
     @pytest.mark.parametrize(
         "size, stride, channels", [((3, 3), 2, 19), ((3, 3), 1, 4), ((2, 2), 2, 16), ((4, 2), 1, 1)]
     )
+    @pytest.mark.optimized
     def test_the_gradient_of_a_maximum_beside_nan(self, backend, size, stride, channels):
         rng, values = np.random.default_rng(0), np.float32([np.nan, -np.inf, -np.inf, 0, 1, np.inf])
         x = rng.choice(values, (2, 9, 8, channels))

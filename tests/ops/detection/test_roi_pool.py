@@ -145,6 +145,14 @@ def test_the_gpu_gradient_goes_to_each_first_maximum(gpu, choosing, tile, layout
 
 
 @pytest.mark.optimized
+def test_planes_that_many_bins_read_are_interleaved_first(gpu):
+    x = random((2, 5, 6, 7))
+    rois = random_rois(40, (2, 6, 7, 5), 1.0, 0)
+    got, want = (acl.roi_pool(x, rois, 4, layout="NCHW", backend=name) for name in (gpu, "xla"))
+    np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.optimized
 @pytest.mark.parametrize("bins", [7, 12, 14])
 def test_bin_edges_follow_float32_for_every_extent(everywhere, bins):
     extents = np.arange(1, 400, dtype=F)
