@@ -12,9 +12,10 @@ import pytest
 import acl_jax as acl
 from acl_jax.__main__ import main
 from acl_jax.backends.gpu.backend import plan_launches
-from acl_jax.backends.gpu.conv.tiles import Product, choose_cut
+from acl_jax.backends.gpu.conv.tiles import choose_cut
 from acl_jax.backends.gpu.known_answers import known_answers
 from acl_jax.backends.gpu.program import Program
+from acl_jax.backends.gpu.tiling import Product
 from acl_jax.backends.opencl import devices, programs, verdicts
 from tests.backends.fakes import build_fake
 from tests.support import assert_same, run_python

@@ -12,7 +12,7 @@ import pytest
 
 import acl_jax as acl
 from acl_jax.backends.gpu import tuner, tuning_cache
-from acl_jax.backends.gpu.conv.tiles import Cut, Tile
+from acl_jax.backends.gpu.tiling import Cut, Tile
 from acl_jax.core.backend import backends
 from acl_jax.core.call import Call, Operand
 from tests.support import assert_close, random, run_python

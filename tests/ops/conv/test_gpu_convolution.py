@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from acl_jax.backends.gpu import tuning_cache
-from acl_jax.backends.gpu.conv.tiles import TILES, Cut, Tile
+from acl_jax.backends.gpu.conv.tiles import TILES
+from acl_jax.backends.gpu.tiling import Cut, Tile
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.convolution import convolve
 from tests.support import assert_close, random

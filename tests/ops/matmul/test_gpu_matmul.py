@@ -9,7 +9,8 @@ import pytest
 
 import acl_jax as acl
 from acl_jax.backends.gpu import tuning_cache
-from acl_jax.backends.gpu.matmul.tiles import TILES, Cut, Tile
+from acl_jax.backends.gpu.matmul.tiles import TILES
+from acl_jax.backends.gpu.tiling import Cut, Tile
 from acl_jax.ops.activation import parse_activation
 from acl_jax.ops.matmul.matmul import multiply
 from acl_jax.tensor.factors import Factors

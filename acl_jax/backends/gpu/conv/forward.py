@@ -14,11 +14,12 @@ import numpy as np
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.conv.epilogue import Epilogue, float_epilogue, quantized_epilogue
-from acl_jax.backends.gpu.conv.tiles import Product, choose_cut, depthwise_patches
+from acl_jax.backends.gpu.conv.tiles import choose_cut, depthwise_patches
 from acl_jax.backends.gpu.launch import Argument, Launch
 from acl_jax.backends.gpu.preference import always
 from acl_jax.backends.gpu.program import Program, divisor, divisors, largest_buffer, program
 from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.gpu.tiling import Product
 from acl_jax.backends.shapes.conv import FilterBank, Phase, filter_and_geometry, phases
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
@@ -207,7 +208,8 @@ def _plan_product(part: _Part, target: Target) -> list[Launch]:
     splits = max(1, ceil_div(product.depth, split_depth)), split_depth
     file, macros = "conv_direct", {"COLUMNS": tile.columns}
     if tile.slice:
-        file, macros = "conv_tiled", {name.upper(): n for name, n in tile._asdict().items()}
+        file = "conv_tiled"
+        macros = {name.upper(): n for name, n in tile._asdict().items() if name != "teams"}
     source = part.program(file, *counts, **macros)
     quads = product.rows * product.groups * ceil_div(product.columns, 4)
     partial = Buffer(_QUAD_BYTES * quads * splits[0]) if splits[0] > 1 else None

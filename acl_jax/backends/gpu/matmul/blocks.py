@@ -52,7 +52,7 @@ class Block(NamedTuple):
         return f"{self.rows}x{self.columns}x{self.slice} in {self.item_rows} to {self.width}"
 
 
-_SMALLEST, _ON_A_CPU = Block(8, 16, 1, 32, 64), Block(32, 32, 2, 32, 64)
+_ON_A_CPU = Block(32, 32, 2, 32, 64)
 # With the share of the FMA limit that each is taken to reach on a full device.
 BLOCKS = {
     Block(64, 64, 4, 64, 64): 0.45,
@@ -61,7 +61,7 @@ BLOCKS = {
     Block(32, 64, 2, 64, 64): 0.35,
     _ON_A_CPU: 0.3,
     Block(32, 32, 2, 32, 32): 0.3,
-    _SMALLEST: 0.1,
+    Block(8, 16, 1, 32, 64): 0.1,
 }
 _MOST_VALUES = 24  # scores and sums of an item
 

@@ -10,9 +10,10 @@ from acl_jax.backends.gpu.activation import describe_activation
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.matmul.matrices import QUAD, QUAD_BYTES, Matrices, split_batch
-from acl_jax.backends.gpu.matmul.tiles import Cut, Sizes, choose_cut
+from acl_jax.backends.gpu.matmul.tiles import choose_cut
 from acl_jax.backends.gpu.program import Program, divisors, element, program
 from acl_jax.backends.gpu.target import Target
+from acl_jax.backends.gpu.tiling import Cut, Product
 from acl_jax.backends.shapes.matmul import MatrixProduct
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, dense_strides
@@ -35,8 +36,8 @@ class Products(NamedTuple):
     y: Matrices
 
     @property
-    def sizes(self) -> Sizes:
-        return Sizes(math.prod(self.batch), self.rows, self.columns, self.depth)
+    def sizes(self) -> Product:
+        return Product(self.rows, self.columns, self.depth, math.prod(self.batch))
 
 
 @implements("matmul", why_unsupported=unless_dtype(*FLOATS), views="none")
@@ -70,11 +71,14 @@ def _plan_products(call: Call, products: Products, target: Target) -> list[Launc
 
     launches = []
     for part in split_batch(products.batch, **matrices):
-        own, count = sizes._replace(members=part.members), part.members * sizes.rows * row_quads
+        own, count = sizes._replace(groups=part.members), part.members * sizes.rows * row_quads
         plan = {
             "batch": part.batch,
             **part.operands,
-            **own._asdict(),
+            "members": part.members,
+            "rows": sizes.rows,
+            "columns": sizes.columns,
+            "depth": sizes.depth,
             "splits": splits,
             "split_depth": split_depth,
             "has_bias": bias is not None,
