@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from acl_jax.graph.nodes import Node
+from collections.abc import Iterator, Mapping, Sequence
+
+from acl_jax.graph.nodes import Node, Value
+from acl_jax.ir.primitives import RESHAPES
 
 Axes = tuple[int | None, ...]  # for each axis of a result: the operand's axis, or None if it is new
 
@@ -34,3 +37,21 @@ def rearrangement(node: Node) -> Axes | None:
 def compose(outer: Axes, inner: Axes) -> Axes:
     """The axes of rearranging by `inner`, then by `outer`."""
     return tuple(None if axis is None else inner[axis] for axis in outer)
+
+
+def maker_before_reshapes(value: Value, producers: Mapping[Value, Node]) -> Node | None:
+    node = producers.get(value)
+    while node and node.kind in RESHAPES:
+        node = producers.get(node.operands[0])
+    return node
+
+
+def readers_after_reshapes(
+    value: Value, users: Mapping[Value, Sequence[Node | None]]
+) -> Iterator[Node | None]:
+    """None stands for being an output."""
+    for node in users[value]:
+        if node and node.kind in RESHAPES:
+            yield from readers_after_reshapes(node.output, users)
+        else:
+            yield node

@@ -14,11 +14,10 @@ from acl_jax.core.choice import Choice
 from acl_jax.graph.control import with_bodies
 from acl_jax.graph.layers import Concatenation
 from acl_jax.graph.nodes import Graph, Node, Op, Origin, Value
+from acl_jax.ir.primitives import RESHAPES
 from acl_jax.regions.fallbacks import NO_JIT, warn_of_transfers
 from acl_jax.regions.primitive import enclose
 from acl_jax.regions.steps import Request
-
-_RESHAPES = ("reshape", "squeeze")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,7 +77,7 @@ def enclose_consecutive_operators(graph: Graph, request: Request) -> Graph:
     made: set[Value] = set()
     for node in graph.nodes:
         goes_early = _can_go_early(node) and made.isdisjoint(node.operands)
-        if is_operator(node) or (run and node.kind in _RESHAPES and not goes_early):
+        if is_operator(node) or (run and node.kind in RESHAPES and not goes_early):
             run.append(node)
             made.update(node.outputs)
             continue

@@ -34,6 +34,7 @@ CALLS = {"jit": "jaxpr", "remat2": "jaxpr", **dict.fromkeys(CUSTOM_DERIVATIVES, 
 
 # The result is the operand.
 IDENTITIES = ("copy", "stop_gradient", "pvary", "name")
+RESHAPES = ("reshape", "squeeze")
 
 _SAME_NAME = ("add", "abs", "sign", "square", "sqrt", "tanh", "exp", "expm1", "log", "log1p", "pow")
 _ARITHMETIC = {"sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative}

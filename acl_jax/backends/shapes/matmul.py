@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from acl_jax.core.call import Call, Operand
+from acl_jax.regions.formula import merge_axes
 
 
 class Matrices(NamedTuple):
@@ -59,15 +60,10 @@ def _merge_batch_axes(
     result: Operand, operands: list[Operand]
 ) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
     """The batch's shape, and each operand's strides along it."""
-    sizes: list[int] = []
-    steps: list[list[int]] = []
-    for axis, size in enumerate(result.shape[:-2]):
-        if size == 1:
-            continue
-        step = [x.strides[axis] * (x.shape[axis] > 1) for x in operands]
-        if steps and steps[-1] == [size * each for each in step]:
-            sizes[-1], steps[-1] = sizes[-1] * size, step
-        else:
-            sizes.append(size)
-            steps.append(step)
-    return tuple(sizes), [tuple(step[i] for step in steps) for i in range(len(operands))]
+    strides = [
+        tuple(step * (size > 1) for size, step in zip(x.shape, x.strides, strict=True))
+        for x in operands
+    ]
+    axes = merge_axes(result.shape[:-2], strides)
+    by_operand = [tuple(steps[i] for _, steps in axes) for i in range(len(operands))]
+    return tuple(size for size, _ in axes), by_operand

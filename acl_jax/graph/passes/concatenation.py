@@ -15,11 +15,10 @@ from acl_jax.graph.layers import Layer, has_layers
 from acl_jax.graph.layers.concatenation import Concatenation, reads_view
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.limits import suits_kernels
-from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE
+from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, RESHAPES
 
 _MOST_PARTS = 1024  # joining a result to itself again and again doubles them each time
-_RESHAPES = ("reshape", "squeeze")
-_GLUE = (*ELEMENTWISE, *CUSTOM_DERIVATIVES, *_RESHAPES, "broadcast_in_dim", "reduce_sum")
+_GLUE = (*ELEMENTWISE, *CUSTOM_DERIVATIVES, *RESHAPES, "broadcast_in_dim", "reduce_sum")
 
 
 def concatenate_in_place(graph: Graph, has_glue: bool = False) -> Graph:
@@ -97,7 +96,7 @@ class _Planner:
         return found
 
     def _can_hold(self, node: Node) -> bool:
-        is_glue = node.kind in (_GLUE if self.has_glue else _RESHAPES)
+        is_glue = node.kind in (_GLUE if self.has_glue else RESHAPES)
         return isinstance(node.op, Layer) or (is_glue and not _has_own_layers(node))
 
     def _reads_in_place(self, layer: Concatenation) -> bool:

@@ -16,13 +16,13 @@ from jax.extend.core import JaxprEqn
 
 from acl_jax.core.choice import Choice
 from acl_jax.graph import cost
+from acl_jax.graph.axes import maker_before_reshapes, readers_after_reshapes
 from acl_jax.graph.layers import Layer
 from acl_jax.graph.nodes import Equation, Graph, Node, Op, Value
 from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, REDUCTIONS
 
 AS_FAST = "XLA is as fast here"
 
-_RESHAPES = ("reshape", "squeeze")
 _GLUE = (*ELEMENTWISE, *REDUCTIONS, *CUSTOM_DERIVATIVES, "slice", "dynamic_slice", "transpose")
 _NEGLIGIBLE = 0.02  # of what a graph's layers gain; the estimate is far coarser than this
 
@@ -148,7 +148,7 @@ class _Judge:
     def _gain(self, node: Node) -> float:
         layer, samples = node.op, self._samples(node.output)
         assert isinstance(layer, Layer)
-        readers = list(self._readers(node.output))
+        readers = list(readers_after_reshapes(node.output, self.users))
         # With mapped weights each sample is a layer of its own.
         weights = node.operands[1:2] if layer.has_weights else ()
         repeats = samples if any(self._samples(w) > 1 for w in weights) else 1
@@ -169,12 +169,7 @@ class _Judge:
         return gain
 
     def _maker(self, value: Value) -> Node | None:
-        node = self.producers.get(value)
-        return self._maker(node.operands[0]) if node and node.kind in _RESHAPES else node
-
-    def _readers(self, value: Value) -> Iterator[Node | None]:
-        for node in self.users[value]:
-            yield from self._readers(node.output) if node and node.kind in _RESHAPES else [node]
+        return maker_before_reshapes(value, self.producers)
 
 
 def _is_glue(node: Node | None) -> bool:

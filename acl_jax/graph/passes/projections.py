@@ -18,6 +18,7 @@ from acl_jax.graph.layers import Convolution
 from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.match.patterns import Apply, Capture, Rearranged
 from acl_jax.graph.nodes import Graph, Node, Value
+from acl_jax.graph.passes.attention.factors import ProductAxes
 from acl_jax.graph.passes.convolutions import has_matrix
 from acl_jax.graph.passes.limits import has_own_algorithm, suits_kernels
 
@@ -82,12 +83,8 @@ def _with_bias(add: Node, matcher: Matcher, groups: dict[Node, _Projection]) -> 
 def _emit_layer(builder: Builder, group: _Projection) -> Value:
     product, side, (rows, columns) = group.nodes[0], group.side, group.free_axes()
     w, x, result = product.operands[side], product.operands[1 - side], product.output
-    summed = product.params["dimension_numbers"][0]
-    x_summed, w_summed = zip(*sorted(zip(summed[1 - side], summed[side], strict=True)), strict=True)
-    x_free, w_free = (
-        [axis for axis in range(each.ndim) if axis not in taken]
-        for each, taken in ((x, x_summed), (w, w_summed))
-    )
+    x_axes, w_axes = ProductAxes.of(product, 1 - side), ProductAxes.of(product, side)
+    x_summed, w_summed = zip(*sorted(zip(x_axes.summed, w_axes.summed, strict=True)), strict=True)
     # The first axis stays apart, since it may be sharded.
     batch, *others = [result.shape[axis] for axis in rows] or [1]
     widths = tuple(result.shape[axis] for axis in columns)
@@ -100,8 +97,8 @@ def _emit_layer(builder: Builder, group: _Projection) -> Value:
     layer = Convolution(
         Geometry(), (1, 1), is_dense=True, is_projection=True, declared_dtype=result.dtype
     )
-    image = flatten(x, (*x_free, *x_summed), (*pixels, depth))
-    weights = flatten(w, (*w_summed, *w_free), (1, 1, depth, filters))
+    image = flatten(x, (*x_axes.free, *x_summed), (*pixels, depth))
+    weights = flatten(w, (*w_summed, *w_axes.free), (1, 1, depth, filters))
     y = builder.add(layer, (image, weights, None, None), (*pixels, filters))
     if group.bias:
         own = builder.arrange(

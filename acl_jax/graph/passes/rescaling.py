@@ -8,11 +8,12 @@ This runs last, on what other passes have left. XLA keeps whatever it could fuse
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from jax import lax
 
+from acl_jax.graph.axes import maker_before_reshapes, readers_after_reshapes
 from acl_jax.graph.builder import Builder, collapse
 from acl_jax.graph.constants import evaluate_constant
 from acl_jax.graph.layers import Convolution, GlobalMean, Layer, Rescale, RescaledConvolution
@@ -31,7 +32,6 @@ from acl_jax.graph.passes.affine import (
 )
 
 _FEWEST_CHANNELS = 8  # our vectors run along the channels, and XLA's do not have to
-_RESHAPES = ("reshape", "squeeze")
 _Makers = Mapping[Value, Node]
 _Users = Mapping[Value, Sequence[Node | None]]
 
@@ -106,9 +106,7 @@ class _Finder:
 
     def _is_stored(self, x: Value) -> bool:
         """Whether it is in memory anyway, and not something that XLA could compute as it goes."""
-        maker = self.makers.get(x)
-        if maker and maker.kind in _RESHAPES:
-            return self._is_stored(maker.operands[0])
+        maker = maker_before_reshapes(x, self.makers)
         return maker is None or self._is_ours(maker)
 
     def _is_ours(self, node: Node) -> bool:
@@ -192,14 +190,11 @@ class _Finder:
 
     def is_next_to_layer(self, group: _Rescaling) -> bool:
         """Whether a layer reads its result, or it can be the end of the convolution before it."""
-        if any(user and self._is_ours(user) for user in self._readers(group.result)):
-            return group.x in self.after_layer or None not in self._readers(group.result)
+        readers = list(readers_after_reshapes(group.result, self.matcher.users))
+        if any(user and self._is_ours(user) for user in readers):
+            return group.x in self.after_layer or None not in readers
         is_ending = bool(group.scalings) and not group.centring
         return is_ending and _open_convolution(group.x, self.makers, self.matcher.users) is not None
-
-    def _readers(self, value: Value) -> Iterator[Node | None]:
-        for node in self.matcher.users[value]:
-            yield from self._readers(node.output) if node and node.kind in _RESHAPES else [node]
 
 
 def _divides_exactly(step: Step) -> bool:
