@@ -28,6 +28,7 @@ from acl_jax.ops.movement.pad import fill_border, pad
 from acl_jax.ops.movement.reshuffle import channel_shuffle, depth_to_space, space_to_depth
 from acl_jax.ops.movement.space_batch import batch_to_space, space_to_batch
 from acl_jax.ops.norm.response_norm import local_response_norm
+from acl_jax.ops.norm.standardize import group_norm, instance_norm, layer_norm, rms_norm
 from acl_jax.ops.quantized.gemmlowp import gemmlowp
 from acl_jax.ops.quantized.quantize import dequantize, quantize
 from acl_jax.ops.quantized.requantize import requantize
@@ -73,6 +74,9 @@ __all__ = [
     "fully_connected",
     "gemmlowp",
     "generate_proposals",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
     "local_response_norm",
     "matmul",
     "multiscale_roi_align",
@@ -83,6 +87,7 @@ __all__ = [
     "quantize",
     "requantize",
     "resize",
+    "rms_norm",
     "roi_align",
     "roi_pool",
     "softmax",

@@ -26,6 +26,12 @@ from acl_jax.graph.passes.packing import pack_weights
 from acl_jax.graph.passes.projections import find_projections
 from acl_jax.graph.passes.resampling import find_resampling
 from acl_jax.graph.passes.rescaling import find_rescalings, join_rescalings
+from acl_jax.graph.passes.standardization import (
+    find_softmaxes,
+    find_standardizations,
+    fuse_into_standardizations,
+    settle_layout_again,
+)
 from acl_jax.graph.passes.windows import find_windows
 from acl_jax.regions.steps import Request
 
@@ -65,18 +71,20 @@ def _fuse_layers_that_pay(graph: Graph, mapped: Mapped) -> Graph:
 
 def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
     """`declined` are the positions of the equations from which no layer may be made."""
-    finds_attention = scope in (Scope.ALL, Scope.CPU)
+    finds_all = scope in (Scope.ALL, Scope.CPU)
     projections = functools.partial(find_projections, takes_arguments=scope is Scope.ALL)
     passes = (
-        *[hiding(declined, find_attention)] * finds_attention,
+        *[hiding(declined, find_attention)] * finds_all,
         hiding(declined, find_resampling),
-        *[hiding(declined, projections)] * finds_attention,
+        *[hiding(declined, projections)] * finds_all,
         hiding(declined, functools.partial(find_convolutions, scope=scope)),
         keep_one_layout,
+        *[hiding(declined, find_standardizations), settle_layout_again] * finds_all,
+        *[hiding(declined, find_softmaxes)] * finds_all,
         hiding(declined, find_windows),
         fuse,
         hiding(declined, fuse_normalization),
-        *[ready_attention_operands] * finds_attention,
+        *[fuse_into_standardizations, ready_attention_operands] * finds_all,
     )
     graph = keep_exact(apply_passes(graph, passes))
     return apply_passes(graph, [hiding(declined, find_rescalings)]) if scope is Scope.CPU else graph

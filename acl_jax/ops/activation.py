@@ -99,6 +99,13 @@ def parse_activation(activation: str | Activation | None) -> Activation | None:
     return None if parsed.name == "identity" else parsed
 
 
+def familiar_name(activation: Activation) -> str:
+    if activation == Activation("leaky_relu", 0):
+        return "relu"
+    aliases = (name for name in ("relu6", "silu", "sigmoid") if Activation(name) == activation)
+    return next(aliases, activation.name)
+
+
 def apply_activation(x: jax.Array, activation: Activation | None) -> jax.Array:
     return x if activation is None else activation(x)
 

@@ -1,6 +1,6 @@
-"""`activation`, `add`, `softmax` and `batch_norm`: plain `lax`, which XLA fuses.
+"""`activation`, `add`, `softmax` and `batch_norm`: mostly plain `lax`, which XLA fuses.
 
-Only the activation of an 8-bit tensor has a kernel, which looks it up in a table.
+Softmax has a kernel, and so has the activation of an 8-bit tensor, which looks it up in a table.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import numpy as np
 from acl_jax.core.backend import choose
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation, apply_activation, parse_activation
+from acl_jax.ops.norm.softmax import softmax_along, softmax_in_lax
 from acl_jax.ops.operands import accumulator_dtype, parse_floats
 from acl_jax.ops.quantized.activation import activate_quantized
 from acl_jax.ops.quantized.quantize import output_quantization, quantize_values
@@ -100,9 +101,11 @@ def softmax(
     values = _real_values("x", source)
     if not -values.ndim <= integer("axis", axis) < values.ndim:
         raise ValidationError(f"axis {axis} is outside x, whose shape is {values.shape}")
-    scaled = real("beta", beta) * values.astype(accumulator_dtype(values.dtype))
-    function = jax.nn.log_softmax if flag("log", log) else jax.nn.softmax
-    result = function(scaled, axis).astype(values.dtype)
+    options: dict[str, Any] = {"beta": real("beta", beta), "log": flag("log", log)}
+    if values.dtype.name in ("float32", "float16", "bfloat16"):
+        result = softmax_along(values, axis, backend=backend, **options)
+    else:
+        result = softmax_in_lax(values, axis=axis, **options)
     return _quantize_result(result, _result_quantization(source, out_quantization, source.shape))
 
 

@@ -11,10 +11,11 @@ from acl_jax.errors import ValidationError
 from acl_jax.tensor.arguments import one_of
 
 _T = TypeVar("_T")
+IMAGE_LAYOUTS, VOLUME_LAYOUTS = ("NHWC", "NCHW"), ("NDHWC", "NCDHW")
 
 
 def parse_layout(layout: object) -> str:
-    return one_of("layout", layout, ("NHWC", "NCHW"))
+    return one_of("layout", layout, IMAGE_LAYOUTS)
 
 
 def channel_axis(layout: str) -> int:
@@ -47,7 +48,7 @@ def require_image(shape: Sequence[int], layout: str, *, one_batch_axis: bool = F
     axes = ", ".join(layout[1:])
     if one_batch_axis and len(shape) != 4:
         raise ValidationError(f"x must have rank 4, [N, {axes}]; got shape {tuple(shape)}")
-    if len(shape) < 3:
+    if len(shape) < len(layout) - 1:
         raise ValidationError(
-            f"x must have rank 3 or more, [..., {axes}]; got shape {tuple(shape)}"
+            f"x must have rank {len(layout) - 1} or more, [..., {axes}]; got shape {tuple(shape)}"
         )

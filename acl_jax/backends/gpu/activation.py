@@ -11,7 +11,7 @@ from acl_jax.core.call import Call
 
 def describe_activation(call: Call) -> tuple[str, dict[str, float]]:
     """The macro ACTIVATION for the option `activation`, and the numbers that `activate` takes."""
-    activation = call.options["activation"]
+    activation = call.options.get("activation")
     function, bounds, factor = "CLAMP", (-math.inf, math.inf), 0.0
     if activation is not None and activation.bounds:
         bounds = activation.bounds

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,8 +21,11 @@ from acl_jax.graph.accelerate import is_accelerated, require_callable, settings_
 from acl_jax.graph.enclosure import is_operator
 from acl_jax.graph.explain.report import LayerRow, Report, XlaRow
 from acl_jax.graph.explain.survey import Survey
-from acl_jax.graph.layers import Chain, Concatenation, Layer, has_layers
+from acl_jax.graph.layers import Chain, Concatenation, Layer, Standardization, has_layers
+from acl_jax.graph.match.factors import size_of
+from acl_jax.graph.match.norm import find_norms
 from acl_jax.graph.nodes import Graph, Node
+from acl_jax.graph.passes.standardization import match_softmaxes
 from acl_jax.ir.jaxprs import all_equations
 from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, IDENTITIES, REDUCTIONS
 from acl_jax.regions.operators import trace_jobs
@@ -60,7 +63,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     weights = {node.operands[1] for node in ours if node.kind in ("conv", "dense")}
     return Report(
         tuple(_layer_row(node, backend, survey.regions_of(node)) for node in ours),
-        _xla_rows(left, survey),
+        _xla_rows(left, survey, _find_idioms(graph)),
         packed_bytes=sum(w.dtype.itemsize * w.size for w in weights if w.known),
         repacked_bytes=sum(4 * w.size for w in weights if not w.known),
         regions=tuple(survey.regions),
@@ -137,14 +140,33 @@ def _kernel(invocation: Invocation, types: Sequence[Shaped]) -> tuple[str, str]:
     return " ".join(words), note
 
 
-def _xla_rows(nodes: Sequence[Node], survey: Survey) -> tuple[XlaRow, ...]:
+def _find_idioms(graph: Graph) -> dict[Node, tuple[str, Node]]:
+    """For each node of a softmax or a norm: what that is, and the node that stands for it."""
+    idioms: dict[Node, tuple[str, Node]] = {}
+    for part in (graph, *(body for node in graph.walk() for body in node.op.bodies)):
+        for found in match_softmaxes(part):
+            members = Graph((), found.nodes, ()).walk()
+            idioms |= dict.fromkeys(members, ("log " * found.is_log + "softmax", found.nodes[-1]))
+        for norm in find_norms(part):
+            name = Standardization(norm.statistics, size_of(norm.runs[-1])).describe()
+            idioms |= dict.fromkeys(norm.nodes, (name, norm.root))
+    return idioms
+
+
+def _xla_rows(
+    nodes: Sequence[Node], survey: Survey, idioms: Mapping[Node, tuple[str, Node]]
+) -> tuple[XlaRow, ...]:
     def elements(node: Node) -> int:
         return max(value.size for value in (*node.operands, *node.outputs))
 
-    groups = collections.defaultdict(list)
+    parts, groups = collections.defaultdict(list), collections.defaultdict(list)
     for node in nodes:
-        reason = node.note or survey.why_in_xla(node) or _REASONS.get(node.kind, "no kernel for it")
-        groups[node.kind, reason].append(node)
+        parts[idioms.get(node, (node.kind, node))].append(node)
+    for (name, _), members in parts.items():
+        notes = (*(n.note for n in members), *map(survey.why_in_xla, members))
+        usual = "no kernel for this form of it" if members[0] in idioms else "no kernel for it"
+        reason = next(filter(None, notes), _REASONS.get(name, usual))
+        groups[name, reason].append(max(members, key=elements))
     rows = [
         XlaRow(
             *key, len(found), sum(map(elements, found)), str(max(found, key=elements).origin.scope)

@@ -7,6 +7,7 @@ from acl_jax.graph.layers.images import MaximumFrom, Pad, Pool, PoolGradient, Re
 from acl_jax.graph.layers.layer import Layer, active_axes, has_layers
 from acl_jax.graph.layers.normalization import Normalization
 from acl_jax.graph.layers.rescaling import GlobalMean, Rescale, RescaledConvolution
+from acl_jax.graph.layers.standardization import Softmax, Standardization, StandardizationGradients
 
 __all__ = [
     "Attention",
@@ -26,6 +27,9 @@ __all__ = [
     "Resample",
     "Rescale",
     "RescaledConvolution",
+    "Softmax",
+    "Standardization",
+    "StandardizationGradients",
     "WeightGradient",
     "active_axes",
     "has_layers",

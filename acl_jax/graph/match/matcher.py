@@ -63,7 +63,7 @@ class Matcher:
     """
 
     def __init__(self, graph: Graph, *, any_derivative: bool = False) -> None:
-        self.users, self._producers = graph.users(), graph.producers()
+        self.users, self.producers = graph.users(), graph.producers()
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._any_derivative = any_derivative
 
@@ -81,8 +81,11 @@ class Matcher:
             return None
         return self._first(pattern, user.output, Match({operand: value}), False)
 
+    def position(self, node: Node) -> int:
+        return self._positions[node]
+
     def producer(self, value: Value) -> Node | None:
-        return self._producers.get(value)
+        return self.producers.get(value)
 
     def only_user(self, value: Value) -> Node | None:
         """The node that uses `value`, if there is no other use and it is not an output."""
@@ -99,7 +102,7 @@ class Matcher:
         for found in self._search(pattern, _Place(result), start):
             nodes = {node for node in found.nodes if not node.output.known}
             captured = (v for v in found.bound.values() if isinstance(v, Value))
-            is_closed = nodes.isdisjoint(map(self._producers.get, captured))
+            is_closed = nodes.isdisjoint(map(self.producers.get, captured))
             if shared or (is_closed and self.is_private(nodes, result)):
                 return Match(found.bound, tuple(sorted(nodes, key=self._positions.__getitem__)))
         return None
@@ -131,7 +134,7 @@ class Matcher:
     ) -> Iterator[Match]:
         """Tries the longest run of rearrangements first."""
         *_, (source, covered) = self._aliases(place, found)
-        node = self._producers.get(source.value)
+        node = self.producers.get(source.value)
         if node and (step := rearrangement(node)) is not None:
             before = _Place(node.operands[0], source.calls)
             covered = _cover(covered, node, source)
@@ -141,7 +144,7 @@ class Matcher:
 
     def _apply(self, pattern: Apply, place: _Place, found: Match) -> Iterator[Match]:
         for alias, covered in self._aliases(place, found):
-            node = self._producers.get(alias.value)
+            node = self.producers.get(alias.value)
             if node is None or node.kind not in pattern.kinds or len(node.outputs) != 1:
                 continue
             if len(node.operands) != len(pattern.operands) or not pattern.where(node):
@@ -164,14 +167,14 @@ class Matcher:
         """The place and each earlier one that holds the same array, with the nodes between."""
         while True:
             yield place, found
-            (value, calls), node = place, self._producers.get(place.value)
+            (value, calls), node = place, self.producers.get(place.value)
             if node is None and calls and value in (inputs := calls[-1].op.bodies[0].inputs):
                 place = _Place(calls[-1].operands[inputs.index(value)], calls[:-1])
             elif node and self._is_copy(node):
                 place, found = _Place(node.operands[0], calls), _cover(found, node, place)
             elif node and self._can_enter(node):
                 body = node.op.bodies[0]
-                self._producers |= body.producers()
+                self.producers |= body.producers()
                 place, found = _Place(body.outputs[0], (*calls, node)), _cover(found, node, place)
             else:
                 return

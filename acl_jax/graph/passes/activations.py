@@ -63,19 +63,14 @@ def match_activation(x: Value, matcher: Matcher, *, shared: bool = False) -> Spe
     return None
 
 
-def familiar_name(activation: Activation) -> str:
-    if activation == Activation("leaky_relu", 0):
-        return "relu"
-    aliases = (name for name in ("relu6", "silu", "sigmoid") if Activation(name) == activation)
-    return next(aliases, activation.name)
-
-
 def has_usual_slope(clamp: Activation, written: Graph) -> bool:
     """Whether the user's derivative is that of `jax.nn.relu`: one between the bounds, else zero."""
     x, (node, *others) = written.inputs[0], written.nodes
     if clamp.bounds is None or others or node.operands != (x,) or node.kind != "custom_jvp_call":
         return False
-    function = node.op.function if isinstance(node.op, Reframed) else node.op
+    function = node.op
+    while isinstance(function, Reframed):
+        function = function.function
     assert isinstance(function, Control)
     aval = function.eqn.outvars[0].aval
     assert isinstance(aval, jax.core.ShapedArray)

@@ -17,7 +17,7 @@ from acl_jax.graph.constants import evaluate_constant
 from acl_jax.graph.layers import Convolution
 from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.activations import Spelling, familiar_name, match_activation
+from acl_jax.graph.passes.activations import Spelling, match_activation
 from acl_jax.graph.passes.affine import (
     SCALINGS,
     SUMS,
@@ -26,6 +26,7 @@ from acl_jax.graph.passes.affine import (
     scale_and_bias,
     total_scale,
 )
+from acl_jax.ops.activation import familiar_name
 from acl_jax.ops.conv.designed import has_whole_filter
 
 # Weights between this and its reciprocal leave eight digits of room at both ends of float32.

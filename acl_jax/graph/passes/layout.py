@@ -18,7 +18,14 @@ import jax
 from acl_jax.core.choice import Choice
 from acl_jax.graph.axes import Axes, compose, rearrangement
 from acl_jax.graph.builder import Builder, arranged_type, inverse
-from acl_jax.graph.layers import Attention, Convolution, Layer, Resample, active_axes
+from acl_jax.graph.layers import (
+    Attention,
+    Convolution,
+    Layer,
+    Resample,
+    Standardization,
+    active_axes,
+)
 from acl_jax.graph.nodes import Equation, Graph, Node, Op, Shape, Value
 from acl_jax.ir.primitives import (
     BROADCASTING,
@@ -115,7 +122,7 @@ class _Rewriter:
             self.builder.keep(
                 node.replace(inputs=tuple(x and self.materialize(x) for x in node.inputs))
             )
-            if isinstance(node.op, (Attention, Convolution, Resample)):
+            if isinstance(node.op, (Attention, Convolution, Resample, Standardization)):
                 self.arrangements[node.output] = _Arrangement(
                     node.output, tuple(range(node.output.ndim)), True
                 )

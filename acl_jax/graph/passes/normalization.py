@@ -13,7 +13,7 @@ from acl_jax.graph.builder import Builder, collapse, number
 from acl_jax.graph.layers import Normalization
 from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.activations import familiar_name, has_usual_slope, match_activation
+from acl_jax.graph.passes.activations import has_usual_slope, match_activation
 from acl_jax.graph.passes.affine import (
     SCALINGS,
     Step,
@@ -22,7 +22,7 @@ from acl_jax.graph.passes.affine import (
     match_step,
     scale_and_bias,
 )
-from acl_jax.ops.activation import Activation
+from acl_jax.ops.activation import Activation, familiar_name
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ import functools
 
 from acl_jax.core.invocation import Constant
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.layers import Convolution, Rescale
+from acl_jax.graph.layers import Convolution, Rescale, Standardization
 from acl_jax.graph.nodes import Graph, Value
 from acl_jax.ir.folding import evaluate
 
@@ -14,7 +14,7 @@ from acl_jax.ir.folding import evaluate
 def pack_weights(graph: Graph) -> Graph:
     builder = Builder()
     for node in builder.visit(graph):
-        if isinstance(node.op, Convolution):
+        if isinstance(node.op, (Convolution, Standardization)):
             x, w, bias, *rest = node.inputs
             node = node.replace(inputs=(x, w and _constant(w), bias and _constant(bias), *rest))
         elif isinstance(node.op, Rescale) and not node.op.is_gate:

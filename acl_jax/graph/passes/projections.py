@@ -15,10 +15,10 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.graph.axes import Axes
 from acl_jax.graph.builder import Builder, arranged_type, collapse, inverse
 from acl_jax.graph.layers import Convolution
+from acl_jax.graph.match.factors import ProductAxes
 from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.match.patterns import Apply, Capture, Rearranged
 from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.attention.factors import ProductAxes
 from acl_jax.graph.passes.convolutions import has_matrix
 from acl_jax.graph.passes.limits import has_own_algorithm, suits_kernels
 

@@ -20,7 +20,7 @@ from acl_jax.graph.layers import Convolution, GlobalMean, Layer, Rescale, Rescal
 from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.match.patterns import Apply, Capture, Number
 from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.activations import Spelling, familiar_name, match_activation
+from acl_jax.graph.passes.activations import Spelling, match_activation
 from acl_jax.graph.passes.affine import (
     SCALINGS,
     Step,
@@ -30,6 +30,7 @@ from acl_jax.graph.passes.affine import (
     scale_and_bias,
     total_scale,
 )
+from acl_jax.ops.activation import familiar_name
 
 _FEWEST_CHANNELS = 8  # our vectors run along the channels, and XLA's do not have to
 _Makers = Mapping[Value, Node]

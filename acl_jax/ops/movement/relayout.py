@@ -21,6 +21,28 @@ def relayout(x: jax.Array, to: str, backend: str | Choice | None) -> jax.Array:
     return converted
 
 
+def channels_last(x: jax.Array, layout: str, backend: str | Choice | None) -> jax.Array:
+    """Images or volumes that are in `layout`, with their channels last."""
+    if layout.endswith("C"):
+        return x
+    if layout == "NCHW":
+        return relayout(x, "NHWC", backend)
+    *batch, channels, depth, height, width = x.shape
+    moved = relayout(x.reshape(*batch, channels, depth, height * width), "NHWC", backend)
+    return moved.reshape(*batch, depth, height, width, channels)
+
+
+def channels_first(x: jax.Array, layout: str, backend: str | Choice | None) -> jax.Array:
+    """The inverse of `channels_last`."""
+    if layout.endswith("C"):
+        return x
+    if layout == "NCHW":
+        return relayout(x, "NCHW", backend)
+    *batch, depth, height, width, channels = x.shape
+    moved = relayout(x.reshape(*batch, depth, height * width, channels), "NCHW", backend)
+    return moved.reshape(*batch, channels, depth, height, width)
+
+
 def _shape(x: Struct, *, to: str) -> Struct:
     *batch, a, b, c = x.shape
     return Struct((*batch, *((b, c, a) if to == "NHWC" else (c, a, b))), x.dtype)

@@ -1,5 +1,6 @@
 // The image-sized half of batch norm's gradient, over rows of dense channels.
 #include "kernels/cpu/gemm/epilogue.h"
+#include "kernels/cpu/norm/totals.h"
 
 namespace acl {
 namespace {
@@ -40,21 +41,12 @@ void normalize_adjoint(const NormalizePlan& plan, Context& context) {
     }
   });
 
-  // In float64, because a large image has thousands of items.
-  constexpr Index kPiece = 64;
   const Index items = ceil_div(plan.rows, plan.rows_per_item),
               width = round_up(plan.channels, kLanes);
-  const Index pieces = ceil_div(plan.channels, kPiece);
-  parallel_for(context, 2 * pieces, 0, [&](Index piece, void*) {
-    const Index row = piece / pieces, first = piece % pieces * kPiece;
-    const Index count = std::min(kPiece, plan.channels - first);
-    double totals[kPiece] = {};
-    for (Index item = 0; item < items; ++item) {
-      const float* part = sums + (2 * item + row) * width + first;
-      for (Index c = 0; c < count; ++c) totals[c] += part[c];
-    }
-    std::copy_n(totals, count, buffer<float>(context, 5) + row * plan.channels + first);
-  });
+  for (int row = 0; row < 2; ++row) {
+    add_item_sums(context, sums + row * width, items, 2 * width, plan.channels,
+                  buffer<float>(context, 5) + row * plan.channels);
+  }
 }
 
 ACL_KERNEL(normalize_adjoint);

@@ -8,10 +8,10 @@ has it read them in place.
 from __future__ import annotations
 
 from acl_jax.graph.builder import Builder
+from acl_jax.graph.match.factors import Labeled, after_view, arrange, is_view
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.attention.backward import find_backward
 from acl_jax.graph.passes.attention.emission import Replacement
-from acl_jax.graph.passes.attention.factors import Labeled, after_view, arrange, is_view
 from acl_jax.graph.passes.attention.forward import Outline, Search, Unsupported, account_for
 
 

@@ -14,8 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from acl_jax.graph.constants import known_scalar
-from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.attention.factors import (
+from acl_jax.graph.match.factors import (
     Labeled,
     ProductAxes,
     Run,
@@ -27,9 +26,10 @@ from acl_jax.graph.passes.attention.factors import (
     size_of,
     without,
 )
+from acl_jax.graph.match.polynomials import Indicator, Polynomial
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.attention.forward import Found, Search, has_plain_algorithm, is_moderate
 from acl_jax.graph.passes.attention.masks import always_holds, read_conditions
-from acl_jax.graph.passes.attention.polynomials import Indicator, Polynomial
 from acl_jax.graph.passes.limits import suits_kernels
 
 Q, K, V, BIAS = range(4)  # the operator's operands

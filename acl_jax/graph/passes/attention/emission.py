@@ -10,9 +10,7 @@ from jax import lax
 
 from acl_jax.graph.builder import Builder, number
 from acl_jax.graph.layers import Attention, AttentionGradients
-from acl_jax.graph.nodes import Node, Value
-from acl_jax.graph.passes.attention.backward import BIAS, Backward
-from acl_jax.graph.passes.attention.factors import (
+from acl_jax.graph.match.factors import (
     Labeled,
     Run,
     among,
@@ -23,6 +21,8 @@ from acl_jax.graph.passes.attention.factors import (
     skip_views,
     without,
 )
+from acl_jax.graph.nodes import Node, Value
+from acl_jax.graph.passes.attention.backward import BIAS, Backward
 from acl_jax.graph.passes.attention.formulas import Formula
 from acl_jax.graph.passes.attention.forward import Found, Search, Unsupported
 from acl_jax.graph.passes.attention.masks import emit_mask

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.nodes import Node, Value
-from acl_jax.graph.passes.attention.factors import (
+from acl_jax.graph.match.factors import (
     Labeled,
     Producers,
     Run,
@@ -18,6 +17,7 @@ from acl_jax.graph.passes.attention.factors import (
     finest,
     skip_views,
 )
+from acl_jax.graph.nodes import Node, Value
 from acl_jax.ir.primitives import ELEMENTWISE
 
 _DEEPEST = 6  # steps from a broadcast; turning a padding mask into a bias takes about four

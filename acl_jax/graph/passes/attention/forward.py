@@ -17,11 +17,7 @@ from jax import lax
 
 from acl_jax.graph.axes import Axes
 from acl_jax.graph.constants import evaluate_constant, known_scalar
-from acl_jax.graph.match.matcher import Matcher
-from acl_jax.graph.match.patterns import Apply, Capture, Number, Rearranged, optional
-from acl_jax.graph.match.softmax import Softmax, match_softmax
-from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.attention.factors import (
+from acl_jax.graph.match.factors import (
     Labeled,
     ProductAxes,
     Run,
@@ -35,6 +31,10 @@ from acl_jax.graph.passes.attention.factors import (
     new_run,
     without,
 )
+from acl_jax.graph.match.matcher import Matcher
+from acl_jax.graph.match.patterns import Apply, Capture, Number, Rearranged, optional
+from acl_jax.graph.match.softmax import Softmax, match_softmax
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.attention.formulas import Formula
 from acl_jax.graph.passes.attention.masks import (
     Condition,

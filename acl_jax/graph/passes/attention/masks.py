@@ -12,8 +12,7 @@ from jax import lax
 
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.constants import evaluate_constant, is_generated, known_scalar
-from acl_jax.graph.nodes import Equation, Node, Value
-from acl_jax.graph.passes.attention.factors import (
+from acl_jax.graph.match.factors import (
     Labeled,
     Producers,
     Run,
@@ -23,6 +22,7 @@ from acl_jax.graph.passes.attention.factors import (
     skip_views,
     without,
 )
+from acl_jax.graph.nodes import Equation, Node, Value
 from acl_jax.graph.passes.attention.formulas import Formula
 
 _LARGEST_BUILT = 1 << 21  # elements of a mask that is computed while tracing, only to look at it

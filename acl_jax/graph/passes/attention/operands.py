@@ -15,8 +15,7 @@ import numpy as np
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.constants import evaluate_constant, is_stored, known_scalar
 from acl_jax.graph.layers import Attention
-from acl_jax.graph.nodes import Graph, Node, Value
-from acl_jax.graph.passes.attention.factors import (
+from acl_jax.graph.match.factors import (
     Labeled,
     Producers,
     arrange,
@@ -24,6 +23,7 @@ from acl_jax.graph.passes.attention.factors import (
     size_of,
     skip_views,
 )
+from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.attention.forward import is_moderate
 from acl_jax.graph.passes.attention.slices import Part, find_part
 from acl_jax.ir.folding import Recipe

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from acl_jax.graph.passes.attention.factors import (
+from acl_jax.graph.match.factors import (
     Labeled,
     Run,
     after_view,

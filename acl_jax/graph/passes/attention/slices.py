@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from acl_jax.graph.nodes import Node
-from acl_jax.graph.passes.attention.factors import (
+from acl_jax.graph.match.factors import (
     Factor,
     Labeled,
     Producers,
@@ -14,6 +13,7 @@ from acl_jax.graph.passes.attention.factors import (
     size_of,
     skip_views,
 )
+from acl_jax.graph.nodes import Node
 
 
 class Part(NamedTuple):

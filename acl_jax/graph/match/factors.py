@@ -28,6 +28,13 @@ class Factor:
     size: int
     parts: tuple[Factor, ...] = ()
 
+    def split(self, outer: int) -> None:
+        self.parts = type(self)(outer), type(self)(self.size // outer)
+
+
+class Open(Factor):
+    """A factor that a broadcast has made, until it meets the one that it stands for."""
+
 
 Run = tuple[Factor, ...]
 
@@ -52,6 +59,23 @@ def among(run: Iterable[Factor], others: Collection[Factor]) -> Run:
 
 def without(run: Iterable[Factor], others: Collection[Factor]) -> Run:
     return tuple(factor for factor in finest(run) if factor not in others)
+
+
+def identify(first: Run, second: Run) -> bool:
+    """Makes two runs of one size the same, if splitting factors and settling `Open` ones can."""
+    while (first := finest(first)) and (second := finest(second)):
+        small, large = sorted((first[0], second[0]), key=lambda factor: factor.size)
+        if small is large:
+            first, second = first[1:], second[1:]
+        elif small.size < large.size and large.size % small.size == 0:
+            large.split(small.size)
+        elif small.size == large.size and isinstance(small, Open):
+            small.parts = (large,)
+        elif small.size == large.size and isinstance(large, Open):
+            large.parts = (small,)
+        else:
+            return False
+    return True
 
 
 class Labeled(NamedTuple):
@@ -120,7 +144,7 @@ def _regroup(order: Run, shape: Sequence[int]) -> tuple[Run, ...] | None:
             if missing % factor.size:
                 if factor.size % missing:
                     return None
-                factor.parts = Factor(missing), Factor(factor.size // missing)
+                factor.split(missing)
                 factor, pending = factor.parts[0], [factor.parts[1], *pending]
             run.append(factor)
         runs.append(tuple(run))

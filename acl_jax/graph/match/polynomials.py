@@ -1,4 +1,4 @@
-"""Polynomials in arrays of scores, with sums along the keys, in a normal form."""
+"""Polynomials in arrays, and in the sums along their rows, in a normal form."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Indicator:
 
 @dataclasses.dataclass(frozen=True)
 class _RowSum:
-    """The symbol for a sum along the keys, which is the same for each key."""
+    """The symbol for a sum along a row, which is the same all along it."""
 
     of: Monomial
 
@@ -38,6 +38,13 @@ class Polynomial:
 
     def __add__(self, other: Polynomial) -> Polynomial:
         return _collect([*self.terms.items(), *other.terms.items()])
+
+    def plus(self, other: Polynomial, tolerance: float) -> Polynomial:
+        """The sum, without the terms that cancel to within `tolerance`."""
+        total = (self + other).terms.items()
+        return Polynomial(
+            {m: f for m, f in total if abs(f) > tolerance * abs(self.terms.get(m, 0))}
+        )
 
     def __neg__(self) -> Polynomial:
         return self * Polynomial.number(-1)
@@ -69,12 +76,14 @@ class Polynomial:
 
         return _collect((add_up(monomial), factor) for monomial, factor in self.terms.items())
 
-    def ratio_to(self, other: Polynomial) -> float | None:
+    def ratio_to(self, other: Polynomial, tolerance: float = 1e-9) -> float | None:
         """The number by which `other` must be multiplied to give this one, if there is one."""
         if self.terms.keys() != other.terms.keys() or not self.terms:
             return None
         first, *rest = (factor / other.terms[each] for each, factor in self.terms.items())
-        return first if all(math.isclose(first, ratio) for ratio in rest) else None
+        return (
+            first if all(math.isclose(first, ratio, rel_tol=tolerance) for ratio in rest) else None
+        )
 
 
 def _multiply(symbols: Iterable[tuple[Hashable, int]]) -> Monomial:
