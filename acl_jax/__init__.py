@@ -16,6 +16,7 @@ from acl_jax.graph.tune import tune
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected
 from acl_jax.ops.conv.prepare import prepare
+from acl_jax.ops.conv.volumes import conv3d, conv3d_transpose
 from acl_jax.ops.detection.boxes import all_anchors, box_transform
 from acl_jax.ops.detection.nms import nms
 from acl_jax.ops.detection.proposals import generate_proposals
@@ -33,6 +34,7 @@ from acl_jax.ops.quantized.gemmlowp import gemmlowp
 from acl_jax.ops.quantized.quantize import dequantize, quantize
 from acl_jax.ops.quantized.requantize import requantize
 from acl_jax.ops.sampling.pool import pool2d
+from acl_jax.ops.sampling.pool3d import pool3d
 from acl_jax.ops.sampling.resize import resize
 from acl_jax.tensor.info import SubTensorInfo, TensorInfo
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo
@@ -65,6 +67,8 @@ __all__ = [
     "channel_shuffle",
     "conv2d",
     "conv2d_transpose",
+    "conv3d",
+    "conv3d_transpose",
     "depth_to_space",
     "depthwise_conv2d",
     "dequantize",
@@ -83,6 +87,7 @@ __all__ = [
     "nms",
     "pad",
     "pool2d",
+    "pool3d",
     "prepare",
     "quantize",
     "requantize",

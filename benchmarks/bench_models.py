@@ -105,7 +105,9 @@ def _pytorch(module: Any, nhwc: np.ndarray) -> Contender:
 
 def export_onnx(module: Any, nchw: np.ndarray) -> bytes:
     file = io.BytesIO()
-    torch.onnx.export(module, (torch.from_numpy(nchw),), file, input_names=["x"], dynamo=False)
+    torch.onnx.export(
+        module, (torch.from_numpy(nchw),), file, input_names=["x"], opset_version=17, dynamo=False
+    )
     return file.getvalue()
 
 

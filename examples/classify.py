@@ -1,18 +1,40 @@
-"""Classifies a photograph with an unchanged Flax ResNet, with and without `acl.accelerate`."""
+"""Classifies a photograph with a Flax ResNet or ViT, with and without `acl.accelerate`."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 import photos
 import resnet
+import vit
 from timing import median_seconds
 
 import acl_jax as acl
+
+VIT = "google/vit-base-patch16-224"
+
+
+def load(source: str) -> tuple[Any, Any, Callable[[np.ndarray], np.ndarray]]:
+    """The model, its variables, and the function that readies a photograph for it."""
+    state = resnet.read_state(source)
+    if not vit.is_vit(state):
+        return *resnet.from_state_dict(state), photos.preprocess
+    try:
+        model, variables = vit.from_state_dict(state)
+    except (KeyError, ValueError) as error:
+        raise resnet.WeightsError(f"{source} is not a ViT like {VIT}: {error!r}") from None
+    options = {
+        "size": vit.image_size(model, variables),
+        "mean": vit.PIXEL_MEAN,
+        "std": vit.PIXEL_STD,
+    }
+    return model, variables, functools.partial(photos.preprocess, **options)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -20,8 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("image", nargs="?", help=f"a file, or one of {', '.join(photos.SAMPLES)}")
     parser.add_argument(
         "--weights",
-        help=f"a timm ResNet on Hugging Face, or a folder with its model.safetensors "
-        f"(default: {resnet.DEFAULT_WEIGHTS})",
+        help=f"a timm ResNet or a ViT such as {VIT} on Hugging Face, or a folder with its "
+        f"model.safetensors (default: {resnet.DEFAULT_WEIGHTS})",
     )
     parser.add_argument("--int8", action="store_true", help="also calibrate, and run in int8")
     parser.add_argument("--backend", help="such as opencl; python -m acl_jax lists them")
@@ -33,8 +55,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     options = parser.parse_args(arguments)
     try:
-        x = jax.device_put(photos.preprocess(photos.load(options.image)))
-        model, variables = resnet.load(options.weights or resnet.DEFAULT_WEIGHTS)
+        photo = photos.load(options.image)
+        model, variables, preprocess = load(options.weights or resnet.DEFAULT_WEIGHTS)
     except (photos.PhotoError, resnet.WeightsError) as error:
         if isinstance(error, resnet.WeightsUnavailable) and options.weights is None:
             print(f"Skipping the classifier: {error}")
@@ -44,12 +66,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     def predict(images: jax.Array) -> jax.Array:
         return model.apply(variables, images)
 
-    plain = jax.jit(predict)
+    x, plain = jax.device_put(preprocess(photo)), jax.jit(predict)
     where = {"backend": options.backend, "storage": options.storage}
     fast = jax.jit(acl.accelerate(predict, **where))  # the only change
     contenders = {"jax.jit": plain, "acl.accelerate": fast}
     if options.int8:
-        calibration = acl.calibrate(predict, map(photos.preprocess, photos.for_calibration()))
+        calibration = acl.calibrate(predict, map(preprocess, photos.for_calibration()))
         in_int8 = acl.accelerate(predict, calibration=calibration, **where)
         fast = contenders["in int8"] = jax.jit(in_int8)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image, ImageOps
 
 SAMPLES = ("chelsea", "coffee", "rocket", "astronaut")
@@ -49,15 +50,19 @@ def for_calibration() -> list[np.ndarray]:
     return [np.asarray(Image.fromarray(image).convert("RGB")) for image in images]
 
 
-def normalize(image: np.ndarray) -> np.ndarray:
+def normalize(
+    image: np.ndarray, mean: ArrayLike = IMAGENET_MEAN, std: ArrayLike = IMAGENET_STD
+) -> np.ndarray:
     """uint8 RGB as the float32 values that ImageNet models were trained on."""
-    return (image.astype(np.float32) / 255 - IMAGENET_MEAN) / IMAGENET_STD
+    return (image.astype(np.float32) / 255 - mean) / std
 
 
-def preprocess(image: np.ndarray, size: int = 224, crop: float = 0.95) -> np.ndarray:
+def preprocess(
+    image: np.ndarray, size: int = 224, crop: float = 0.95, **statistics: ArrayLike
+) -> np.ndarray:
     """The central square, `crop` of the shorter side wide, as a `[1, size, size, 3]` batch."""
     height, width = image.shape[:2]
     side = crop * min(height, width)
     box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
     square = Image.fromarray(image).resize((size, size), Image.Resampling.BICUBIC, box)
-    return normalize(np.asarray(square))[None]
+    return normalize(np.asarray(square), **statistics)[None]

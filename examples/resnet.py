@@ -95,15 +95,18 @@ def classifier(variables: Mapping[str, Any]) -> tuple[jax.Array, jax.Array]:
 
 def load(source: str = DEFAULT_WEIGHTS) -> tuple[ResNet, dict[str, Any]]:
     """A model and its variables, from a hub name, a folder or a `.safetensors` file."""
+    return from_state_dict(read_state(source))
+
+
+def read_state(source: str) -> dict[str, np.ndarray]:
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
     path = find_weights(source)
     try:
-        state = load_file(path)
+        return load_file(path)
     except (SafetensorError, OSError, TypeError) as error:
         raise WeightsError(f"cannot read {path} as safetensors: {error}") from None
-    return from_state_dict(state)
 
 
 def from_state_dict(state: Mapping[str, np.ndarray]) -> tuple[ResNet, dict[str, Any]]:

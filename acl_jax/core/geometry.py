@@ -1,11 +1,11 @@
-"""How a window moves over an image. Operators and back ends both need the arithmetic."""
+"""How a window moves over an image or a volume. Operators and back ends both need the arithmetic."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from acl_jax.tensor.arguments import Pair, Sides
+from acl_jax.tensor.arguments import Pair
 
 
 def span(window: int, dilation: int) -> int:
@@ -16,14 +16,27 @@ def span(window: int, dilation: int) -> int:
 class Geometry(NamedTuple):
     """The fields mean what they do in `lax.conv_general_dilated`; padding may be negative."""
 
-    stride: Pair = (1, 1)
-    padding: Sides = ((0, 0), (0, 0))
-    dilation: Pair = (1, 1)
-    input_dilation: Pair = (1, 1)
+    stride: tuple[int, ...] = (1, 1)
+    padding: tuple[Pair, ...] = ((0, 0), (0, 0))
+    dilation: tuple[int, ...] = (1, 1)
+    input_dilation: tuple[int, ...] = (1, 1)
     groups: int = 1
 
+    @property
+    def rank(self) -> int:
+        return len(self.stride)
+
+    @property
+    def plane(self) -> Geometry:
+        """That of the last two axes."""
+        return Geometry._make([*(field[-2:] for field in self[:4]), self.groups])
+
+    def size_of(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The axes of a channels-last shape that the window moves along."""
+        return tuple(shape[-1 - self.rank : -1])
+
     def spread(self, size: Sequence[int]) -> list[int]:
-        """The input's height and width with the zeros that input dilation puts between pixels."""
+        """The input's size with the zeros that input dilation puts between pixels."""
         return [max(0, (n - 1) * gap + 1) for n, gap in zip(size, self.input_dilation, strict=True)]
 
     def output_size(self, size: Sequence[int], window: Sequence[int]) -> list[int]:
@@ -43,7 +56,7 @@ class Geometry(NamedTuple):
                 (before, spread + reach - before - (output[axis] - 1) * self.stride[axis] - 1)
             )
         return self._replace(
-            stride=self.input_dilation, padding=(padding[0], padding[1]), input_dilation=self.stride
+            stride=self.input_dilation, padding=tuple(padding), input_dilation=self.stride
         )
 
     def reads_single_pixels(self, window: Sequence[int]) -> bool:

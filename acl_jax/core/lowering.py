@@ -170,7 +170,7 @@ def _handles_cutouts(
         return False
     if selection.implementation.views != "image":
         return selection.implementation.views == "any"
-    rank = invocation.batch.rank(invocation.options)
+    rank = min(3, invocation.batch.rank(invocation.options))  # planes of volumes are images
     cutouts = [cutout for cutout in (invocation.view, invocation.out) if cutout]
     return args[0].ndim <= rank + 1 or all(cutout.rank <= rank for cutout in cutouts)
 

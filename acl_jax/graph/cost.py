@@ -22,7 +22,6 @@ from acl_jax.backends.cpu.conv.forward import MOST_STREAMED_ROWS
 from acl_jax.backends.cpu.conv.problem import runs_along_rows
 from acl_jax.core.geometry import Geometry
 from acl_jax.graph.nodes import Node, Value
-from acl_jax.tensor.arguments import Pair
 from acl_jax.tensor.taps import Taps
 
 # Tests and fuzzers set this, so that their tiny layers reach the kernels.
@@ -130,7 +129,9 @@ def dense(site: Site, has_epilogue: bool = False) -> Times:
     return Times(ours, xla + site.stream(result) * (has_epilogue and not site.to_glue))
 
 
-def convolution(site: Site, x: Value, result: Value, window: Pair, geometry: Geometry) -> Times:
+def convolution(
+    site: Site, x: Value, result: Value, window: Sequence[int], geometry: Geometry
+) -> Times:
     """A convolution of `x` that gives `result`, or its gradient in the weights."""
     channels, filters = x.shape[-1] // geometry.groups, result.shape[-1]
     pixels, taps = site.count(result) // filters, math.prod(window)
@@ -138,9 +139,9 @@ def convolution(site: Site, x: Value, result: Value, window: Pair, geometry: Geo
     if geometry.groups > 1:
         xla = _XLA_GROUPED * pixels * taps * channels * filters
     else:
-        copying = _XLA_WINDOW_ROW * window[0] + _XLA_WINDOW_VALUE * taps * channels
+        copying = _XLA_WINDOW_ROW * math.prod(window[:-1]) + _XLA_WINDOW_VALUE * taps * channels
         xla = _XLA_WINDOWS * both + pixels * copying
-    is_plane = x.shape[-1] == filters == 1
+    is_plane = x.shape[-1] == filters == 1 and geometry.rank == 2
     if is_plane and runs_along_rows(geometry, result.shape[-2], window[1]):
         return Times(_VECTOR_READ * pixels * taps / lanes(), CALL + xla)
     return Times(both + _TAP * max(pixels, _TILE_PIXELS) * taps, CALL + xla)

@@ -36,24 +36,23 @@ def compact_pooling(x: jax.Array, axis: int, sweep: Sweep, fill: float) -> tuple
 def compact_convolution(
     x: jax.Array, window: Sequence[int], geometry: Geometry
 ) -> tuple[jax.Array, Geometry]:
-    """An NHWC image and a geometry that convolve to the same result."""
-    sizes = x.shape[-3:-1]
+    """A channels-last image or volume, and a geometry that convolve to the same result."""
+    sizes = geometry.size_of(x.shape)
     axes = list(zip(*geometry[:4], strict=True))
     for i, outputs in enumerate(geometry.output_size(sizes, window)):
-        stride, padding, dilation, gap = axes[i]
+        (stride, padding, dilation, gap), axis = axes[i], i - 1 - geometry.rank
         # XLA may swap x and w when the window is larger than the image. It then mistakes an axis
         # with this geometry for one of groups, and aborts.
         aborts_xla = axes[i] == (window[i] - 1, (0, 0), 1, window[i])
-        aborts_xla = (
-            aborts_xla and all(isinstance(n, int) for n in sizes) and sizes[1 - i] < window[1 - i]
-        )
+        aborts_xla = aborts_xla and all(isinstance(n, int) for n in sizes)
+        aborts_xla = aborts_xla and any(sizes[j] < k for j, k in enumerate(window) if j != i)
         if aborts_xla or _should_compact(sum(map(abs, padding)), sizes[i], outputs, window[i]):
             begins = np.arange(outputs)[:, None] * stride - padding[0]
             places, between = np.divmod(begins + np.arange(window[i]) * dilation, gap)
-            x, axes[i] = _gather(x, i - 3, places, between == 0, 0), (window[i], (0, 0), 1, 1)
+            x, axes[i] = _gather(x, axis, places, between == 0, 0), (window[i], (0, 0), 1, 1)
         elif _misleads_xla(padding, span(window[i], dilation)):
             config = [(0, 0, 0)] * x.ndim
-            config[i - 3] = (*padding, gap - 1)
+            config[axis] = (*padding, gap - 1)
             x, axes[i] = lax.pad(x, np.zeros((), x.dtype), config), (stride, (0, 0), dilation, 1)
     return x, Geometry._make([*zip(*axes, strict=True), geometry.groups])
 

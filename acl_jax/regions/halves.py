@@ -49,7 +49,7 @@ def _narrow(invocation: Invocation) -> Invocation | None:
     """The invocation with float16 weights and fill, or None if they are too large for that."""
     slots, options = list(invocation.slots), dict(invocation.options)
     for index, slot in enumerate(slots):
-        if isinstance(slot, Constant) and slot.ndim == 4:
+        if isinstance(slot, Constant) and slot.ndim >= 4:
             if (weights := _to_float16(np.asarray(slot.load()))) is None:
                 return None
             slots[index] = Constant.of(weights)

@@ -20,6 +20,8 @@ from acl_jax.errors import ValidationError
 
 Pair = tuple[int, int]
 Sides = tuple[Pair, Pair]  # ((top, bottom), (left, right))
+AXIS_NAMES = ("depth", "height", "width")
+_ENDS = ("(front, back)", "(top, bottom)", "(left, right)")
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -120,23 +122,34 @@ def dimensions(name: str, shape: Any) -> tuple[Any, ...]:
     return tuple(n if jax.export.is_symbolic_dim(n) else integer(name, n, 0) for n in shape)
 
 
+def per_axis(name: str, value: Any, rank: int, minimum: int = 1) -> tuple[int, ...]:
+    """An integer for each of the last `rank` of `AXIS_NAMES`, from those or from one integer."""
+    values = _to_host(name, value) if is_sequence(value) else (value,) * rank
+    if len(values) != rank:
+        names = ", ".join(AXIS_NAMES[-rank:])
+        raise ValidationError(f"{name} must be an integer or ({names}), got {value!r}")
+    return tuple(integer(name, each, minimum) for each in values)
+
+
 def pair(name: str, value: Any, minimum: int = 1) -> Pair:
     """`(height, width)`, from that or from one integer."""
-    values = _to_host(name, value) if is_sequence(value) else (value, value)
-    if len(values) != 2:
-        raise ValidationError(f"{name} must be an integer or (height, width), got {value!r}")
-    return integer(name, values[0], minimum), integer(name, values[1], minimum)
+    height, width = per_axis(name, value, 2, minimum)
+    return height, width
+
+
+def margins(name: str, value: Any, rank: int) -> tuple[Pair, ...]:
+    """What lies before and after each axis, from that, an integer for each, or one integer."""
+    axes = _to_host(name, value) if is_sequence(value) else (value,) * rank
+    if len(axes) != rank or any(is_sequence(axis) and len(axis) != 2 for axis in axes):
+        names, ends = (", ".join(words[-rank:]) for words in (AXIS_NAMES, _ENDS))
+        raise ValidationError(f"{name} must be an integer, ({names}) or ({ends}), got {value!r}")
+    return tuple(pair(name, axis, 0) for axis in axes)
 
 
 def sides(name: str, value: Any) -> Sides:
     """`((top, bottom), (left, right))`, from that, `(height, width)` or one integer."""
-    axes = _to_host(name, value) if is_sequence(value) else (value, value)
-    if len(axes) != 2 or any(is_sequence(axis) and len(axis) != 2 for axis in axes):
-        raise ValidationError(
-            f"{name} must be an integer, (height, width) or ((top, bottom), (left, right)), "
-            f"got {value!r}"
-        )
-    return pair(name, axes[0], 0), pair(name, axes[1], 0)
+    rows, columns = margins(name, value, 2)
+    return rows, columns
 
 
 def one_of(

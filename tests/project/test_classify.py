@@ -11,8 +11,8 @@ from flax import traverse_util
 from PIL import Image
 from safetensors.numpy import save_file
 
-from examples import photos, resnet
-from tests.support import ROOT, assert_close, models
+from examples import photos, resnet, vit
+from tests.support import ROOT, assert_close, models, random
 
 _TIMM_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 
@@ -70,6 +70,29 @@ def test_opencl_gives_the_same_labels_in_one_call(small, folder, opencl):
     labels = [int(line.split()[-1]) for line in rest.splitlines()[:5]]
     assert labels == np.argsort(-logits[0])[:5].tolist()
     assert "Nothing was left in XLA" in report and "Split by" not in report
+
+
+def test_a_vision_transformer(tmp_path):
+    width, layer = vit.HEAD_FEATURES, "vit.encoder.layer.0"
+    shapes = {
+        "vit.embeddings.patch_embeddings.projection": (width, 3, 8, 8),
+        **{f"{layer}.attention.attention.{r}": (width, width) for r in ("query", "key", "value")},
+        f"{layer}.attention.output.dense": (width, width),
+        f"{layer}.intermediate.dense": (4 * width, width),
+        f"{layer}.output.dense": (width, 4 * width),
+        **dict.fromkeys((f"{layer}.layernorm_before", f"{layer}.layernorm_after"), (width,)),
+        "vit.layernorm": (width,),
+        "classifier": (7, width),
+    }
+    state = {f"{name}.weight": random(shape) / 8 for name, shape in shapes.items()}
+    state |= {f"{name}.bias": random(shape[:1]) / 8 for name, shape in shapes.items()}
+    state["vit.embeddings.cls_token"] = random((1, 1, width))
+    state["vit.embeddings.position_embeddings"] = random((1, 65, width))
+    save_file(state, tmp_path / "model.safetensors")
+    done = classify("coffee", "--weights", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "layer norm" in done.stdout and "attention1" in done.stdout
+    assert float(done.stdout.split("differ by ")[1].split()[0]) < 1e-5
 
 
 def test_offline_it_says_so_and_succeeds(tmp_path):

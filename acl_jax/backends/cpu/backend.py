@@ -42,6 +42,9 @@ class _Cpu(JobBackend):
         "conv2d",
         "conv2d_input_adjoint",
         "conv2d_weight_adjoint",
+        "conv3d",
+        "conv3d_input_adjoint",
+        "conv3d_weight_adjoint",
         "conv2d_rescaled",
         "rescale",
     )

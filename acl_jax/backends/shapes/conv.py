@@ -12,7 +12,10 @@ from acl_jax.core.geometry import Geometry
 
 
 class FilterBank(NamedTuple):
-    """Strided weights. `channels` and `filters` are those of one group."""
+    """Strided weights. `channels` and `filters` are those of one group.
+
+    The planes of a 3-D window lie one below the other, and `h` counts the rows of them all.
+    """
 
     offset: int
     h: int
@@ -28,7 +31,7 @@ class FilterBank(NamedTuple):
 
     @classmethod
     def of(cls, hwio: Sequence[int], groups: int) -> FilterBank:
-        h, w, channels, total = hwio
+        h, (w, channels, total) = math.prod(hwio[:-3]), hwio[-3:]
         strides = (w * channels * total, channels * total, total, 1, total // groups)
         return cls(0, h, w, channels, total // groups, groups, *strides)
 
@@ -57,9 +60,9 @@ def filter_and_geometry(call: Call) -> tuple[FilterBank, Geometry]:
     """Of a convolution, or of its gradient in the input, which is another convolution."""
     (source, w), geometry = call.operands[:2], call.options["geometry"]
     filter = FilterBank.of(w.shape, geometry.groups)
-    if call.name != "conv2d_input_adjoint":
+    if not call.name.endswith("input_adjoint"):
         return filter, geometry
-    sizes = call.result.shape[-3:-1], source.shape[-3:-1], w.shape[:2]
+    sizes = geometry.size_of(call.result.shape), geometry.size_of(source.shape), w.shape[:-2]
     return filter.transposed(), geometry.transposed(*sizes)
 
 
@@ -102,3 +105,35 @@ def phases(geometry: Geometry, axis: int, outputs: int, window: int) -> list[Pha
             )
         )
     return found
+
+
+class Planes(NamedTuple):
+    """One phase of a convolution's depth. An `Image` of volumes has `n` planes in all."""
+
+    phase: Phase
+    inputs: int  # in one volume
+    outputs: int
+    window_rows: int  # in one plane of the window
+
+    @classmethod
+    def flat(cls, window_rows: int) -> Planes:
+        """Those of a 2-D layer."""
+        return cls(Phase(1, 0, 1, 1, 0, 1, 0, 1, 1), 1, 1, window_rows)
+
+    @classmethod
+    def each(
+        cls, geometry: Geometry, x: Sequence[int], w: Sequence[int], result: Sequence[int]
+    ) -> list[Planes]:
+        """Every phase, from the shapes of the input, the weights and the result."""
+        if geometry.rank == 2:
+            return [cls.flat(w[0])]
+        return [
+            cls(phase, x[-4], result[-4], w[1]) for phase in phases(geometry, 0, result[-4], w[0])
+        ]
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether each plane of the result is made from its own plane of the input alone."""
+        phase = self.phase
+        is_aligned = phase.first_input == 0 and phase.stride == phase.taps == 1
+        return is_aligned and self.inputs == self.outputs == phase.outputs

@@ -17,7 +17,7 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.graph import cost
 from acl_jax.graph.layers.images import Pad
 from acl_jax.graph.layers.layer import Layer, deal_inputs, differentiate_as, format_size
-from acl_jax.graph.nodes import Graph, Node
+from acl_jax.graph.nodes import Graph, Node, Shape
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.chain import convolve_chain
 from acl_jax.ops.conv.convolution import convolve, multiply_by_transpose, weight_gradient
@@ -28,14 +28,14 @@ from acl_jax.tensor.view import SubTensor
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Convolution(Layer):
-    """`activation(conv(x, w) + bias + residual)` in float32, with NHWC `x` and HWIO `w`.
+    """`activation(conv(x, w) + bias + residual)` in float32, with the channels last.
 
     The inputs are these four, then the constants of `written_activation`. That graph is the
     activation as the user wrote it, and supplies the derivative, which may be a custom one.
     """
 
     geometry: Geometry
-    window: Pair
+    window: Shape
     is_dense: bool = False
     is_projection: bool = False  # a dense layer that calibrations do not know
     declared_dtype: DTypeLike = np.float32  # the dtype of the user's convolution
@@ -51,6 +51,8 @@ class Convolution(Layer):
 
     @property
     def series(self) -> str:
+        if self.geometry.rank == 3:
+            return "volume"
         return "projection" if self.is_projection else self.kind
 
     @property
@@ -62,7 +64,10 @@ class Convolution(Layer):
         return not self.is_dense
 
     def estimate(self, site: cost.Site) -> cost.Times:
-        if self.window == (1, 1) and self.geometry == Geometry():
+        if (
+            self.geometry.reads_single_pixels(self.window)
+            and max(*self.geometry.stride, self.geometry.groups) == 1
+        ):
             return cost.dense(site, has_epilogue=bool(self.absorbed))
         x, result = site.node.operands[0], site.node.output
         return cost.convolution(site, x, result, self.window, self.geometry)
@@ -168,7 +173,7 @@ class WeightGradient(Layer):
     """A convolution's gradient in its HWIO weights, from its NHWC input and its cotangent."""
 
     geometry: Geometry
-    window: Pair
+    window: Shape
     kind = "conv_gradient"
 
     def estimate(self, site: cost.Site) -> cost.Times:

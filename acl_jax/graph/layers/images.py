@@ -102,9 +102,27 @@ class Pool(_ImageLayer):
 
     def describe(self) -> str:
         window, stride = (
-            format_size(self.rows_and_columns(field)) for field in ("window", "stride")
+            [*(vars(self)[field][axis] for axis in self.axes[:-2]), *self.rows_and_columns(field)]
+            for field in ("window", "stride")
         )
-        return f"{self.reduction} pool {window}" + f" stride {stride}" * (stride != "1x1")
+        steps = f" stride {format_size(stride)}" * (max(stride) > 1)
+        return f"{self.reduction} pool {format_size(window)}{steps}"
+
+    def apply(
+        self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
+    ) -> jax.Array:
+        if len(self.axes) < 3:
+            return super().apply(inputs, backend, out)
+        # In this order, the first of equal maxima is the window's first.
+        planes = self._along(self.axes[1:]).apply(inputs, backend)
+        return self._along(self.axes[:1]).apply([planes], backend)
+
+    def _along(self, axes: Sequence[int]) -> Pool:
+        window, stride, padding = (
+            tuple(entry if axis in axes else neutral for axis, entry in enumerate(vars(self)[name]))
+            for name, neutral in self.per_axis.items()
+        )
+        return Pool(self.reduction, window, stride, padding)
 
     def on_images(self, image: jax.Array, **options: Any) -> jax.Array:
         options |= {field: self.rows_and_columns(field) for field in self.per_axis}

@@ -11,9 +11,8 @@ import numpy as np
 from acl_jax.core.invocation import Constant
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.layers import Chain, Convolution
-from acl_jax.graph.nodes import Graph, Node, Value
+from acl_jax.graph.nodes import Graph, Node, Shape, Value
 from acl_jax.ops.conv.convolution import FUSED_ACTIVATIONS
-from acl_jax.tensor.arguments import Pair
 
 _SPILLS = 512 << 10  # bytes of an intermediate, over the batch
 _WORTH_A_BAND = 256 << 10  # bytes of an intermediate, for one image
@@ -58,7 +57,7 @@ def chain_depthwise(graph: Graph) -> Graph:
     return builder.finish(graph.inputs, graph.outputs)
 
 
-def _window(node: Node) -> Pair:
+def _window(node: Node) -> Shape:
     return node.op_as(Convolution).window
 
 

@@ -17,12 +17,11 @@ from acl_jax.graph.axes import Axes, compose, rearrangement
 from acl_jax.graph.builder import Builder, arranged_type, inverse
 from acl_jax.graph.constants import known_scalar
 from acl_jax.graph.layers import Convolution, Layer, Patches, Product, WeightGradient
-from acl_jax.graph.nodes import Graph, Node, Value
+from acl_jax.graph.nodes import Graph, Node, Shape, Value
 from acl_jax.graph.passes.exactness import needs_exact_sums
 from acl_jax.graph.passes.limits import has_own_algorithm, why_unsupported
 from acl_jax.graph.passes.patches import find_patch_order
 from acl_jax.ops.movement.patches import Patching
-from acl_jax.tensor.arguments import Pair
 
 _PRODUCTS = ("conv_general_dilated", "dot_general")
 # Of two traced matrices, one counts as weights if it is this large and the other this short.
@@ -84,17 +83,17 @@ def _require_sharding(node: Node, *batch_axes: int | None) -> None:
         raise _Unsupported("it is explicitly sharded along an axis other than the batch")
 
 
-def _two(items: Sequence[Any], first: Any) -> tuple[Any, Any]:
-    """Entries for rows and columns. A 1-D convolution has a single row, which gets `first`."""
-    return (first, items[0]) if len(items) == 1 else (items[0], items[1])
+def _with_rows(items: Sequence[Any], first: Any) -> tuple[Any, ...]:
+    """Entries for two or three axes. A 1-D convolution has a single row, which gets `first`."""
+    return (first, items[0]) if len(items) == 1 else tuple(items)
 
 
 def _image_axes(batch: int, channels: int, *spatial: int) -> Axes:
-    return (batch, *_two(spatial, None), channels)
+    return (batch, *_with_rows(spatial, None), channels)
 
 
 def _weight_axes(outputs: int, inputs: int, *spatial: int) -> Axes:
-    return (*_two(spatial, None), inputs, outputs)
+    return (*_with_rows(spatial, None), inputs, outputs)
 
 
 def _add_layer(
@@ -109,15 +108,17 @@ def _add_layer(
 
 def _convolution(builder: Builder, node: Node, producers: dict[Value, Node], scope: Scope) -> Value:
     (x, w), params = node.operands, node.params
-    if x.ndim not in (3, 4):
-        raise _Unsupported(f"it is {x.ndim - 2}-D; kernels take 1-D and 2-D convolutions")
+    if x.ndim not in (3, 4, 5):
+        raise _Unsupported(f"it is {x.ndim - 2}-D; kernels take 1-D, 2-D and 3-D convolutions")
+    if x.ndim == 5 and scope not in (Scope.ALL, Scope.CPU):
+        raise _Unsupported("it is 3-D, which is replaced only in float models on cpu and opencl")
     _require_plain_floats(node)
     x_spec, w_spec, result_spec = params["dimension_numbers"]
     geometry = Geometry(
-        _two(params["window_strides"], 1),
-        _two([(int(before), int(after)) for before, after in params["padding"]], (0, 0)),
-        _two(params["rhs_dilation"], 1),
-        _two(params["lhs_dilation"], 1),
+        _with_rows(params["window_strides"], 1),
+        _with_rows([(int(before), int(after)) for before, after in params["padding"]], (0, 0)),
+        _with_rows(params["rhs_dilation"], 1),
+        _with_rows(params["lhs_dilation"], 1),
         params["feature_group_count"],
     )
     if _is_weight_gradient(node):
@@ -128,8 +129,8 @@ def _convolution(builder: Builder, node: Node, producers: dict[Value, Node], sco
     if unpadded := _without_padding(x, axes, geometry, producers):
         (x, axes, geometry), absorbed = unpadded, ("padding",)
     weights = builder.arrange(w, _weight_axes(*w_spec))
-    window = weights.shape[0], weights.shape[1]
-    if scope is Scope.CPU and (order := find_patch_order(weights, geometry)):
+    window = weights.shape[:-2]
+    if scope is Scope.CPU and geometry.rank == 2 and (order := find_patch_order(weights, geometry)):
         return _patches(builder, node, x, axes, window, geometry, order)
     is_exact = needs_exact_sums(params["precision"], weights)
     layer = Convolution(
@@ -155,12 +156,19 @@ def _is_weight_gradient(node: Node) -> bool:
 
 
 def _patches(
-    builder: Builder, node: Node, x: Value, axes: Axes, window: Pair, geometry: Geometry, order: str
+    builder: Builder,
+    node: Node,
+    x: Value,
+    axes: Axes,
+    window: Shape,
+    geometry: Geometry,
+    order: str,
 ) -> Value:
     """Copies the windows of `x`, which `axes` make NHWC, in the layout that the result has."""
     result_spec = node.params["dimension_numbers"][2]
     letters, picks = ("chw", (0, 3, 1, 2)) if result_spec[1] == 1 else ("hwc", (0, 1, 2, 3))
-    patching = Patching(window, geometry.stride, geometry.dilation, letters, order)
+    size, stride, dilation = ((a, b) for a, b in (window, geometry.stride, geometry.dilation))
+    patching = Patching(size, stride, dilation, letters, order)
     widths = (0, 0), *geometry.padding, (0, 0)
     layer = Patches(patching, tuple(widths[axis] for axis in picks))
     image, result_axes = builder.arrange(x, compose(picks, axes)), _image_axes(*result_spec)
@@ -177,15 +185,15 @@ def _without_padding(
     if node is None or node.kind != "pad" or known_scalar(node.operands[1]) != 0:
         return None
     config = node.params["padding_config"]
-    batch, rows, columns, channels = ((0, 0, 0) if axis is None else config[axis] for axis in axes)
-    if any((*batch, *channels, rows[2], columns[2])) or min(*rows, *columns) < 0:
+    batch, *spatial, channels = ((0, 0, 0) if axis is None else config[axis] for axis in axes)
+    if any((*batch, *channels)) or any(inner or min(ends) < 0 for *ends, inner in spatial):
         return None
     if any(any(entry) for axis, entry in enumerate(config) if axis not in axes):
         return None  # it shifts or crops an axis that is then dropped
-    if geometry.input_dilation != (1, 1) or node.operands[0].size == 0:
+    if max(geometry.input_dilation) > 1 or node.operands[0].size == 0:
         return None
-    (top, bottom), (left, right) = geometry.padding
-    padding = (top + rows[0], bottom + rows[1]), (left + columns[0], right + columns[1])
+    both = zip(geometry.padding, spatial, strict=True)
+    padding = tuple((own[0] + added[0], own[1] + added[1]) for own, added in both)
     return node.operands[0], axes, geometry._replace(padding=padding)
 
 
@@ -198,22 +206,22 @@ def _weight_gradient(builder: Builder, node: Node, written: Geometry) -> Value:
     x = builder.arrange(x, _image_axes(*x_spec))
     cotangent = builder.arrange(cotangent, _image_axes(*cotangent_spec))
     axes = _weight_axes(*result_spec)
-    height, width, _, _ = arranged_type(node.output, axes)[0]
+    window = arranged_type(node.output, axes)[0][:-2]
 
     # The forward convolution must reach exactly as far as the cotangent, so trim what is unused.
     padding = []
-    for axis, spread in enumerate(written.spread(x.shape[1:3])):
-        reach = ((height, width)[axis] - 1) * written.stride[axis]
+    for axis, spread in enumerate(written.spread(x.shape[1:-1])):
+        reach = (window[axis] - 1) * written.stride[axis]
         reach += (cotangent.shape[1 + axis] - 1) * written.dilation[axis] + 1
         before = written.padding[axis][0]
         padding.append((before, reach - spread - before))
     geometry = written._replace(
         stride=written.dilation,
         dilation=written.stride,
-        padding=(padding[0], padding[1]),
+        padding=tuple(padding),
         groups=params["batch_group_count"],
     )
-    layer = WeightGradient(geometry, (height, width))
+    layer = WeightGradient(geometry, window)
     return _add_layer(builder, layer, (x, cotangent), node.output, axes)
 
 

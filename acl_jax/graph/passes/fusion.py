@@ -154,7 +154,7 @@ def _emit_layer(builder: Builder, group: _Group) -> Value:
     convolution, (x, w) = group.nodes[0].op_as(Convolution), group.nodes[0].operands
     scale, bias = scale_and_bias(builder, group.steps)
     if scale:
-        w = builder.arithmetic(lax.mul, w, builder.arrange(scale, (None, None, None, 0)))
+        w = builder.arithmetic(lax.mul, w, builder.arrange(scale, (*[None] * (w.ndim - 1), 0)))
     bias = bias and builder.broadcast(bias, w.shape[-1:])
     residual = group.residual and builder.convert(group.residual, jnp.float32)
 

@@ -273,7 +273,7 @@ def join_rescalings(graph: Graph) -> Graph:
 
 def _is_plain_convolution(node: Node) -> bool:
     """Whether its kernel reads `x` itself, which one with a channel multiplier does not."""
-    if type(node.op) is not Convolution:
+    if type(node.op) is not Convolution or node.op.geometry.rank != 2:
         return False
     groups, channels = node.op.geometry.groups, node.operands[0].shape[-1]
     return not 1 < groups == channels < node.output.shape[-1]

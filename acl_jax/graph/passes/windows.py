@@ -76,8 +76,8 @@ def _as_pool(node: Node) -> Pool:
 
 def _why_not_pool(node: Node) -> str:
     pool, params = _as_pool(node), node.params
-    if not 1 <= len(pool.axes) <= 2:
-        return f"its window moves along {len(pool.axes)} axes; kernels take one or two"
+    if not 1 <= len(pool.axes) <= 3:
+        return f"its window moves along {len(pool.axes)} axes; kernels take up to three"
     if _is_dilated(node):
         return "it is dilated"
     if any(not 0 <= p < k for k, pair in zip(pool.window, pool.padding, strict=True) for p in pair):
@@ -117,6 +117,8 @@ def _match_mean(node: Node, matcher: Matcher) -> tuple[Node, Pool] | None:
     pool, x, shape = _as_pool(node), node.operands[0], node.output.shape
     found = matcher.match_user(_MEAN, _SUMS, node.output)
     if found is None or pool.reduction != "sum" or found.nodes[-1].output.shape != shape:
+        return None
+    if len(pool.axes) == 3:  # two passes would each round a quotient
         return None
     area = math.prod(pool.window)
     if _AREA in found:

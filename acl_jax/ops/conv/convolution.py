@@ -1,4 +1,4 @@
-"""The convolution primitive, which is NHWC, and the general forms that the layers are built on."""
+"""The channels-last convolution primitives, and the general forms that layers are built on."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from acl_jax.ops.activation import (
 from acl_jax.ops.conv.weights import Prepared, parse_weights, with_dtype
 from acl_jax.ops.operands import accumulator_dtype, parse_floats, parse_out, write_out
 from acl_jax.ops.sliding import require_window_fits
-from acl_jax.tensor.arguments import Pair, environment_flag, flag
+from acl_jax.tensor.arguments import environment_flag, flag
 from acl_jax.tensor.arrays import Shaped
 from acl_jax.tensor.view import Parts, SubTensor
 
@@ -36,6 +36,7 @@ FUSED_ACTIVATIONS = (
     *("relu", "bounded_relu", "lu_bounded_relu", "leaky_relu"),
     *("hard_swish", "swish", "logistic", "gelu", "gelu_tanh"),
 )
+WINDOW_AXES = ("kd", "kh", "kw")
 
 
 def allows_winograd(keyword: bool | None) -> bool:
@@ -57,7 +58,10 @@ def convolve(
     winograd: bool | None = None,
     backend: str | Choice | None,
 ) -> jax.Array:
-    """`activation(conv(x, w) + bias + residual)` for NHWC `x` and HWIO `w`, or `out`'s parent."""
+    """`activation(conv(x, w) + bias + residual)` for NHWC `x` and HWIO `w`, or `out`'s parent.
+
+    With a `geometry` of three axes, they are NDHWC and DHWIO.
+    """
     source, target = parse_floats("x", x), parse_out(out, None)
     packed, packing = (w.packed, w.packing) if isinstance(w, Prepared) else (None, None)
     weights = parse_weights("w", w.weights if isinstance(w, Prepared) else w)
@@ -75,7 +79,7 @@ def convolve(
 
     function = parse_activation(activation)
     is_fused = function is None or function.name in FUSED_ACTIVATIONS
-    values = _convolution.bind(
+    values = _BY_RANK[geometry.rank].bind(
         source,
         with_dtype(weights, dtype),
         biases,
@@ -94,7 +98,7 @@ def convolve(
 def weight_gradient(
     x: jax.Array,
     cotangent: jax.Array,
-    window: Pair,
+    window: Sequence[int],
     *,
     geometry: Geometry,
     backend: str | Choice | None,
@@ -102,30 +106,38 @@ def weight_gradient(
     """The HWIO gradient of `convolve(x, w)` in `w`, summed over the batch."""
     shape = (*window, x.shape[-1] // geometry.groups, cotangent.shape[-1])
     convolution_shape(x, Struct(shape, x.dtype), None, cotangent, geometry=geometry)
-    gradient: jax.Array = _convolution.adjoints[1].bind(
-        x,
-        cotangent,
-        None,
-        None,
-        None,
-        backend=backend,
-        result_shape=shape,
-        **_linear_options(geometry, False),
+    gradient: jax.Array = (
+        _BY_RANK[geometry.rank]
+        .adjoints[1]
+        .bind(
+            x,
+            cotangent,
+            None,
+            None,
+            None,
+            backend=backend,
+            result_shape=shape,
+            **_linear_options(geometry, False),
+        )
     )
     return gradient
 
 
 def multiply_by_transpose(x: jax.Array, w: jax.Array, backend: str | Choice | None) -> jax.Array:
     """A dense layer on NHWC `x`, with `w` as `[1, 1, outputs, inputs]`, which is not copied."""
-    product: jax.Array = _convolution.adjoints[0].bind(
-        x,
-        w,
-        None,
-        None,
-        None,
-        backend=backend,
-        result_shape=(*x.shape[:-1], w.shape[2]),
-        **_linear_options(Geometry(), False),
+    product: jax.Array = (
+        _BY_RANK[2]
+        .adjoints[0]
+        .bind(
+            x,
+            w,
+            None,
+            None,
+            None,
+            backend=backend,
+            result_shape=(*x.shape[:-1], w.shape[2]),
+            **_linear_options(Geometry(), False),
+        )
     )
     return product
 
@@ -140,10 +152,10 @@ def as_depthwise(x: Parts, w: Shaped, geometry: Geometry) -> tuple[Parts, Geomet
 
     Each channel is repeated once for each of its filters, which are too few to fill a vector.
     """
-    multiplier = w.shape[3] // geometry.groups
-    if w.shape[2] != 1 or geometry.groups == 1 or not 1 < multiplier < 16:
+    multiplier = w.shape[-1] // geometry.groups
+    if w.shape[-2] != 1 or geometry.groups == 1 or not 1 < multiplier < 16:
         return None
-    return Parts(jnp.repeat(x.dense(), multiplier, -1)), geometry._replace(groups=w.shape[3])
+    return Parts(jnp.repeat(x.dense(), multiplier, -1)), geometry._replace(groups=w.shape[-1])
 
 
 def broadcast_residual(residual: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -163,7 +175,7 @@ def convolution_shape(
     **__: object,
 ) -> Struct:
     """The shape rule of both the float and the 8-bit convolution."""
-    *batch, height, width, channels = x.shape
+    batch, size, channels = x.shape[: -1 - geometry.rank], geometry.size_of(x.shape), x.shape[-1]
     *window, group_channels, filters = w.shape
     groups = geometry.groups
     if channels % groups:
@@ -172,7 +184,8 @@ def convolution_shape(
         raise ValidationError(
             f"x has {channels} channels, but w takes {group_channels * groups}"
             + f" ({group_channels} in each of {groups} groups)" * (groups > 1)
-            + ". w is [kh, kw, in, out] in both layouts, and x is NHWC unless layout= is given"
+            + f". w is [{', '.join(WINDOW_AXES[-geometry.rank :])}, in, out] in both layouts, "
+            + f"and x is N{'DHW'[-geometry.rank :]}C unless layout= is given"
         )
     if filters % groups:
         raise ValidationError(f"w has {filters} filters, which groups={groups} does not divide")
@@ -182,8 +195,8 @@ def convolution_shape(
         raise ValidationError(
             f"bias must have shape ({filters},), one per filter; got {bias.shape}"
         )
-    require_window_fits((height, width), window, geometry)
-    shape = (*batch, *geometry.output_size((height, width), window), filters)
+    require_window_fits(size, window, geometry)
+    shape = (*batch, *geometry.output_size(size, window), filters)
     if residual is not None and residual.shape != shape:
         raise ValidationError(
             f"residual must have the result's shape: channels last, {shape}; got {residual.shape}"
@@ -209,15 +222,16 @@ def _definition(
     )
     total = jnp.zeros(shape, wide)
     if 0 not in x.shape and 0 not in w.shape:
-        pixels, geometry = compaction.compact_convolution(x.astype(wide), w.shape[:2], geometry)
+        pixels, geometry = compaction.compact_convolution(x.astype(wide), w.shape[:-2], geometry)
+        axes = "DHW"[-geometry.rank :]
         total = lax.conv_general_dilated(
-            pixels.reshape(-1, *pixels.shape[-3:]),
+            pixels.reshape(-1, *pixels.shape[-1 - geometry.rank :]),
             w.astype(wide),
             geometry.stride,
             geometry.padding,
             geometry.input_dilation,
             geometry.dilation,
-            ("NHWC", "HWIO", "NHWC"),
+            (f"N{axes}C", f"{axes}IO", f"N{axes}C"),
             geometry.groups,
             precision=lax.Precision.HIGHEST,
         ).reshape(shape)
@@ -238,15 +252,15 @@ def _jvp(
             "weights from acl.prepare are for inference: updating them would leave the packed copy "
             "stale. Differentiate with respect to the plain weights"
         )
-    activation = options["activation"]
+    activation, convolution = options["activation"], _BY_RANK[options["geometry"].rank]
     bounds = activation and activation.bounds
     # A clamp's slope can be read from its result, so it stays fused.
     override = {} if bounds else {"activation": None}
-    result = _convolution.bind(*operands, backend=backend, **options | override)
+    result = convolution.bind(*operands, backend=backend, **options | override)
 
     linear = _linear_options(options["geometry"], options["winograd"])
     terms = [
-        _convolution.bind(a, b, None, None, None, backend=backend.lenient(), **linear)
+        convolution.bind(a, b, None, None, None, backend=backend.lenient(), **linear)
         for a, b in ((dx, w), (x, dw))
         if a is not None and b is not None
     ]
@@ -263,12 +277,15 @@ def _is_linear(invocation: Invocation) -> bool:
     return invocation.options["activation"] is None and invocation.slots[2:] == (None,) * 3
 
 
-_convolution = Operator(
-    "conv2d",
-    convolution_shape,
-    _definition,
-    Batch("*,,,*,->*"),
-    linear={0: "conv2d_input_adjoint", 1: "conv2d_weight_adjoint"},
-    jvp=_jvp,
-    is_linear=_is_linear,
-)
+_BY_RANK = {
+    rank: Operator(
+        f"conv{rank}d",
+        convolution_shape,
+        _definition,
+        Batch("*,,,*,->*", rank + 1),
+        linear={0: f"conv{rank}d_input_adjoint", 1: f"conv{rank}d_weight_adjoint"},
+        jvp=_jvp,
+        is_linear=_is_linear,
+    )
+    for rank in (2, 3)
+}

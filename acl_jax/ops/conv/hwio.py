@@ -32,8 +32,9 @@ def as_hwio(
             )
         return w, w.weights
     weights = parse_quantized_weights("w", w) if is_quantized(w) else parse_weights("w", w)
-    if operator == "conv2d":
-        _require_rank(weights, "kh, kw, C / groups, filters")
+    window = "kd, kh, kw" if "3d" in operator else "kh, kw"
+    if operator in ("conv2d", "conv3d"):
+        _require_rank(weights, f"{window}, C / groups, filters")
     elif operator == "fully_connected":
         _require_rank(weights, "inputs, outputs")
         weights = rearrange(weights, lambda w: w[None, None])
@@ -46,10 +47,10 @@ def as_hwio(
             )
         weights = rearrange(weights, lambda w: w.reshape(*w.shape[:2], 1, w.shape[-1]))
     else:
-        _require_rank(weights, "kh, kw, C, filters / groups")
-        if weights.shape[2] % groups:
+        _require_rank(weights, f"{window}, C, filters / groups")
+        if weights.shape[-2] % groups:
             raise ValidationError(
-                f"w takes {weights.shape[2]} channels, which groups={groups} does not divide"
+                f"w takes {weights.shape[-2]} channels, which groups={groups} does not divide"
             )
         weights = rearrange(weights, lambda w: _flip_and_regroup(w, groups))
     return weights, weights
@@ -57,11 +58,10 @@ def as_hwio(
 
 def _flip_and_regroup(w: AnyArray, groups: int) -> AnyArray:
     """Turns a transposed convolution's weights into those of the equivalent convolution."""
-    height, width, channels, filters = w.shape
-    split = w[::-1, ::-1].reshape(height, width, groups, channels // groups, filters)
-    return split.transpose(0, 1, 3, 2, 4).reshape(
-        height, width, channels // groups, groups * filters
-    )
+    *window, channels, filters = w.shape
+    flipped = w[(slice(None, None, -1),) * len(window)]
+    split = flipped.reshape(*window, groups, channels // groups, filters)
+    return split.swapaxes(-3, -2).reshape(*window, channels // groups, groups * filters)
 
 
 def is_quantized(w: object) -> bool:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.geometry import Geometry, span
+from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation
@@ -20,11 +20,8 @@ from acl_jax.ops.movement.relayout import relayout
 from acl_jax.ops.operands import parse_floats, parse_out, wrap_result, write_out
 from acl_jax.ops.quantized.convolution import convolve_quantized, require_per_tensor
 from acl_jax.ops.quantized.quantize import output_quantization
-from acl_jax.ops.sliding import parse_padding, require_geometry_in_range
-from acl_jax.tensor.arguments import integer, one_of, pair, sides
-from acl_jax.tensor.arrays import Shaped
+from acl_jax.ops.sliding import parse_geometry, parse_transposed_geometry
 from acl_jax.tensor.layout import hwc, parse_layout, require_image
-from acl_jax.tensor.limits import MOST_PARTS
 from acl_jax.tensor.quantization import QuantizationInfo
 from acl_jax.tensor.typed import tensor_operator
 from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
@@ -62,7 +59,8 @@ def conv2d(
     """
     source, layout = _parse_image(x, layout)
     weights, hwio = as_hwio("conv2d", w, groups)
-    geometry = _parse_geometry(source, layout, hwio, stride, padding, dilation, groups)
+    size = hwc(source.shape, layout)[:2]
+    geometry = parse_geometry(size, hwio.shape[:2], stride, padding, dilation, groups)
     options = {
         "geometry": geometry,
         "activation": activation,
@@ -102,7 +100,8 @@ def depthwise_conv2d(
         raise ValidationError(
             f"w has {hwio.shape[3]} filters, which is no multiple of the {channels} channels of x"
         )
-    geometry = _parse_geometry(source, layout, hwio, stride, padding, dilation, channels)
+    size = hwc(source.shape, layout)[:2]
+    geometry = parse_geometry(size, hwio.shape[:2], stride, padding, dilation, channels)
     options = {"geometry": geometry, "activation": activation, "backend": backend}
     return _convolve_in_layout(
         source, weights, bias, residual, layout, out_quantization, out, **options
@@ -135,32 +134,10 @@ def conv2d_transpose(
     """
     source, layout = _parse_image(x, layout)
     weights, hwio = as_hwio("conv2d_transpose", w, groups)
-    strides, dilations = pair("stride", stride), pair("dilation", dilation)
-    extra = pair("output_padding", output_padding, 0)
-    spans = [span(k, gap) for k, gap in zip(hwio.shape[:2], dilations, strict=True)]
-    if not isinstance(padding, str):
-        crops = list(sides("padding", padding))
-    elif one_of("padding", padding, ("SAME", "VALID")) == "SAME":
-        excess = [n - stride for n, stride in zip(spans, strides, strict=True)]
-        crops = [(max(n, 0) // 2, n - max(n, 0) // 2) for n in excess]
-    else:
-        crops = [(0, 0), (0, 0)]
-    require_geometry_in_range(crops, stride=strides, dilation=dilations)
-    for axis, size in enumerate(hwc(source.shape, layout)[:2]):
-        full = (size - 1) * strides[axis] + spans[axis] + extra[axis]
-        if strides[axis] > MOST_PARTS and full > MOST_PARTS:
-            raise ValidationError(f"stride must be at most {MOST_PARTS}, got {strides[axis]}")
-        if extra[axis] >= max(strides[axis], dilations[axis]):
-            raise ValidationError(
-                f"output_padding {extra} must be less than stride {strides} or dilation {dilations}"
-            )
-        if size == 0 or sum(crops[axis]) >= full:
-            raise ValidationError(f"padding {crops[axis]} leaves nothing of {full} output pixels")
-    rows, columns = (
-        (n - 1 - before, n - 1 - after + more)
-        for n, (before, after), more in zip(spans, crops, extra, strict=True)
+    size, window = hwc(source.shape, layout)[:2], hwio.shape[:2]
+    geometry = parse_transposed_geometry(
+        size, window, stride, padding, output_padding, dilation, groups
     )
-    geometry = Geometry((1, 1), (rows, columns), dilations, strides, integer("groups", groups))
     options = {
         "geometry": geometry,
         "activation": activation,
@@ -213,17 +190,6 @@ def _parse_image(x: object, layout: str) -> tuple[Parts, str]:
     return source, layout
 
 
-def _parse_geometry(
-    x: Parts, layout: str, w: Shaped, stride: object, padding: object, dilation: object, groups: int
-) -> Geometry:
-    strides, dilations = pair("stride", stride), pair("dilation", dilation)
-    margins = parse_padding(
-        padding, hwc(x.shape, layout)[:2], (w.shape[0], w.shape[1]), strides, dilations
-    )
-    require_geometry_in_range(margins, stride=strides, dilation=dilations)
-    return Geometry(strides, margins, dilations, (1, 1), integer("groups", groups))
-
-
 def _convolve(
     x: Parts,
     w: object,
@@ -236,7 +202,7 @@ def _convolve(
     """Runs the float or the 8-bit convolution, whichever the operands call for."""
     if x.quantization is None and not is_quantized(w):
         output_quantization(x, quantization)
-        winograd = allows_winograd(options.pop("winograd", None)) and not _needs_plain_sums(w)
+        winograd = allows_winograd(options.pop("winograd", None)) and not needs_plain_sums(w)
         return convolve(x, w, bias, residual, out=out, winograd=winograd, **options)
     allows_winograd(options.pop("winograd", None))  # checked, but has no effect on integers
     return convolve_quantized(
@@ -244,11 +210,11 @@ def _convolve(
     )
 
 
-def _needs_plain_sums(w: object) -> bool:
+def needs_plain_sums(w: object) -> bool:
     """Whether they are known to be designed 3x3 filters, which Winograd would not keep exact."""
     if isinstance(w, Prepared):
         return w.is_exact
-    if not isinstance(w, Constant) or w.shape[:2] != (3, 3) or w.shape[2] == 1:
+    if not isinstance(w, Constant) or w.shape[-4:-2] != (3, 3) or w.shape[-2] == 1:
         return False
     return is_designed(np.asarray(w.load()))
 

@@ -31,7 +31,7 @@ from acl_jax.ops.rounding import square_root
 from acl_jax.ops.sampling.integer_mean import Mean, exact_mean
 from acl_jax.ops.sampling.resample import round_and_saturate
 from acl_jax.ops.sliding import parse_padding, require_geometry_in_range, require_window_fits
-from acl_jax.tensor.arguments import flag, one_of, pair
+from acl_jax.tensor.arguments import flag, one_of, per_axis
 from acl_jax.tensor.layout import (
     hwc,
     in_layout,
@@ -129,20 +129,22 @@ def pool2d(
 def parse_sweeps(
     size: Sequence[int], window: Any, stride: Any, padding: Any, ceil_mode: bool
 ) -> list[Sweep]:
+    rank = len(size)
     if window is None and 0 in size:
-        raise ValidationError(f"x has no pixels to pool: its height and width are {tuple(size)}")
-    window = (size[0], size[1]) if window is None else pair("window", window)
-    stride = window if stride is None else pair("stride", stride)
+        names = "depth, " * (rank - 2) + "height and width"
+        raise ValidationError(f"x has no pixels to pool: its {names} are {tuple(size)}")
+    window = tuple(size) if window is None else per_axis("window", window, rank)
+    stride = window if stride is None else per_axis("stride", stride, rank)
     padding = parse_padding(padding, size, window, stride)
     require_geometry_in_range(padding, window=window, stride=stride)
-    rows, columns = (
+    padded = tuple(
         (before, after + (_overhang(n, k, step, before, after) if ceil_mode else 0))
         for n, k, step, (before, after) in zip(size, window, stride, padding, strict=True)
     )
-    geometry = Geometry(stride, (rows, columns))
+    geometry = Geometry(stride, padded, (1,) * rank, (1,) * rank)
     require_window_fits(size, window, geometry)
     counts = geometry.output_size(size, window)
-    return [Sweep(size[i], counts[i], window[i], stride[i], *padding[i]) for i in range(2)]
+    return [Sweep(size[i], counts[i], window[i], stride[i], *padding[i]) for i in range(rank)]
 
 
 def _overhang(length: int, window: int, stride: int, before: int, after: int) -> int:

@@ -47,6 +47,35 @@ struct Phase {
   }
 };
 
+// A batch of volumes is an Image whose `n` counts planes, and its window is a FilterBank whose `h`
+// counts the rows of all planes. One launch computes one phase of the depth, and numbers the planes
+// of that as its images. A 2-D layer has volumes of one plane.
+struct Planes {
+  Phase phase;
+  Index inputs, outputs;  // in one volume
+  Index window_rows;      // in one plane of the window
+
+  Index volume(Index image) const { return phase.outputs == 1 ? image : image / phase.outputs; }
+  Index place(Index image) const { return image - volume(image) * phase.outputs; }
+  Index images(const Image& input) const { return input.n / inputs * phase.outputs; }
+
+  Index output(Index image) const {
+    return volume(image) * outputs + phase.output(place(image));
+  }
+
+  // The plane that an image's tap t meets, or -1 for padding.
+  Index input(Index image, Index t) const {
+    const Index plane = phase.input(place(image), t);
+    return plane < 0 || plane >= inputs ? -1 : volume(image) * inputs + plane;
+  }
+
+  // The bank's row for one of the phase.taps * rows.taps rows that take part.
+  Index bank_row(const Phase& rows, Index i) const {
+    if (i < rows.taps) return phase.first_tap * window_rows + rows.tap(i);
+    return phase.tap(i / rows.taps) * window_rows + rows.tap(i % rows.taps);
+  }
+};
+
 // Calls visit(image, y, range of x, index of the first pixel) for each row that `pixels` touch.
 template <class Visit>
 void for_each_row(const Phase& rows, const Phase& columns, Range pixels, const Visit& visit) {
@@ -64,6 +93,7 @@ void for_each_row(const Phase& rows, const Phase& columns, Range pixels, const V
 struct Layer {
   Image input, output, residual;
   FilterBank bank;
+  Planes planes;
   Activation activation;
   Streams streams;
 };

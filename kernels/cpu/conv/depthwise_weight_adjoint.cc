@@ -7,6 +7,7 @@ namespace {
 
 struct DepthwiseAdjointPlan {
   Image input;  // the cotangent and the gradient are dense
+  Planes planes;
   Index slabs;
 };
 
@@ -48,21 +49,27 @@ void depthwise_weight_adjoint(const DepthwiseAdjointPlan& plan, Context& context
   const Phase* phases = buffer<const Phase>(context, kWindowPhases);
   const Phase &rows = phases[0], &columns = phases[1];
   const Image& in = plan.input;
-  const Index size = rows.taps * columns.taps * in.c;
+  const Index plane_size = rows.taps * columns.taps * in.c,
+              size = plan.planes.phase.taps * plane_size;
   parallel_ranges(context, plan.slabs, 1, [&](Index slab, Index) {
     float* gradient = slab_sum(context, slab, size);
     std::fill_n(gradient, size, 0.f);
-    const Range mine = piece_of(in.n * rows.outputs, plan.slabs, slab);
+    const Range mine = piece_of(plan.planes.images(in) * rows.outputs, plan.slabs, slab);
     for (Index row = mine.begin; row < mine.end; ++row) {
-      const float* image = buffer<const float>(context, kImages) + in.at(row / rows.outputs, 0, 0);
       const float* cotangent =
           buffer<const float>(context, kCotangent) + row * columns.outputs * in.c;
-      with_window_row(columns, [&](auto window, Index step) {
-        for_each_strip(columns, in.w, [&](Index x, Index count, auto is_edge) {
-          add_strip<decltype(window), decltype(is_edge)::value>(
-              gradient, image, in, cotangent, rows, columns, row % rows.outputs, x, count, step);
+      for (Index tz = 0; tz < plan.planes.phase.taps; ++tz) {
+        const Index plane = plan.planes.input(row / rows.outputs, tz);
+        if (plane < 0) continue;
+        const float* image = buffer<const float>(context, kImages) + in.at(plane, 0, 0);
+        with_window_row(columns, [&](auto window, Index step) {
+          for_each_strip(columns, in.w, [&](Index x, Index count, auto is_edge) {
+            add_strip<decltype(window), decltype(is_edge)::value>(
+                gradient + tz * plane_size, image, in, cotangent, rows, columns, row % rows.outputs,
+                x, count, step);
+          });
         });
-      });
+      }
     }
   });
   add_slabs(context, plan.slabs, size);

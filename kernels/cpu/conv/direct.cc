@@ -27,7 +27,8 @@ class ConvItem {
       : plan_(plan),
         layer_(plan.layer),
         context_(context),
-        indirection_(layer_.input, layer_.bank, plan.merges_row, plan.max_pixels, arena),
+        indirection_(layer_.input, layer_.bank, layer_.planes, plan.merges_row, plan.max_pixels,
+                     arena),
         destinations_(plan.max_pixels, arena),
         partial_rows_(arena.take<float*>(plan.max_pixels)),
         partials_(arena.take<float>(plan.max_pixels * plan.block_columns)),
@@ -73,7 +74,7 @@ class ConvItem {
     const float* bias = buffer<const float>(context_, kBias);
     pack_row(bias_, bias ? bias + block.output_channel : nullptr, block.columns);
     const Index per_row = columns.taps / indirection_.taps_per_segment();
-    const Index segments = rows.taps * per_row;
+    const Index segments = layer_.planes.phase.taps * rows.taps * per_row;
     const Index depth = segments ? indirection_.taps_per_segment() * layer_.bank.channels : 0;
 
     Product product = {};
@@ -86,7 +87,8 @@ class ConvItem {
       product.segments = std::min(plan_.chunk_segments, segments - segment);
       product.depth = std::min(plan_.chunk_depth, depth - k);
       for (Index s = 0; s < product.segments; ++s) {
-        const Index y = rows.tap((segment + s) / per_row), x = columns.tap((segment + s) % per_row);
+        const Index y = layer_.planes.bank_row(rows, (segment + s) / per_row);
+        const Index x = columns.tap((segment + s) % per_row);
         panels_[s] = panel(block, y, x, {k, k + product.depth}, s);
       }
       if (plan_.fetches_weights && segments) {

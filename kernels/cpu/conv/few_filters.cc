@@ -34,7 +34,7 @@ class FewFiltersItem {
       : plan_(plan),
         layer_(plan.layer),
         context_(context),
-        indirection_(layer_.input, layer_.bank, false, plan.max_pixels, arena),
+        indirection_(layer_.input, layer_.bank, layer_.planes, false, plan.max_pixels, arena),
         destinations_(plan.max_pixels, arena),
         taps_(arena.take<const float*>(layer_.bank.h * layer_.bank.w)),
         sums_(arena.take<float>(plan.max_pixels * kMostFilters + kLanes)) {}
@@ -48,7 +48,7 @@ class FewFiltersItem {
     const Index pixels = share.pixels.size();
     for (Index block = share.blocks.begin; block < share.blocks.end; ++block) {
       const Index group = block / per_group, first = block % per_group * plan_.block_filters;
-      const Index taps = point_at_taps(taps_, context_, bank, share, group, first);
+      const Index taps = point_at_taps(taps_, context_, layer_, share, group, first);
       const Index count = std::min(plan_.block_filters, bank.filters - first);
       with_constant<1, kMostFilters>(count, [&](auto filters) {
         constexpr int kFilters = decltype(filters)::value, kMostRows = most_rows(kFilters);

@@ -23,7 +23,7 @@ class FewRowsItem {
       : layer_(plan.layer),
         context_(context),
         stride_(plan.block_columns),
-        indirection_(layer_.input, layer_.bank, false, plan.max_pixels, arena),
+        indirection_(layer_.input, layer_.bank, layer_.planes, false, plan.max_pixels, arena),
         destinations_(plan.max_pixels, arena),
         taps_(arena.take<const float*>(layer_.bank.h * layer_.bank.w)),
         sums_(arena.take<float>(plan.max_pixels * stride_)) {}
@@ -40,7 +40,7 @@ class FewRowsItem {
     const float* bias = buffer<const float>(context_, kBias);
     for (Index r = 0; r < rows; ++r)
       pack_row(sums_ + r * stride_, bias ? bias + first : nullptr, count);
-    const Index taps = point_at_taps(taps_, context_, layer_.bank, share, 0, first);
+    const Index taps = point_at_taps(taps_, context_, layer_, share, 0, first);
     for (Index t = 0; t < taps; ++t) {
       Index k = 0;
       for (; k + kDepth <= channels; k += kDepth) add_channels<kDepth>(t, k, rows, count);

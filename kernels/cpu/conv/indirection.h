@@ -11,9 +11,10 @@ namespace acl {
 class Indirection {
  public:
   // Takes room for `max_pixels` outputs from the arena.
-  Indirection(const Image& input, const FilterBank& bank, bool merges_row, Index max_pixels,
-              Arena& arena)
+  Indirection(const Image& input, const FilterBank& bank, const Planes& planes, bool merges_row,
+              Index max_pixels, Arena& arena)
       : input_(input),
+        planes_(planes),
         row_taps_(merges_row ? bank.w : 1),
         stride_(max_pixels),
         table_(arena.take<const float*>(bank.h * bank.w / row_taps_ * max_pixels)),
@@ -36,16 +37,17 @@ class Indirection {
       for_each_row(rows, columns, pixels, [&](Index image, Index y, Range xs, Index first) {
         const Index begin = std::clamp(inside.begin, xs.begin, xs.end);
         const Index end = std::clamp(inside.end, begin, xs.end);
-        for (Index ty = 0; ty < rows.taps; ++ty) {
-          const float** entries = table_ + (ty * per_row + tx) * stride_ + first;
-          const Index input_y = rows.input(y, ty);
-          const bool is_padding = input_y < 0 || input_y >= input_.h;
+        for (Index row = 0, tz = 0, ty = 0; row < planes_.phase.taps * rows.taps; ++row, ++ty) {
+          if (ty == rows.taps) ty = 0, ++tz;
+          const float** entries = table_ + (row * per_row + tx) * stride_ + first;
+          const Index plane = planes_.input(image, tz), input_y = rows.input(y, ty);
+          const bool is_padding = plane < 0 || input_y < 0 || input_y >= input_.h;
           has_zeros |= is_padding || end - begin < xs.size();
           if (is_padding) {
             std::fill_n(entries, xs.size(), zeros_);
             continue;
           }
-          const float* line = data + input_.at(image, input_y, 0);
+          const float* line = data + input_.at(plane, input_y, 0);
           const auto edge = [&](Index x) {
             return row_taps_ > 1 ? pad(patch, line, columns.input(x, 0)) : zeros_;
           };
@@ -74,20 +76,23 @@ class Indirection {
   }
 
   const Image& input_;
+  const Planes& planes_;
   Index row_taps_, stride_;
   const float** table_;
   float *zeros_, *patches_;
 };
 
 // Points at the unpacked weights of one filter for each tap of a share, and counts the taps.
-inline Index point_at_taps(const float** taps, const Context& context, const FilterBank& bank,
+inline Index point_at_taps(const float** taps, const Context& context, const Layer& layer,
                            const Share& share, Index group, Index first_filter) {
   const float* weights = buffer<const float>(context, kWeights);
-  for (Index y = 0; y < share.rows.taps; ++y) {
+  const Index rows = layer.planes.phase.taps * share.rows.taps;
+  for (Index row = 0; row < rows; ++row) {
+    const Index y = layer.planes.bank_row(share.rows, row);
     for (Index x = 0; x < share.columns.taps; ++x)
-      *taps++ = weights + bank.at(group, share.rows.tap(y), share.columns.tap(x), 0, first_filter);
+      *taps++ = weights + layer.bank.at(group, y, share.columns.tap(x), 0, first_filter);
   }
-  return share.rows.taps * share.columns.taps;
+  return rows * share.columns.taps;
 }
 
 // For each pixel of a share: where its result goes, and where its residual lies if there is one.
@@ -104,7 +109,8 @@ struct Destinations {
     float* output = buffer<float>(context, kOutput);
     for_each_row(rows, columns, share.pixels, [&](Index image, Index y, Range xs, Index first) {
       const auto point = [&](auto* table, auto* data, const Image& shape) {
-        auto* pixel = data + shape.at(image, rows.output(y), columns.output(xs.begin));
+        auto* pixel =
+            data + shape.at(layer.planes.output(image), rows.output(y), columns.output(xs.begin));
         const Index step = columns.output_step * shape.w_stride;
         for (Index i = 0; i < xs.size(); ++i) table[first + i] = pixel + i * step;
       };

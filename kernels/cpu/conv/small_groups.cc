@@ -22,7 +22,7 @@ class SmallGroupsItem {
       : first_channels_(GroupVector::first_channels(plan.layer.bank)),
         layer_(plan.layer),
         context_(context),
-        indirection_(layer_.input, layer_.bank, false, plan.max_pixels, arena),
+        indirection_(layer_.input, layer_.bank, layer_.planes, false, plan.max_pixels, arena),
         destinations_(plan.max_pixels, arena),
         taps_(arena.take<const float*>(layer_.bank.h * layer_.bank.w)) {}
 
@@ -31,7 +31,7 @@ class SmallGroupsItem {
     indirection_.build(buffer<const float>(context_, kInput), share.rows, share.columns,
                        share.pixels);
     destinations_.build(layer_, context_, share);
-    const Index taps = point_at_taps(taps_, context_, bank, share, 0, 0);
+    const Index taps = point_at_taps(taps_, context_, layer_, share, 0, 0);
     const Index pixels = share.pixels.size();
     Lookahead ahead = look_past(layer_.streams, context_, share.item, share.items);
     const Index input_lines = kTileLines * (share.columns.stride > 1 ? 4 : 1);

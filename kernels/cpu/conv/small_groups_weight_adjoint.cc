@@ -12,6 +12,7 @@ constexpr int kMostRows = kVectorRegisters >= 32 ? 9 : 6;  // each has a sum and
 struct SmallGroupsAdjointPlan {
   Image input;
   FilterBank bank;  // dense HWIO; the cotangent is dense too
+  Planes planes;
   Index chunk_pixels, slabs, block_pieces;
 };
 
@@ -57,15 +58,15 @@ void small_groups_weight_adjoint(const SmallGroupsAdjointPlan& plan, Context& co
   const FilterBank& bank = plan.bank;
   const Phase* phases = buffer<const Phase>(context, kWindowPhases);
   const Index rows = bank.h * bank.w * bank.channels, size = rows * bank.channel_stride;
-  const Index total = plan.input.n * phases[0].outputs * phases[1].outputs;
+  const Index total = plan.planes.images(plan.input) * phases[0].outputs * phases[1].outputs;
   const Ints first_channels = GroupVector::first_channels(bank);
   Arena sizing(nullptr);
-  const Indirection measured(plan.input, bank, false, plan.chunk_pixels, sizing);
+  const Indirection measured(plan.input, bank, plan.planes, false, plan.chunk_pixels, sizing);
 
   const Index items = plan.slabs * plan.block_pieces;
   parallel_for(context, items, sizing.used(), [&](Index item, void* scratch) {
     Arena arena(scratch);
-    Indirection inputs(plan.input, bank, false, plan.chunk_pixels, arena);
+    Indirection inputs(plan.input, bank, plan.planes, false, plan.chunk_pixels, arena);
     const Index slab = item / plan.block_pieces;
     const Range vectors =
         piece_of(GroupVector::count(bank), plan.block_pieces, item % plan.block_pieces);

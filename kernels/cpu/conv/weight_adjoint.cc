@@ -11,6 +11,7 @@ namespace {
 struct WeightAdjointPlan {
   Image input;
   FilterBank bank;  // dense HWIO; the cotangent is dense too
+  Planes planes;
   Index merges_row, block_columns, chunk_pixels;
   Index slabs, depth_pieces, block_pieces;
 };
@@ -21,7 +22,7 @@ struct Workspace {
   float** targets;
 
   Workspace(const WeightAdjointPlan& plan, Index max_rows, Arena& arena)
-      : indirection(plan.input, plan.bank, plan.merges_row, plan.chunk_pixels, arena),
+      : indirection(plan.input, plan.bank, plan.planes, plan.merges_row, plan.chunk_pixels, arena),
         panel(arena.take<float>(plan.chunk_pixels * plan.block_columns)),
         targets(arena.take<float*>(max_rows)) {}
 };
@@ -41,7 +42,8 @@ void conv_weight_adjoint(const WeightAdjointPlan& plan, Context& context) {
     Arena arena(scratch);
     Workspace space(plan, max_rows, arena);
     const Range pixels =
-        piece_of(plan.input.n * phases[0].outputs * phases[1].outputs, plan.slabs, item / pieces);
+        piece_of(plan.planes.images(plan.input) * phases[0].outputs * phases[1].outputs, plan.slabs,
+                 item / pieces);
     const Range rows = piece_of(depth, plan.depth_pieces, item % plan.depth_pieces);
     const Range blocks = piece_of(Block::count(bank, plan.block_columns), plan.block_pieces,
                                   item % pieces / plan.depth_pieces);

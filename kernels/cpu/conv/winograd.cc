@@ -1,6 +1,7 @@
 // 3x3 convolution by Winograd's algorithm. An item transforms a few tiles of input into its own
 // scratch, multiplies each position of the tiles by that position's panel, and transforms back, so
-// nothing but the weights leaves the second-level cache.
+// nothing but the weights leaves the second-level cache. In a volume, the planes of the window are
+// transformed one by one, and lie side by side as if they were more channels.
 //
 // The transforms mix a tile's pixels, which would leak rounding errors into a window of zeros, and
 // an infinity into the windows beside its own. Such windows are summed again, tap by tap.
@@ -43,7 +44,9 @@ class WinogradItem {
       : plan_(plan),
         layer_(plan.layer),
         context_(context),
-        input_row_(round_up(layer_.input.c, 16)),
+        planes_(layer_.planes.phase.taps),
+        depth_(planes_ * layer_.input.c),
+        input_row_(round_up(depth_ - layer_.input.c + round_up(layer_.input.c, kLanes), 16)),
         input_plane_((plan.max_tiles * input_row_) | 16),
         sum_plane_((plan.max_tiles * round_up(plan.block_columns, 16)) | 16),
         input_rows_(arena.take<const float*>(plan.max_tiles)),
@@ -55,25 +58,28 @@ class WinogradItem {
 
   void transform_input(Range tiles) {
     ACL_ASSERT(tiles.size() <= plan_.max_tiles && layer_.input.c_stride == 1);
-    ACL_ASSERT(layer_.bank.h == 3 && layer_.bank.w == 3 && layer_.bank.groups == 1);
+    ACL_ASSERT(layer_.bank.h == 3 * planes_ && layer_.bank.w == 3 && layer_.bank.groups == 1);
     std::fill_n(zeros_, input_row_, 0.f);
     for (Index i = 0; i < tiles.size(); ++i) {
       input_rows_[i] = inputs_ + i * input_row_;
       sum_rows_[i] = sums_ + i * plan_.block_columns;
-      Pixels pixels;
-      find_pixels(corner_of(tiles.begin + i), pixels);
-      transform_tile(pixels, inputs_ + i * input_row_);
-      blank_windows_[i] = find_blank_windows(pixels);
+      blank_windows_[i] = kAllWindows;
+      const Corner corner = corner_of(tiles.begin + i);
+      for (Index tz = 0; tz < planes_; ++tz) {
+        Pixels pixels;
+        find_pixels(corner, tz, pixels);
+        transform_tile(pixels, inputs_ + i * input_row_ + tz * layer_.input.c);
+        if (blank_windows_[i]) blank_windows_[i] &= find_blank_windows(pixels);
+      }
     }
   }
 
   void run_block(Range tiles, const Block& block, Lookahead& lookahead) {
-    const Index channels = layer_.input.c;
     const float* panel = panel_of(block);
-    const Index size = channels * block.width;
+    const Index size = depth_ * block.width;
     Product product = {};
     product.inputs = input_rows_, product.panels = &panel;
-    product.segments = 1, product.depth = channels;
+    product.segments = 1, product.depth = depth_;
     product.rows = tiles.size(), product.columns = block.width;
     product.start = kZeroRow, product.targets = sum_rows_;
     for (Index position = 0; position < kPositions; ++position, panel += size) {
@@ -86,7 +92,7 @@ class WinogradItem {
       const Corner corner = corner_of(tiles.begin + i);
       store_tile(corner, sum_rows_[i], block);
       if (!has_finite_inputs(sum_rows_[i])) {
-        store_directly(corner, block, kAllWindows, channels);
+        store_directly(corner, block, kAllWindows, depth_);
       } else if (blank_windows_[i]) {
         store_directly(corner, block, blank_windows_[i], 0);
       }
@@ -97,17 +103,17 @@ class WinogradItem {
   Corner corner_of(Index tile) const { return TileGrid<kOutputs>(layer_.output).corner(tile); }
 
   const float* panel_of(const Block& block) const {
-    return buffer<const float>(context_, kWeights) +
-           block.padded_channel * kPositions * layer_.input.c;
+    return buffer<const float>(context_, kWeights) + block.padded_channel * kPositions * depth_;
   }
 
-  ACL_INLINE void find_pixels(Corner corner, Pixels& pixels) const {
+  ACL_INLINE void find_pixels(Corner corner, Index tz, Pixels& pixels) const {
     const Image& input = layer_.input;
+    const Index plane = layer_.planes.input(corner.image, tz);
     for (Index i = 0, y = corner.y - plan_.top; i < kSide; ++i, ++y) {
       for (Index j = 0, x = corner.x - plan_.left; j < kSide; ++j, ++x) {
-        const bool inside = y >= 0 && y < input.h && x >= 0 && x < input.w;
+        const bool inside = plane >= 0 && y >= 0 && y < input.h && x >= 0 && x < input.w;
         pixels[i][j] =
-            inside ? buffer<const float>(context_, kInput) + input.at(corner.image, y, x) : zeros_;
+            inside ? buffer<const float>(context_, kInput) + input.at(plane, y, x) : zeros_;
       }
     }
   }
@@ -186,19 +192,20 @@ class WinogradItem {
     }
   }
 
-  // Stores the outputs that have a bit in `windows` as plain sums over the first `channels`.
+  // Stores the outputs that have a bit in `windows` as plain sums over so much of the depth.
   __attribute__((noinline)) void store_directly(Corner corner, const Block& block, unsigned windows,
-                                                Index channels) const {
+                                                Index depth) const {
     Pixels pixels;
-    find_pixels(corner, pixels);
     const float *biases = buffer<const float>(context_, kBias),
                 *residual = buffer<const float>(context_, kResidual);
-    const Index plane = layer_.input.c * block.width;
+    const Index plane = depth_ * block.width;
     for (Index c = 0; c < block.columns; c += kLanes) {
       const Index filter = block.first + c, lanes = std::min<Index>(kLanes, block.columns - c);
       Floats sums[kOutputs * kOutputs] = {};
-      for (Index channel = 0; channel < channels; ++channel) {
-        const float* row = panel_of(block) + channel * block.width + c;
+      for (Index k = 0; k < depth; ++k) {
+        const Index channel = k % layer_.input.c;
+        if (channel == 0) find_pixels(corner, k / layer_.input.c, pixels);
+        const float* row = panel_of(block) + k * block.width + c;
         transform_square<kSide, 3, Transforms::taps>(
             [&](int y, int x) ACL_LAMBDA { return load<Floats>(row + (y * kSide + x) * plane); },
             [&](int y, int x, Floats tap) ACL_LAMBDA {
@@ -227,7 +234,7 @@ class WinogradItem {
   const WinogradPlan& plan_;
   const Layer& layer_;
   const Context& context_;
-  Index input_row_, input_plane_, sum_plane_;
+  Index planes_, depth_, input_row_, input_plane_, sum_plane_;
   const float** input_rows_;
   float** sum_rows_;
   unsigned* blank_windows_;
@@ -275,21 +282,21 @@ struct PackWinogradPlan {
   Index block_columns, tile_size;
 };
 
-// Each block's panel holds [position][channel][filter].
+// Each block's panel holds [position][plane of the window][channel][filter].
 template <int kOutputs>
 void transform_weights(const PackWinogradPlan& plan, Context& context) {
   constexpr Index kSide = kOutputs + 2, kChannels = 16;  // as many as one transposition takes
   const FilterBank& bank = plan.bank;
-  const Index pieces = ceil_div(bank.channels, kChannels),
-              tap_size = kChannels * plan.block_columns;
+  const Index per_plane = ceil_div(bank.channels, kChannels), pieces = bank.h / 3 * per_plane,
+              depth = bank.h / 3 * bank.channels, tap_size = kChannels * plan.block_columns;
   const auto transform_piece = [&](Index item, void* scratch) {
     const Block block(bank, plan.block_columns, item / pieces);
-    const Index first = item % pieces * kChannels, plane = bank.channels * block.width;
+    const Index tz = item % pieces / per_plane, first = item % per_plane * kChannels;
     const Range channels{first, std::min(first + kChannels, bank.channels)};
     float* taps = static_cast<float*>(scratch);
     for (Index tap = 0; tap < 9; ++tap) {
-      pack_rows(taps + tap * tap_size, buffer<const float>(context, 0), bank, block, tap / 3,
-                tap % 3, channels);
+      pack_rows(taps + tap * tap_size, buffer<const float>(context, 0), bank, block,
+                3 * tz + tap / 3, tap % 3, channels);
     }
     // Through scratch, because that many streams of stores to memory would evict one another.
     float* transformed = taps + 9 * tap_size;
@@ -300,10 +307,10 @@ void transform_weights(const PackWinogradPlan& plan, Context& context) {
           [&](int y, int x, Floats value)
               ACL_LAMBDA { store(transformed + (y * kSide + x) * (tap_size + 16) + i, value); });
     }
-    float* panel = buffer<float>(context, 1) + block.padded_channel * kSide * kSide * bank.channels;
+    float* panel = buffer<float>(context, 1) + block.padded_channel * kSide * kSide * depth;
     for (Index position = 0; position < kSide * kSide; ++position) {
       std::copy_n(transformed + position * (tap_size + 16), count,
-                  panel + position * plane + first * block.width);
+                  panel + (position * depth + tz * bank.channels + first) * block.width);
     }
   };
   parallel_for(context, Block::count(bank, plan.block_columns) * pieces,

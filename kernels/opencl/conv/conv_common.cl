@@ -3,7 +3,8 @@
 //
 // X, W, BIAS, RESIDUAL and Y name the operands' dtypes. X_QUADS says that four channels of the
 // input can be read at once, and Y_QUADS says the same of everything that is indexed by filter.
-// With QUANTIZED, all bytes are read as unsigned and sums are exact.
+// With QUANTIZED, all bytes are read as unsigned and sums are exact. With VOLUMES, the `n` of each
+// Image counts planes, and the window has a depth.
 #include "quads.cl"
 #if !QUANTIZED
 #include "activation.cl"
@@ -27,8 +28,9 @@ typedef struct {
 // Weights are a dense matrix: a row for each tap and channel, a column for each group and filter.
 typedef struct {
   Image x, y, residual;
-  Walk down, across;
-  Divisor y_width, y_height, channels, window_width;
+  Walk deep, down, across;
+  Divisor y_width, y_height, y_depth, channels, window_width, window_height;
+  long x_planes, y_planes, plane_step;      // in a volume; the last is between the outputs' planes
   long pixels, depth, filters, columns;     // `filters` and `channels` are those of one group
   Divisor column_tiles, groups, row_tiles;  // how many there are, fastest first
   long splits, split_depth;  // with several splits, each sums a part of the depth into `partial`
@@ -86,6 +88,39 @@ static inline void read_w(value_t* to, index_t row, index_t column, index_t coun
 #endif
 }
 
+// The plane of the result that holds one of the launch's images.
+static inline index_t output_plane(index_t image, ConvPlan plan) {
+#if VOLUMES
+  const index_t z = take(&image, plan.y_depth);
+  return image * (index_t)plan.y_planes + z * (index_t)plan.plane_step;
+#else
+  return image;
+#endif
+}
+
+// Turns an image into the input plane that its window starts on, and gives that plane's depth.
+static inline index_t enter_volume(index_t* image, ConvPlan plan) {
+#if VOLUMES
+  const index_t z =
+      (index_t)plan.deep.first + take(image, plan.y_depth) * (index_t)plan.deep.stride;
+  *image = *image * (index_t)plan.x_planes + z;
+  return z;
+#else
+  return 0;
+#endif
+}
+
+// Takes the row off a tap's number, and leaves its step along the depth.
+static inline index_t take_row(index_t* tap, ConvPlan plan) {
+  const index_t row = VOLUMES ? take(tap, plan.window_height) : *tap;
+  *tap = VOLUMES ? *tap * (index_t)plan.deep.dilation : 0;
+  return row;
+}
+
+static inline bool is_in_volume(index_t z, ConvPlan plan) {
+  return !VOLUMES || (unsigned_index_t)z < (unsigned_index_t)plan.x_planes;
+}
+
 static inline Position pixel_at(index_t pixel, ConvPlan plan) {
   Position at;
   at.x = take(&pixel, plan.y_width), at.y = take(&pixel, plan.y_height), at.n = pixel, at.c = 0;
@@ -120,7 +155,7 @@ typedef struct {
 } Addends;
 
 static inline void read_residual_at(Addends* addends, Position at, index_t count, CONV_PARAMETERS) {
-  const index_t offset = offset_of(plan.residual, at.n, at.y, at.x, 0) + at.c;
+  const index_t offset = offset_of(plan.residual, output_plane(at.n, plan), at.y, at.x, 0) + at.c;
   read_residual(addends->residual, residual + offset, HAS_RESIDUAL ? count : 0);
 }
 
@@ -145,5 +180,5 @@ static inline void store_results(const value_t* sums, Addends addends, Position 
     results[i] = NARROW(Y)(activate(total, plan.low, plan.high, plan.factor));
 #endif
   }
-  write_y(y + offset_of(plan.y, at.n, at.y, at.x, 0) + at.c, results, count);
+  write_y(y + offset_of(plan.y, output_plane(at.n, plan), at.y, at.x, 0) + at.c, results, count);
 }

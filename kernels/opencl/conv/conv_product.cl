@@ -4,7 +4,7 @@
 
 // A place in the input, or a step from one.
 typedef struct {
-  index_t y, x, offset;
+  index_t z, y, x, offset;
 } Place;
 
 #define NOWHERE \
@@ -13,8 +13,9 @@ typedef struct {
 // The corner of a pixel's window.
 static inline Place window_of(index_t pixel, index_t group, ConvPlan plan) {
   const bool exists = pixel < plan.pixels;
-  const Position at = pixel_at(exists ? pixel : 0, plan);
+  Position at = pixel_at(exists ? pixel : 0, plan);
   Place corner;
+  corner.z = enter_volume(&at.n, plan);
   corner.y = (index_t)plan.down.first + at.y * (index_t)plan.down.stride;
   corner.x = (index_t)plan.across.first + at.x * (index_t)plan.across.stride;
   corner.offset = offset_of(plan.x, at.n, corner.y, corner.x, group * (index_t)plan.channels.value);
@@ -33,8 +34,10 @@ static inline Steps steps_at(index_t depth, index_t end, ConvPlan plan) {
     index_t rest = depth + i;
     const index_t channel = take(&rest, plan.channels);
     const index_t x = take(&rest, plan.window_width) * (index_t)plan.across.dilation;
-    const index_t y = rest * (index_t)plan.down.dilation;
-    steps.to[i].offset = y * (index_t)plan.x.h_stride + x * (index_t)plan.x.w_stride + channel;
+    const index_t y = take_row(&rest, plan) * (index_t)plan.down.dilation;
+    steps.to[i].z = rest;
+    steps.to[i].offset = rest * (index_t)plan.x.n_stride + y * (index_t)plan.x.h_stride +
+                         x * (index_t)plan.x.w_stride + channel;
     steps.to[i].y = y, steps.to[i].x = depth + i < end ? x : NOWHERE;
   }
   return steps;
@@ -44,7 +47,8 @@ static inline void gather(value_t* to, __global const STORED(X) * x, Place corne
                           ConvPlan plan) {
   EACH (i, X_QUADS ? 1 : 4) {
     const Place step = steps.to[i];
-    const bool inside = (unsigned_index_t)(corner.y + step.y) < (unsigned_index_t)plan.x.h &&
+    const bool inside = is_in_volume(corner.z + step.z, plan) &&
+                        (unsigned_index_t)(corner.y + step.y) < (unsigned_index_t)plan.x.h &&
                         (unsigned_index_t)(corner.x + step.x) < (unsigned_index_t)plan.x.w;
 #if X_QUADS
     read_x(to, x + (corner.offset + step.offset), inside ? 4 : 0, plan);

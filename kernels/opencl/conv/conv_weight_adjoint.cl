@@ -8,10 +8,10 @@ typedef struct {
 
 typedef struct {
   Image x, cotangent;
-  Walk down, across;
-  Divisor width, height;                                        // of the cotangent
-  Divisor filter_quads, groups, channel_quads, taps_x, taps_y;  // fastest first
-  long channels, filters, weights, pixels, slabs, slab_pixels;
+  Walk deep, down, across;
+  Divisor width, height, planes;                                        // of the cotangent
+  Divisor filter_quads, groups, channel_quads, taps_x, taps_y, taps_z;  // fastest first
+  long x_planes, channels, filters, weights, pixels, slabs, slab_pixels;
 } WeightAdjointPlan;
 
 // The input that an output's tap meets, or -1 for padding and for the zeros between pixels.
@@ -25,7 +25,8 @@ __kernel void sum_slabs(__global const float* x, __global const float* cotangent
   index_t slab = get_global_id(0);
   const index_t filter = 4 * take(&slab, plan.filter_quads), group = take(&slab, plan.groups);
   const index_t channel = 4 * take(&slab, plan.channel_quads);
-  const index_t tap_x = take(&slab, plan.taps_x), tap_y = take(&slab, plan.taps_y);
+  const index_t tap_x = take(&slab, plan.taps_x), tap_y = take(&slab, plan.taps_y),
+                tap_z = take(&slab, plan.taps_z);
   if (slab >= plan.slabs) return;
   const index_t channels = plan.channels, filters = plan.filters,
                 first = slab * (index_t)plan.slab_pixels;
@@ -37,8 +38,11 @@ __kernel void sum_slabs(__global const float* x, __global const float* cotangent
     const index_t column = take(&n, plan.width), row = take(&n, plan.height);
     const index_t y = input_at(row, tap_y, plan.down, plan.x.h),
                   at = input_at(column, tap_x, plan.across, plan.x.w);
-    if (y < 0 || at < 0) continue;
-    __global const float* a = x + offset_of(plan.x, n, y, at, group * channels + channel);
+    index_t volume = n;
+    const index_t z = input_at(take(&volume, plan.planes), tap_z, plan.deep, plan.x_planes);
+    if (z < 0 || y < 0 || at < 0) continue;
+    __global const float* a = x + offset_of(plan.x, volume * (index_t)plan.x_planes + z, y, at,
+                                            group * channels + channel);
     __global const float* b =
         cotangent + offset_of(plan.cotangent, n, row, column, group * filters + filter);
     EACH (i, 16) {
@@ -46,7 +50,9 @@ __kernel void sum_slabs(__global const float* x, __global const float* cotangent
         block[i] = multiply_add(a[i / 4], b[i % 4], block[i]);
     }
   }
-  const index_t tap = tap_y * (index_t)plan.taps_x.value + tap_x, columns = plan.cotangent.c;
+  const index_t tap = (tap_z * (index_t)plan.taps_y.value + tap_y) * (index_t)plan.taps_x.value +
+                      tap_x,
+                columns = plan.cotangent.c;
   sums += slab * (index_t)plan.weights + (tap * channels + channel) * columns + group * filters +
           filter;
   EACH (i, 16) {

@@ -7,7 +7,7 @@ typedef struct {
 
 typedef struct {
   long items, offset;
-  WeightAxis axes[5];  // row and column of the window, channel, group, filter
+  WeightAxis axes[6];  // plane, row and column of the window, channel, group, filter
 } WeightsPlan;
 
 __kernel void dense_weights(__global const unit_t* strided, __global unit_t* dense,
@@ -15,7 +15,7 @@ __kernel void dense_weights(__global const unit_t* strided, __global unit_t* den
   if (get_global_id(0) >= plan.items) return;
   index_t item = get_global_id(0), from = plan.offset;
 #pragma unroll
-  for (int a = 4; a >= 0; --a)
+  for (int a = 5; a >= 0; --a)
     from += take(&item, plan.axes[a].length) * (index_t)plan.axes[a].stride;
   dense[get_global_id(0)] = strided[from];
 }

@@ -42,14 +42,15 @@ static inline void sum_windows(value_t sums[COLUMNS][ROWS][4], Position corner, 
 #else
 static inline void sum_windows(value_t sums[1][1][4], Position corner, index_t count,
                                CONV_PARAMETERS) {
+  const index_t z = enter_volume(&corner.n, plan);
 #pragma unroll 4
   for (index_t tap = 0; tap < (index_t)plan.depth; ++tap) {
     Position at = corner;
-    index_t tap_y = tap;
-    at.x += take(&tap_y, plan.window_width) * (index_t)plan.across.dilation;
-    at.y += tap_y * (index_t)plan.down.dilation;
+    index_t rest = tap;
+    at.x += take(&rest, plan.window_width) * (index_t)plan.across.dilation;
+    at.y += take_row(&rest, plan) * (index_t)plan.down.dilation, at.n += rest;
     value_t inputs[4], weights[4];
-    read_pixel(inputs, x, at, count, plan);
+    read_pixel(inputs, x, at, is_in_volume(z + rest, plan) ? count : 0, plan);
     read_w(weights, tap, corner.c, count, CONV_ARGUMENTS);
     add_products(sums[0][0], inputs, weights);
   }

@@ -20,7 +20,7 @@ from acl_jax.backends.cpu.conv import weights as conv_weights
 from acl_jax.backends.cpu.conv.forward import depthwise_fields, direct_fields
 from acl_jax.backends.cpu.conv.problem import Problem
 from acl_jax.backends.cpu.launch import Banded, BandLaunch, Launch, Launches, Memory, Place
-from acl_jax.backends.shapes.conv import FilterBank
+from acl_jax.backends.shapes.conv import FilterBank, Planes
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import unless_dtype
 from acl_jax.core.call import Call, Operand
@@ -162,4 +162,6 @@ def _band_problem(link: Link, rows: range) -> Problem:
     geometry = link.geometry._replace(
         padding=((top, link.geometry.padding[0][1]), link.geometry.padding[1])
     )
-    return Problem(source, target, link.bank, geometry, is_band=True).flatten()
+    return Problem(
+        source, target, link.bank, geometry, Planes.flat(link.bank.h), is_band=True
+    ).flatten()

@@ -44,9 +44,16 @@ _DEPTHWISE_TRAFFIC = 8  # an output's loads and stores cost as much as this many
 @CPU.implements(
     "conv2d", why_unsupported=unless_dtype(*FLOATS), widen=True, pack=conv_weights.pack_ahead
 )
-@CPU.implements("conv2d_input_adjoint", why_unsupported=unless_dtype(*FLOATS), widen=True)
+@CPU.implements(
+    "conv2d_input_adjoint",
+    "conv3d",
+    "conv3d_input_adjoint",
+    why_unsupported=unless_dtype(*FLOATS),
+    widen=True,
+)
 def plan_conv(call: Call) -> Launches:
-    problem = Problem.of(call)
+    problems = Problem.each(call)
+    problem = problems[0]
     x, w, bias, residual, _ = call.operands
     weights, lanes = Arranged(w), isa_of(call).lanes
     winograd = call.options["winograd"]
@@ -73,9 +80,15 @@ def plan_conv(call: Call) -> Launches:
         else:
             kernel, fields = "winograd", _winograd_fields(call, problem, tile_size)
     lead_rows = fields.get("tile_size", 1) - 1
-    plan = {"layer": problem.layer_fields(call.options["activation"], lead_rows), **fields}
+    layers = (
+        each._replace(bank=problem.bank).layer_fields(call.options["activation"], lead_rows)
+        for each in problems
+    )
     buffers = [x, weights.buffer, bias, residual, problem.phase_table(), call.result]
-    return [*weights.launches, Launch(kernel, plan, buffers)]
+    return [
+        *weights.launches,
+        *(Launch(kernel, {"layer": layer, **fields}, buffers) for layer in layers),
+    ]
 
 
 def _one_channel_fields(problem: Problem, lanes: int) -> dict[str, Any]:
@@ -121,7 +134,7 @@ def _choose_method(call: Call, problem: Problem, winograd: bool) -> tuple[int, A
     w, prepared, packing = call.operands[1], call.operands[4], call.options["packing"]
     ready = packing.tile_size if packing and packing.isa == call.device else None
     tile_size = min(
-        conv_weights.tile_sizes(problem.bank, problem.geometry, winograd),
+        conv_weights.tile_sizes(problem.bank, problem.geometry, winograd, problem.planes),
         key=lambda size: conv_weights.cost(
             problem, size, isa_of(call).lanes, is_packed=size == ready or w.value is not None
         ),
@@ -248,9 +261,10 @@ def _winograd_fields(call: Call, problem: Problem, tile_size: int) -> dict[str, 
     bank = problem.bank
     width, positions = block_columns(bank.filters, isa_of(call)), (tile_size + 2) ** 2
     tiles = problem.tiles(tile_size)
-    weights = positions * bank.channels * bank.filters
+    depth = bank.depth // 9
+    weights = positions * depth * bank.filters
     fewest = fewest_tiles(weights / _TILES)
-    most = max(2 * fewest, min(MOST_TILES, _TILES // (positions * (bank.channels + width))))
+    most = max(2 * fewest, min(MOST_TILES, _TILES // (positions * (depth + width))))
     (top, _), (left, _) = problem.geometry.padding
     return {
         "top": top,

@@ -16,6 +16,7 @@ from acl_jax.backends.cpu.sources import encode_table
 from acl_jax.backends.shapes.conv import (
     FilterBank,
     Phase,
+    Planes,
     filter_and_geometry,
     phases,
 )
@@ -38,13 +39,19 @@ class Problem(NamedTuple):
     input: Image
     output: Image
     bank: FilterBank
-    geometry: Geometry
+    geometry: Geometry  # in the plane
+    planes: Planes
     is_band: bool = False  # a part of a chain, which one thread runs on data in its cache
 
     @classmethod
-    def of(cls, call: Call) -> Problem:
-        images = Image.of(call.operands[0]), Image.of(call.result)
-        return cls(*images, *filter_and_geometry(call)).flatten()
+    def each(cls, call: Call) -> list[Problem]:
+        """One for each phase of the depth. The first has the most outputs."""
+        (x, w), (bank, geometry) = call.operands[:2], filter_and_geometry(call)
+        output, problems = Image.of(call.result), []
+        for planes in Planes.each(geometry, x.shape, w.shape, call.result.shape):
+            own = output._replace(n=output.n // planes.outputs * planes.phase.outputs)
+            problems.append(cls(Image.of(x), own, bank, geometry.plane, planes).flatten())
+        return problems
 
     @property
     def threads(self) -> int:
@@ -72,6 +79,7 @@ class Problem(NamedTuple):
         """Whether it is for the kernels whose vectors run along the rows of a single channel."""
         return (
             self.input.c == self.output.c == 1
+            and self.planes == Planes.flat(self.bank.h)
             and self.input.w_stride == self.output.w_stride == 1
             and runs_along_rows(self.geometry, self.output.w, self.bank.w)
         )
@@ -82,7 +90,7 @@ class Problem(NamedTuple):
 
     def phases(self) -> tuple[list[Phase], list[Phase]]:
         return (
-            phases(self.geometry, 0, self.output.h, self.bank.h),
+            phases(self.geometry, 0, self.output.h, self.planes.window_rows),
             phases(self.geometry, 1, self.output.w, self.bank.w),
         )
 
@@ -98,6 +106,7 @@ class Problem(NamedTuple):
         images = self.input, self.output
         if (
             self.bank.h * self.bank.w > 1
+            or not self.planes.is_identity
             or self.geometry != Geometry(dilation=self.geometry.dilation, groups=self.bank.groups)
             or any(i.h > 1 and i.h_stride != i.w * i.w_stride for i in images)
             or any(i.n > 1 and i.n_stride != i.h * i.w * i.w_stride for i in images)
@@ -105,7 +114,7 @@ class Problem(NamedTuple):
         ):
             return self
         source, target = (image._replace(n=1, h=1, w=self.pixels) for image in images)
-        return self._replace(input=source, output=target)
+        return self._replace(input=source, output=target, planes=Planes.flat(1))
 
     @property
     def is_streamed(self) -> bool:
@@ -120,15 +129,16 @@ class Problem(NamedTuple):
 
     def layer_fields(self, activation: Any, lead_rows: int = 0) -> Fields:
         """`lead_rows` is how many output rows a piece of work may span beyond its own share."""
-        stride, reach = self.geometry.stride[0], (self.bank.h - 1) * self.geometry.dilation[0]
-        is_read_whole = self.is_streamed and stride <= self.bank.h
+        stride, rows = self.geometry.stride[0], self.planes.window_rows
+        reach = (rows - 1) * self.geometry.dilation[0]
+        is_read_whole = self.is_streamed and stride <= rows
         streams = {
             "input": _stream(self.input, lead_rows * stride + reach // 2, is_read_whole),
             "output": _stream(self.output, lead_rows, self.is_streamed),
             "residual": _stream(self.output.interleaved(), lead_rows, self.is_streamed),
         }
-        activation = activation_fields(activation)
-        return self.tensor_fields() | {"activation": activation, "streams": streams}
+        fields = {"planes": self.planes, "activation": activation_fields(activation)}
+        return self.tensor_fields() | fields | {"streams": streams}
 
 
 def _stream(image: Image, lead_rows: int, is_wanted: bool) -> Fields:

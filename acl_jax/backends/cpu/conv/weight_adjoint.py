@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from acl_jax.backends.abi.plan import ceil_div
@@ -11,7 +12,7 @@ from acl_jax.backends.cpu.conv.weights import group_vectors
 from acl_jax.backends.cpu.launch import Launch, Launches, Memory
 from acl_jax.backends.cpu.movement.gather import plan_permutation
 from acl_jax.backends.cpu.movement.relayout import plan_transposition
-from acl_jax.backends.shapes.conv import FilterBank
+from acl_jax.backends.shapes.conv import FilterBank, Planes
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
@@ -27,21 +28,29 @@ _ITEM_ROWS, _FEWEST_DEPTH = 288, 48  # of the gradient in one item, and of those
 
 def _why_unsupported(call: Call) -> str | None:
     geometry = call.options["geometry"]
-    if geometry.stride != (1, 1) != geometry.input_dilation:
+    if max(geometry.stride) > 1 and max(geometry.input_dilation) > 1:
         return "its kernel takes a stride or an input dilation, but not both"
     return unless_dtype(*FLOATS)(call)
 
 
-@CPU.implements("conv2d_weight_adjoint", why_unsupported=_why_unsupported, views="none", widen=True)
+@CPU.implements(
+    "conv2d_weight_adjoint",
+    "conv3d_weight_adjoint",
+    why_unsupported=_why_unsupported,
+    views="none",
+    widen=True,
+)
 def plan_weight_adjoint(call: Call) -> Launches:
     (x, cotangent), geometry = call.operands[:2], call.options["geometry"]
-    height, width, channels, total = call.result.shape
-    if geometry.input_dilation == (1, 1):
+    *window, channels, total = call.result.shape
+    if max(geometry.input_dilation) == 1:
         return [_plan_gradient(call, x, cotangent, call.result, geometry)]
     # The transposed convolution has a stride instead, and the same weights flipped and rearranged.
     groups, filters = geometry.groups, total // geometry.groups
-    geometry = geometry.transposed(x.shape[-3:-1], cotangent.shape[-3:-1], (height, width))
-    taps, shape = height * width, (height, width, filters, groups * channels)
+    geometry = geometry.transposed(
+        geometry.size_of(x.shape), geometry.size_of(cotangent.shape), window
+    )
+    taps, shape = math.prod(window), (*window, filters, groups * channels)
     flipped, swapped = (Operand.fresh(shape, call.result.dtype) for _ in range(2))
     split = taps, groups, channels, filters
     return [
@@ -55,7 +64,8 @@ def _plan_gradient(
     call: Call, x: Operand, cotangent: Operand, result: Operand, geometry: Geometry
 ) -> Launch:
     bank = FilterBank.of(result.shape, geometry.groups)
-    problem = Problem(Image.of(x), Image.of(cotangent), bank, geometry).flatten()
+    (planes,) = Planes.each(geometry, x.shape, result.shape, cotangent.shape)
+    problem = Problem(Image.of(x), Image.of(cotangent), bank, geometry.plane, planes).flatten()
     buffers: list[Memory] = [x, cotangent, problem.phase_table(), result]
     plan: dict[str, Any]
     if problem.is_one_channel:
@@ -74,7 +84,7 @@ def _plan_gradient(
     else:
         kernel, plan = "conv_weight_adjoint", _dense_fields(call, problem, result.size)
     sums = Buffer((plan["slabs"] - 1) * result.nbytes)
-    return Launch(kernel, plan, [*buffers, sums])
+    return Launch(kernel, plan | {"planes": problem.planes}, [*buffers, sums])
 
 
 def _slabs(problem: Problem, wanted: int, size: int) -> int:

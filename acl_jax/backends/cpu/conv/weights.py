@@ -14,7 +14,7 @@ from acl_jax.backends.cpu.conv.problem import Problem, block_columns
 from acl_jax.backends.cpu.launch import Launch, Memory
 from acl_jax.backends.cpu.movement.gather import plan_permutation
 from acl_jax.backends.cpu.movement.relayout import plan_transposition
-from acl_jax.backends.shapes.conv import FilterBank
+from acl_jax.backends.shapes.conv import FilterBank, Planes
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
 
@@ -40,15 +40,19 @@ class Packing(NamedTuple):
     tile_size: int
 
 
-def tile_sizes(bank: FilterBank, geometry: Geometry, winograd: bool) -> tuple[int, ...]:
+def tile_sizes(
+    bank: FilterBank, geometry: Geometry, winograd: bool, planes: Planes
+) -> tuple[int, ...]:
     """The methods that can run a convolution."""
     is_plain = geometry.stride == geometry.dilation == geometry.input_dilation == (1, 1)
-    fits = (bank.h, bank.w, bank.groups) == (3, 3, 1) and bank.channels in _WINOGRAD_CHANNELS
+    fits = (planes.window_rows, bank.w, bank.groups) == (3, 3, 1)
+    fits &= bank.channels in _WINOGRAD_CHANNELS and bank.depth // 9 in _WINOGRAD_CHANNELS
+    fits &= planes.phase.outputs == planes.outputs and 3 * planes.phase.taps == bank.h
     return (DIRECT, 2, 4) if winograd and is_plain and fits else (DIRECT,)
 
 
 def cost(problem: Problem, tile_size: int, lanes: int, is_packed: bool) -> float:
-    channels, vectors = problem.bank.channels, ceil_div(problem.bank.filters, lanes)
+    channels, vectors = problem.bank.depth // 9, ceil_div(problem.bank.filters, lanes)
     if tile_size == DIRECT:
         return 9 * channels * vectors * max(problem.pixels, _FETCH)
     tiles = problem.tiles(tile_size)
@@ -90,10 +94,15 @@ def has_few_filters(problem: Problem, lanes: int, winograd: bool) -> bool:
     bank, geometry = problem.bank, problem.geometry
     if 2 * bank.filters > lanes:
         return False
-    taps = bank.h * bank.w / math.prod(geometry.input_dilation)
+    taps = (
+        problem.planes.phase.taps
+        * problem.planes.window_rows
+        * bank.w
+        / math.prod(geometry.input_dilation)
+    )
     steps = taps * (ceil_div(bank.channels, lanes) + _TAP)
     own = steps * (bank.filters + ceil_div(bank.filters, 4)) + _FOLD * bank.filters
-    tiled = tile_sizes(bank, geometry, winograd)[1:]
+    tiled = tile_sizes(bank, geometry, winograd, problem.planes)[1:]
     others = [cost(problem, size, lanes, is_packed=True) / problem.pixels for size in tiled]
     return own < min([taps * bank.channels, *others])
 
@@ -107,9 +116,9 @@ def make_channels_adjacent(
     strides = {"filter_stride": bank.channels, "group_stride": bank.filters * bank.channels}
     moved = bank._replace(channel_stride=1, **strides)
     if weights.value is not None:
-        return Arranged(weights.value.swapaxes(2, 3)), moved
+        return Arranged(weights.value.swapaxes(-2, -1)), moved
     result = Operand.fresh(weights.shape, weights.dtype)
-    launch = plan_transposition(call, weights, result, bank.h * bank.w, *weights.shape[2:])
+    launch = plan_transposition(call, weights, result, bank.h * bank.w, *weights.shape[-2:])
     return Arranged(result, [launch]), moved
 
 
@@ -119,7 +128,7 @@ def pack(call: Call, weights: Operand, bank: FilterBank, tile_size: int) -> Arra
     plan: dict[str, Any] = {"bank": bank, "block_columns": block_columns(bank.filters, isa)}
     kernel, depth = "pack_panels", bank.depth
     if tile_size != DIRECT:
-        kernel, depth = "pack_winograd", (tile_size + 2) ** 2 * bank.channels
+        kernel, depth = "pack_winograd", (tile_size + 2) ** 2 * (bank.depth // 9)
         plan["tile_size"] = tile_size
     size = bank.groups * round_up(bank.filters, isa.lanes) * depth
     if weights.value is None:
@@ -138,7 +147,7 @@ def pack_ahead(call: Call) -> tuple[Hashable, Any] | None:
         return None
     tile_size = DIRECT
     if (
-        len(tile_sizes(bank, geometry, call.options["winograd"])) > 1
+        len(tile_sizes(bank, geometry, call.options["winograd"], Planes.flat(bank.h))) > 1
         and bank.channels >= _PREPARED_WINOGRAD_CHANNELS
     ):
         tile_size = 2 if bank.channels * bank.filters >= WIDE_LAYER else 4

@@ -44,7 +44,7 @@ def plan_conv(call: Call) -> Launches:
     x, _, bias, residual, prepared = call.operands
     weights, stage = Weights(call), call.options["stage"]
     isa, bank = weights.isa, weights.bank
-    problem = Problem.of(call)
+    problem = Problem.each(call)[0]
     zero_points = None
     if bank.is_depthwise:
         kernel, fields = "int8_depthwise", _depthwise_fields(problem, weights)

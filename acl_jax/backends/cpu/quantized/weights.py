@@ -21,7 +21,7 @@ from acl_jax.backends.cpu.conv.weights import (
 )
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import Launch
-from acl_jax.backends.shapes.conv import FilterBank
+from acl_jax.backends.shapes.conv import FilterBank, Planes
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
 
@@ -130,7 +130,7 @@ class Weights:
         elif self.isa.name in ("avx2", "avx512"):
             dots.append(Dot.QUADS)
         steps = tap_steps(self.geometry)
-        for size in tile_sizes(self.bank, self.geometry, winograd=True):
+        for size in tile_sizes(self.bank, self.geometry, True, Planes.flat(self.bank.h)):
             for dot in dots if size == DIRECT else [pairs(self.isa)]:
                 yield Method(self.call.device, dot, size, steps)
 

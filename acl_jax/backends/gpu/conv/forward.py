@@ -20,7 +20,7 @@ from acl_jax.backends.gpu.preference import always
 from acl_jax.backends.gpu.program import Program, divisor, divisors, largest_buffer, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.tiling import Product
-from acl_jax.backends.shapes.conv import FilterBank, Phase, filter_and_geometry, phases
+from acl_jax.backends.shapes.conv import FilterBank, Phase, Planes, filter_and_geometry, phases
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
@@ -51,6 +51,8 @@ def _is_depthwise(call: Call) -> bool:
 
 @implements("conv2d", why_unsupported=_why_no_floats, beats_xla=_is_depthwise, float16_storage=True)
 @implements("conv2d_input_adjoint", why_unsupported=_why_no_floats, beats_xla=_is_depthwise)
+@implements("conv3d", why_unsupported=_why_no_floats, float16_storage=True)
+@implements("conv3d_input_adjoint", why_unsupported=_why_no_floats)
 def plan_conv(call: Call, target: Target) -> list[Launch]:
     return _plan_phases(call, target, float_epilogue(call))
 
@@ -67,6 +69,7 @@ class _Part(NamedTuple):
     epilogue: Epilogue
     bank: FilterBank
     weights: Argument  # as a dense matrix
+    planes: Planes
     down: Phase
     across: Phase
 
@@ -74,12 +77,22 @@ class _Part(NamedTuple):
     def x(self) -> Image:
         return Image.of(self.call.operands[0])
 
+    @property
+    def images(self) -> int:
+        return self.x.n // self.planes.inputs * self.planes.phase.outputs
+
+    @property
+    def has_volumes(self) -> bool:
+        return len(self.call.operands[1].shape) > 4
+
     def outputs_of(self, operand: Operand) -> Image:
         image, down, across = Image.of(operand), self.down, self.across
         return image._replace(
             offset=image.offset
+            + self.planes.phase.first_output * image.n_stride
             + down.first_output * image.h_stride
             + across.first_output * image.w_stride,
+            n=self.images,
             h=down.outputs,
             w=across.outputs,
             h_stride=image.h_stride * min(down.output_step, image.h),
@@ -88,7 +101,7 @@ class _Part(NamedTuple):
 
     @property
     def product(self) -> Product:
-        pixels = self.x.n * self.down.outputs * self.across.outputs
+        pixels = self.images * self.down.outputs * self.across.outputs
         return Product(pixels, self.bank.filters, self.bank.depth, self.bank.groups)
 
     def program(self, file: str, channels: int, filters: int, **macros: int) -> Program:
@@ -101,6 +114,8 @@ class _Part(NamedTuple):
             for image, count in ((x, channels), (y, filters))
         )
         # Windows reach into the padding, and the last slice runs past the window.
+        axes = [(self.down, x.h_stride), (self.across, x.w_stride)]
+        axes += [(self.planes.phase, x.n_stride)] * self.has_volumes
         reach = sum(
             (
                 abs(axis.first_input)
@@ -108,9 +123,10 @@ class _Part(NamedTuple):
                 + (axis.taps + _SPARE_TAPS) * axis.dilation
             )
             * stride
-            for axis, stride in ((self.down, x.h_stride), (self.across, x.w_stride))
+            for axis, stride in axes
         )
         largest = max(largest_buffer(self.call), reach)
+        macros["VOLUMES"] = self.has_volumes
         return Program.of(
             file, largest, X_QUADS=x_quads, Y_QUADS=y_quads, **self.epilogue.macros, **macros
         )
@@ -131,6 +147,11 @@ class _Part(NamedTuple):
             "x": self.x,
             "y": self.outputs_of(result),
             "residual": self.outputs_of(residual or result),
+            "deep": _walk(self.planes.phase),
+            "x_planes": self.planes.inputs,
+            "y_planes": self.planes.outputs,
+            "plane_step": self.planes.phase.output_step,
+            **divisors(y_depth=self.planes.phase.outputs, window_height=max(down.taps, 1)),
             "down": _walk(down),
             "across": _walk(across),
             **divisors(y_width=across.outputs, y_height=down.outputs),
@@ -156,45 +177,41 @@ def _walk(axis: Phase) -> dict[str, int]:
 
 
 def _plan_phases(call: Call, target: Target, epilogue: Epilogue) -> list[Launch]:
-    (bank, geometry), launches = filter_and_geometry(call), []
-    height, width = call.result.shape[-3:-1]
-    axes = phases(geometry, 0, height, bank.h), phases(geometry, 1, width, bank.w)
-    for down, across in itertools.product(*axes):
-        taps = bank._replace(
-            offset=bank.offset + down.first_tap * bank.h_stride + across.first_tap * bank.w_stride,
-            h=down.taps,
-            w=across.taps,
-            h_stride=bank.h_stride * down.tap_step,
-            w_stride=bank.w_stride * across.tap_step,
-        )
-        weights, copying = _dense_weights(call, taps)
-        part = _Part(call, epilogue, taps, weights, down, across)
-        launches += copying + (_plan_depthwise if bank.is_depthwise else _plan_product)(
-            part, target
+    (bank, geometry), (x, w), launches = filter_and_geometry(call), call.operands[:2], []
+    plane, plan = geometry.plane, _plan_depthwise if bank.is_depthwise else _plan_product
+    axes = (phases(plane, i, call.result.shape[i - 3], w.shape[i - 4]) for i in (0, 1))
+    depths = Planes.each(geometry, x.shape, w.shape, call.result.shape)
+    for planes, down, across in itertools.product(depths, *axes):
+        weights, copying = _dense_weights(call, bank, planes, down, across)
+        taps = bank._replace(h=planes.phase.taps * down.taps, w=across.taps)
+        launches += copying + plan(
+            _Part(call, epilogue, taps, weights, planes, down, across), target
         )
     return launches
 
 
-def _dense_weights(call: Call, bank: FilterBank) -> tuple[Argument, list[Launch]]:
-    """The weights as a dense matrix, and the launch that makes it if they are traced."""
-    w = call.operands[1]
-    if bank == FilterBank.of(w.shape, bank.groups) or bank.depth == 0:
-        return w, []
-    shape = bank.h, bank.w, bank.channels, bank.groups, bank.filters
-    strides = (
-        bank.h_stride,
-        bank.w_stride,
-        bank.channel_stride,
-        bank.group_stride,
-        bank.filter_stride,
+def _dense_weights(
+    call: Call, bank: FilterBank, planes: Planes, down: Phase, across: Phase
+) -> tuple[Argument, list[Launch]]:
+    """A phase's weights as a dense matrix, and the launch that makes it if they are traced."""
+    w, pitches = (
+        call.operands[1],
+        (planes.window_rows * bank.h_stride, bank.h_stride, bank.w_stride),
     )
+    window = list(zip((planes.phase, down, across), pitches, strict=True))
+    shape = (*(axis.taps for axis, _ in window), bank.channels, bank.groups, bank.filters)
+    strides = [axis.tap_step * pitch for axis, pitch in window]
+    strides += [bank.channel_stride, bank.group_stride, bank.filter_stride]
+    offset = bank.offset + sum(axis.first_tap * pitch for axis, pitch in window)
     items, size = math.prod(shape), w.dtype.itemsize
+    if items == 0 or (items == w.size and bank == FilterBank.of(w.shape, bank.groups)):
+        return w, []
     if w.value is not None:
-        start = np.ravel(w.value).view(f"u{size}")[bank.offset :]
+        start = np.ravel(w.value).view(f"u{size}")[offset:]
         return np.lib.stride_tricks.as_strided(start, shape, [size * s for s in strides]).copy(), []
     plan = {
         "items": items,
-        "offset": bank.offset,
+        "offset": offset,
         "axes": [{"length": divisor(n), "stride": s} for n, s in zip(shape, strides, strict=True)],
     }
     dense, source = Buffer(items * size), program(call, "conv_weights", UNIT_BYTES=size)
@@ -232,7 +249,8 @@ def _plan_depthwise(part: _Part, target: Target) -> list[Launch]:
     quads, macros = ceil_div(channels, 4), {"WINDOW": 0, "STRIDE": 1}
     rows = columns = 1
     steps = {(axis.stride, axis.dilation) for axis in (down, across)}
-    if channels % 4 == 0 and bank.h == bank.w in (3, 5, 7) and steps in ({(1, 1)}, {(2, 1)}):
+    is_square = bank.h == bank.w in (3, 5, 7) and not part.has_volumes
+    if channels % 4 == 0 and is_square and steps in ({(1, 1)}, {(2, 1)}):
         macros = {"WINDOW": bank.h, "STRIDE": down.stride}
         macros["ROLLED"] = bank.h > 3 and not target.has_many_registers
         patches = depthwise_patches(bank.h, down.stride, part.product.rows * quads, target)
@@ -240,4 +258,4 @@ def _plan_depthwise(part: _Part, target: Target) -> list[Launch]:
     macros |= {} if part.call.operands[3] else {"HAS_RESIDUAL": 0}
     source = part.program("depthwise", channels, channels, ROWS=rows, COLUMNS=columns, **macros)
     tiles = quads, ceil_div(across.outputs, columns), ceil_div(down.outputs, rows)
-    return [part.launch(source, "depthwise", part.x.n * math.prod(tiles), tiles)]
+    return [part.launch(source, "depthwise", part.images * math.prod(tiles), tiles)]

@@ -19,38 +19,48 @@ _SMALLEST_SLAB = 32  # pixels; smaller slabs would cost more to add up than to s
 
 
 @implements(
-    "conv2d_weight_adjoint", why_unsupported=unless_dtype(*FLOATS), views="none", widen=True
+    "conv2d_weight_adjoint",
+    "conv3d_weight_adjoint",
+    why_unsupported=unless_dtype(*FLOATS),
+    views="none",
+    widen=True,
 )
 def plan_weight_adjoint(call: Call, target: Target) -> list[Launch]:
     operands, geometry, weights = call.operands[:2], call.options["geometry"], call.result.size
     x, cotangent = map(Image.of, operands)
     bank = FilterBank.of(call.result.shape, geometry.groups)
+    depths = [(1, *geometry.size_of(each.shape))[-3] for each in operands]
     axes = {
         "filter_quads": ceil_div(bank.filters, 4),
         "groups": bank.groups,
         "channel_quads": ceil_div(bank.channels, 4),
         "taps_x": bank.w,
-        "taps_y": bank.h,
+        "taps_y": call.result.shape[-4],
+        "taps_z": bank.h // call.result.shape[-4],
     }
     pixels, blocks = cotangent.n * cotangent.h * cotangent.w, math.prod(axes.values())
     wanted = ceil_div(target.resident_items, blocks)
     slab_pixels = max(_SMALLEST_SLAB, ceil_div(pixels, wanted))
     slabs = ceil_div(pixels, slab_pixels)
-    down, across = (
+    *deep, down, across = (
         {
             "first": -geometry.padding[axis][0],
             "stride": geometry.stride[axis],
             "dilation": geometry.dilation[axis],
             "spacing": divisor(geometry.input_dilation[axis]),
         }
-        for axis in (0, 1)
+        for axis in range(geometry.rank)
     )
     plan = {
         "x": x,
         "cotangent": cotangent,
+        "deep": deep[0]
+        if deep
+        else {"first": 0, "stride": 1, "dilation": 1, "spacing": divisor(1)},
+        "x_planes": depths[0],
         "down": down,
         "across": across,
-        **divisors(width=cotangent.w, height=cotangent.h, **axes),
+        **divisors(width=cotangent.w, height=cotangent.h, planes=depths[1], **axes),
         "channels": bank.channels,
         "filters": bank.filters,
         "weights": weights,
@@ -58,7 +68,7 @@ def plan_weight_adjoint(call: Call, target: Target) -> list[Launch]:
         "slabs": slabs,
         "slab_pixels": slab_pixels,
     }
-    reach = max(geometry.spread((x.h, x.w))) + sum(
+    reach = max(geometry.spread(geometry.size_of(operands[0].shape))) + sum(
         abs(n) for sides in geometry.padding for n in sides
     )
     source = Program.of("conv_weight_adjoint", max(largest_buffer(call), slabs * weights, reach))
