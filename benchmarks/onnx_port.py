@@ -117,6 +117,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "MaxPool": functools.partial(_pool, -np.inf, lax.max),
     "AveragePool": lambda x, **k: _pool(0.0, lax.add, x, **k) / math.prod(k["kernel_shape"]),
     "GlobalAveragePool": lambda x: x.mean(tuple(range(2, x.ndim)), keepdims=True),
+    "ReduceMean": lambda x, axes, keepdims: x.mean(axes, keepdims=bool(keepdims)),
     "LayerNormalization": lambda x, g, b, epsilon, axis: _standardize(x, axis, epsilon) * g + b,
     "InstanceNormalization": _instance_norm,
     "BatchNormalization": _batch_norm,

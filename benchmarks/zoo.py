@@ -121,7 +121,7 @@ _BATCH_NORMS = nn.BatchNorm2d, nn.BatchNorm3d
 
 
 def build(name: str) -> tuple[Any, np.ndarray]:
-    """The model for inference. Its vectors are disturbed, or an exporter would drop or share them."""
+    """The model for inference. Its vectors are disturbed, or the exporter would share them."""
     torch.manual_seed(0)
     model, x = MODELS[name]()
     with torch.no_grad():

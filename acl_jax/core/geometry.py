@@ -1,4 +1,4 @@
-"""How a window moves over an image or a volume. Operators and back ends both need the arithmetic."""
+"""How a window moves over an image or a volume, for operators and back ends alike."""
 
 from __future__ import annotations
 

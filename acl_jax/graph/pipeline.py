@@ -82,7 +82,7 @@ def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
         *[hiding(declined, find_standardizations), settle_layout_again] * finds_all,
         *[hiding(declined, find_softmaxes)] * finds_all,
         hiding(declined, find_windows),
-        fuse,
+        functools.partial(fuse, widely=finds_all),
         hiding(declined, fuse_normalization),
         *[fuse_into_standardizations, ready_attention_operands] * finds_all,
     )

@@ -96,8 +96,9 @@ class Convolution(Layer):
 
         def run_unfused(operands: Sequence[Any]) -> jax.Array:
             total = self._convolve(operands, backend=backend)
-            arguments = [total.astype(written.inputs[0].dtype), *operands[4:]]
-            return jnp.asarray(written.run(arguments, backend)[0], total.dtype)
+            given = total.astype(written.inputs[0].dtype).reshape(written.inputs[0].shape)
+            (result,) = written.run([given, *operands[4:]], backend)
+            return jnp.asarray(result, total.dtype).reshape(total.shape)
 
         return [differentiate_as(run_unfused, lambda given: self.apply(given, backend), inputs)]
 

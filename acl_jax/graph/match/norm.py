@@ -123,6 +123,15 @@ def _match(x: Value, matcher: Matcher) -> Norm | None:
     return None
 
 
+def _copies(moments: Moments) -> set[Value]:
+    """The values that hold the elements of x, in any order."""
+    copies = {moments.x.value}
+    for node in moments.nodes:
+        if _is_same_array(node) and node.operands[0] in copies:
+            copies.add(node.output)
+    return copies
+
+
 def _standardized(moments: Moments, spread: Spread) -> Polynomial:
     return (X - moments.mean(X, spread.over) if spread.centres else X) * ROOT
 
@@ -149,10 +158,17 @@ def _as_norm(moments: Moments, value: Value) -> Norm | None:
     gamma = moments.leaves[leaves[0]] if leaves else None
     factor = rest.ratio_to(wanted * Polynomial.symbol(leaves[0]) if leaves else wanted, ROUNDING)
     vectors = [each for each in (gamma, beta and beta.array) if each]
-    layout = _choose_axes(x, finest(spread.over), vectors) if factor else None
-    if not factor or not layout:
+    # The model may move x first. Its own copy then serves, if x as it is stored does not.
+    copies = _copies(moments)
+    moved = (t.array for t in moments.terms.values() if t.array.value in copies)
+    layouts = [
+        (each, found)
+        for each in (x, next((v for v in moved if v.order == term.array.order), x))
+        if factor and (found := _choose_axes(each, finest(spread.over), vectors))
+    ]
+    if not factor or not layouts:
         return None
-    runs, pixel_axes, groups = layout
+    x, (runs, pixel_axes, groups) = min(layouts, key=lambda each: finest(*each[1][0]) != each[0].order)
     statistics = Statistics(spread.epsilon, spread.centres, pixel_axes, groups=groups)
     return Norm(x, term.array, Scaled(gamma, factor), beta, statistics, runs, moments.root_node)
 
@@ -223,11 +239,7 @@ def _derivatives(
 def _claim_nodes(norm: Norm, moments: Moments, matcher: Matcher) -> bool:
     """Notes the nodes that lead to its results, and says whether nothing else reads theirs."""
     results, nodes = {norm.result.value, *norm.gradients}, set[Node]()
-    copies = {norm.x.value}
-    for node in moments.nodes:
-        if _is_same_array(node) and node.operands[0] in copies:
-            copies.add(node.output)
-    needed = set(results)
+    needed, copies = set(results), _copies(moments)
     for node in reversed(moments.nodes):
         if node.output in needed and node.output not in copies:
             nodes.add(node)

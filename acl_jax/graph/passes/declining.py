@@ -178,6 +178,6 @@ def _is_glue(node: Node | None) -> bool:
 
 def _is_added_transpose(node: Node) -> bool:
     """Whether it is a pass's own, or a matrix's, which XLA would have folded into its product."""
-    if node.kind != "transpose":
-        return False
+    if node.kind != "transpose" or node.params["permutation"][-1] == node.output.ndim - 1:
+        return False  # one that moves whole rows is the model's: no such layer needs it
     return node.output.ndim == 2 or not isinstance(node.op_as(Equation).source, JaxprEqn)

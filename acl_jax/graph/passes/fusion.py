@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from acl_jax.graph.builder import Builder, collapse, number
-from acl_jax.graph.constants import evaluate_constant
+from acl_jax.graph.constants import evaluate_constant, known_scalar
 from acl_jax.graph.layers import Convolution
 from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.nodes import Graph, Node, Value
@@ -49,22 +49,24 @@ class _Group:
         return self.nodes[-1].output
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, widely: bool = False) -> Graph:
+    """`widely` also takes what a calibration does not expect to find in a layer."""
     matcher, groups = Matcher(graph), dict[Node, _Group]()
     for node in graph.nodes:
         if isinstance(node.op, Convolution):
-            group = _follow(node, matcher, groups)
+            group = _follow(node, matcher, groups, widely)
             groups |= dict.fromkeys(group.nodes, group)
 
     return collapse(graph, groups, _emit_layer)
 
 
-def _follow(convolution: Node, matcher: Matcher, taken: dict[Node, _Group]) -> _Group:
+def _follow(convolution: Node, matcher: Matcher, taken: dict[Node, _Group], widely: bool) -> _Group:
     group = _Group([convolution])
     if len(matcher.users[group.result]) > 1:
         group.note = "its result has several users"
     while (node := matcher.only_user(group.result)) and node not in taken:
-        if not (_is_harmless_conversion(group, node) or _absorb_step(group, matcher)):
+        is_free = widely and _changes_nothing(group, node, matcher, taken)
+        if not (is_free or _is_harmless_conversion(group, node) or _absorb_step(group, matcher)):
             break
         group.nodes.append(node)
     if _ends_in_scale(group) and not _hides_sign_of_zero(group.result, matcher):
@@ -84,6 +86,24 @@ def _hides_sign_of_zero(x: Value, matcher: Matcher) -> bool:
     return all(user and user.kind in (*SUMS, "logistic") for user in matcher.users[x]) or (
         (found := match_activation(x, matcher)) is not None and found.activation.bounds is not None
     )
+
+
+def _changes_nothing(
+    group: _Group, node: Node, matcher: Matcher, taken: dict[Node, _Group]
+) -> bool:
+    """Whether it scales by one, or only regroups the pixels on their way to a residual."""
+    x = group.result
+    if node.kind in SCALINGS:
+        is_same = node.operands[0] is x and node.output.shape == x.shape
+        return is_same and known_scalar(node.operands[1]) == 1
+    while node.kind == "reshape" and node.params.get("dimensions") is None and not group.residual:
+        if node.output.shape[-1:] != x.shape[-1:] or node.output.sharded or x.sharded:
+            return False
+        step, following = match_step(node.output, matcher), matcher.only_user(node.output)
+        if step or following is None:
+            return step is not None and step.kind == "residual" and step.node not in taken
+        node = following
+    return False
 
 
 def _is_harmless_conversion(group: _Group, node: Node) -> bool:
@@ -156,7 +176,8 @@ def _emit_layer(builder: Builder, group: _Group) -> Value:
     if scale:
         w = builder.arithmetic(lax.mul, w, builder.arrange(scale, (*[None] * (w.ndim - 1), 0)))
     bias = bias and builder.broadcast(bias, w.shape[-1:])
-    residual = group.residual and builder.convert(group.residual, jnp.float32)
+    shape = group.nodes[0].output.shape
+    residual = group.residual and builder.convert(builder.reshape(group.residual, shape), jnp.float32)
 
     activation, written = group.activation or (None, None)
     parts = {"scale": scale, "bias": bias, "residual": residual}
@@ -169,5 +190,5 @@ def _emit_layer(builder: Builder, group: _Group) -> Value:
         written_activation=written,
     )
     operands = x, w, bias, residual, *(written.inputs[1:] if written else ())
-    result = builder.add(layer, operands, group.nodes[0].output.shape, note=group.note)
-    return builder.convert(result, group.result.dtype)
+    result = builder.add(layer, operands, shape, note=group.note)
+    return builder.convert(builder.reshape(result, group.result.shape), group.result.dtype)
