@@ -180,7 +180,7 @@ def weights_as_arguments() -> None:
             table.row(name, batch, milliseconds(times["ours"]), ratio(times, "XLA"))
 
 
-def _pytorch_steps(module: Any, nhwc: np.ndarray, labels: np.ndarray) -> dict[str, Contender]:
+def pytorch_steps(module: Any, nhwc: np.ndarray, labels: np.ndarray) -> dict[str, Contender]:
     def stepper(memory_format: Any) -> Contender:
         own = copy.deepcopy(module).train().to(memory_format=memory_format)
         x = torch.from_numpy(nhwc).permute(0, 3, 1, 2).contiguous(memory_format=memory_format)
@@ -198,7 +198,7 @@ def _pytorch_steps(module: Any, nhwc: np.ndarray, labels: np.ndarray) -> dict[st
     return {"NCHW": stepper(torch.contiguous_format), "NHWC": stepper(torch.channels_last)}
 
 
-def _jax_steps(step: Any, variables: Any, *batch: Any) -> Contender:
+def jax_steps(step: Any, variables: Any, *batch: Any) -> Contender:
     compiled, batch = jax.jit(step, donate_argnums=0), jax.device_put(batch)
     state = [jax.tree.map(lambda array: array.copy(), variables)]
 
@@ -218,8 +218,8 @@ def training() -> None:
             x, labels = random((batch, 224, 224, 3)), np.arange(batch)
             step = models.training_step(acl.accelerate(module.apply))
             contenders = {
-                "ours": _jax_steps(step, variables, x, labels),
-                **_pytorch_steps(twin, x, labels),
+                "ours": jax_steps(step, variables, x, labels),
+                **pytorch_steps(twin, x, labels),
             }
             # The second loss depends on the first step's gradients.
             losses = {key: [run(), run()] for key, run in contenders.items()}

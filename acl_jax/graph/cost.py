@@ -129,6 +129,16 @@ def dense(site: Site, has_epilogue: bool = False) -> Times:
     return Times(ours, xla + site.stream(result) * (has_epilogue and not site.to_glue))
 
 
+def product(site: Site, rows: int, depth: int, columns: int) -> Times:
+    """Any other matrix product. Neither side packs its operands ahead."""
+    products = _MULTIPLY_ADD * rows * depth * math.ceil(columns / lanes())
+    moved = site.stream(*site.node.operands, site.node.output)
+    xla = arithmetic(rows, depth, columns) * (_XLA_LOOPED if site.is_looped else _XLA_PRODUCT)
+    if site.written.operands[0].dtype == jnp.bfloat16:
+        xla *= _XLA_BFLOAT16
+    return Times(products + moved + _ROW * rows, xla + moved + _XLA_LIBRARY + _XLA_ROW * rows)
+
+
 def convolution(
     site: Site, x: Value, result: Value, window: Sequence[int], geometry: Geometry
 ) -> Times:

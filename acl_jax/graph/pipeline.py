@@ -20,9 +20,11 @@ from acl_jax.graph.passes.convolutions import Scope, find_convolutions
 from acl_jax.graph.passes.declining import Mapped, find_losers, hiding
 from acl_jax.graph.passes.exactness import keep_exact
 from acl_jax.graph.passes.fusion import fuse
+from acl_jax.graph.passes.joint_projections import join_projections
 from acl_jax.graph.passes.layout import keep_one_layout
 from acl_jax.graph.passes.normalization import fuse_normalization
 from acl_jax.graph.passes.packing import pack_weights
+from acl_jax.graph.passes.products import find_products
 from acl_jax.graph.passes.projections import find_projections
 from acl_jax.graph.passes.resampling import find_resampling
 from acl_jax.graph.passes.rescaling import find_rescalings, join_rescalings
@@ -72,12 +74,12 @@ def _fuse_layers_that_pay(graph: Graph, mapped: Mapped) -> Graph:
 def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
     """`declined` are the positions of the equations from which no layer may be made."""
     finds_all = scope in (Scope.ALL, Scope.CPU)
-    projections = functools.partial(find_projections, takes_arguments=scope is Scope.ALL)
     passes = (
         *[hiding(declined, find_attention)] * finds_all,
         hiding(declined, find_resampling),
-        *[hiding(declined, projections)] * finds_all,
+        *[hiding(declined, find_projections)] * finds_all,
         hiding(declined, functools.partial(find_convolutions, scope=scope)),
+        *[hiding(declined, find_products)] * finds_all,
         keep_one_layout,
         *[hiding(declined, find_standardizations), settle_layout_again] * finds_all,
         *[hiding(declined, find_softmaxes)] * finds_all,
@@ -92,7 +94,7 @@ def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
 
 def place(graph: Graph, request: Request) -> Graph:
     """Readies a graph of fused layers to run: packs weights, and joins what runs together."""
-    packed = apply_passes(graph, (pack_weights, join_rescalings))
+    packed = apply_passes(graph, (join_projections, pack_weights, join_rescalings))
     concatenate = functools.partial(concatenate_in_place, has_glue=has_regions(request.backend))
     graph = apply_passes(packed, (concatenate,))
     if is_for_cpu(request.backend):

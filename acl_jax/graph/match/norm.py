@@ -168,7 +168,9 @@ def _as_norm(moments: Moments, value: Value) -> Norm | None:
     ]
     if not factor or not layouts:
         return None
-    x, (runs, pixel_axes, groups) = min(layouts, key=lambda each: finest(*each[1][0]) != each[0].order)
+    x, (runs, pixel_axes, groups) = min(
+        layouts, key=lambda each: finest(*each[1][0]) != each[0].order
+    )
     statistics = Statistics(spread.epsilon, spread.centres, pixel_axes, groups=groups)
     return Norm(x, term.array, Scaled(gamma, factor), beta, statistics, runs, moments.root_node)
 

@@ -177,7 +177,9 @@ def _emit_layer(builder: Builder, group: _Group) -> Value:
         w = builder.arithmetic(lax.mul, w, builder.arrange(scale, (*[None] * (w.ndim - 1), 0)))
     bias = bias and builder.broadcast(bias, w.shape[-1:])
     shape = group.nodes[0].output.shape
-    residual = group.residual and builder.convert(builder.reshape(group.residual, shape), jnp.float32)
+    residual = group.residual and builder.convert(
+        builder.reshape(group.residual, shape), jnp.float32
+    )
 
     activation, written = group.activation or (None, None)
     parts = {"scale": scale, "bias": bias, "residual": residual}

@@ -22,6 +22,7 @@ from acl_jax.graph.layers import (
     Attention,
     Convolution,
     Layer,
+    Matmul,
     Resample,
     Standardization,
     active_axes,
@@ -122,7 +123,7 @@ class _Rewriter:
             self.builder.keep(
                 node.replace(inputs=tuple(x and self.materialize(x) for x in node.inputs))
             )
-            if isinstance(node.op, (Attention, Convolution, Resample, Standardization)):
+            if isinstance(node.op, (Attention, Convolution, Matmul, Resample, Standardization)):
                 self.arrangements[node.output] = _Arrangement(
                     node.output, tuple(range(node.output.ndim)), True
                 )

@@ -41,21 +41,17 @@ class _Projection:
         return (first, second) if self.side else (second, first)
 
 
-def find_projections(graph: Graph, takes_arguments: bool) -> Graph:
-    """With `takes_arguments`, the weights need not be closed over."""
+def find_projections(graph: Graph) -> Graph:
     matcher, groups = Matcher(graph), dict[Node, _Projection]()
     for node in graph.nodes:
-        if (
-            node.kind == "dot_general"
-            and (side := _find_weights(node, takes_arguments)) is not None
-        ):
+        if node.kind == "dot_general" and (side := _find_weights(node)) is not None:
             groups[node] = _Projection([node], side, tuple(range(node.output.ndim)))
         elif node.kind == "add" and (biased := _with_bias(node, matcher, groups)):
             groups |= dict.fromkeys(biased.nodes, biased)
     return collapse(graph, groups, _emit_layer) if groups else graph
 
 
-def _find_weights(product: Node, takes_arguments: bool) -> int | None:
+def _find_weights(product: Node) -> int | None:
     """Their side, if the product is a projection."""
     (summed, _), (batched, _) = product.params["dimension_numbers"]
     values = *product.operands, product.output
@@ -64,7 +60,14 @@ def _find_weights(product: Node, takes_arguments: bool) -> int | None:
     if product.output.known or not all(suits_kernels(x) and not x.sharded for x in values):
         return None
     known = [side for side in (0, 1) if product.operands[side].known]
-    return known[0] if known else 1 if takes_arguments else None
+    if known:
+        return known[0]
+    # Weights that are arguments must lie as the kernel reads them. `products` takes the others.
+    rows, weights = ProductAxes.of(product, 0), ProductAxes.of(product, 1)
+    orders = [*rows.free, *rows.summed], [*weights.summed, *weights.free]
+    return (
+        1 if rows.free and weights.free and all(each == sorted(each) for each in orders) else None
+    )
 
 
 def _with_bias(add: Node, matcher: Matcher, groups: dict[Node, _Projection]) -> _Projection | None:

@@ -31,7 +31,7 @@ __attribute__((noinline)) void multiply_tile(const StridedProduct& product, Inde
     for (int r = 0; r < kRows; ++r) {
       const Floats value = splat<Floats>(rows[r][at]);
       ACL_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(value, factors[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) add_product(sums[r][v], value, factors[v]);
     }
   }
   const bool adds = product.adds_to_target;

@@ -32,7 +32,7 @@ struct TileSums {
     for (int r = 0; r < kRows; ++r) {
       const Floats value = splat<Floats>(value_of_row(r));
       ACL_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(value, weights[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) add_product(sums[r][v], value, weights[v]);
     }
   }
 

@@ -30,6 +30,10 @@ struct WeightedSum {
   ACL_INLINE static V next(V sum, V x, W weight) {
     if constexpr (std::is_same_v<V, Floats>) {
       return multiply_add(x, weight - V{}, sum);
+#if defined(__FMA__)
+    } else if constexpr (std::is_same_v<V, Vector<float, 16>>) {
+      return _mm_fmadd_ps(x, weight - V{}, sum);
+#endif
     } else {
       return V(wrapping(sum) + wrapping(x) * wrapping(weight));
     }

@@ -31,6 +31,7 @@ struct SeparablePlan {
   Image source, result;
   Index source_size, planes, channels;
   Index row_taps, column_taps;  // the most that an output has
+  Index is_two_by_two;          // every output has two rows and two columns, and a pixel 8 bytes or more
   Method method;
   Index tile_rows, tile_columns, tile_channels, tile_inputs, tiles_per_item;
   Index shuffled_vectors;  // of inputs, among which a vector of outputs finds its taps
@@ -277,7 +278,11 @@ class Separable {
     Out* to = target(row, tile);
     Sum* staged = line + line_;
     if (plan_.method == kSparse && may_overread(taps, length)) {
-      both_at_once(taps, row_taps(after(row), tile).first - taps.first, tile, staged);
+      const Index ahead = row_taps(after(row), tile).first - taps.first;
+      if constexpr (std::is_same_v<Out, Sum>) {
+        if (plan_.is_two_by_two) return two_by_two(taps, ahead, tile, to);
+      }
+      both_at_once(taps, ahead, tile, staged);
       return write_line(to, staged, tile.columns * channels);
     }
     if (plan_.method == kChannels && taps.count == 2 && channels % kWide == 0 &&
@@ -357,6 +362,29 @@ class Separable {
         store(staged + x * channels, reduced<Pixel>(count, weights, column));
       });
     });
+  }
+
+  // The same for a bilinear shrink, whose loop needs no branch and no staging.
+  __attribute__((noinline)) void two_by_two(Taps<In> taps, Index ahead, const Tile& tile,
+                                            Out* to) const {
+    const Index channels = tile.channels, last = tile.columns - 1;
+    const Span* spans = column_spans_ + tile.column;
+    const Weight* weights = column_weights_ + 2 * tile.column;
+    const Weight held[2] = {taps.weights[0], taps.weights[1]};
+    const In* upper = taps.first - tile.inputs.first * channels;
+    const auto pixel = [=](Index x) ACL_LAMBDA {
+      const In* from = upper + spans[x].first * channels;
+      for (int y = 0; y < 2; ++y) __builtin_prefetch(from + ahead + y * taps.step, 0, 2);
+      constexpr std::integral_constant<int, 2> kTwo;
+      return reduced<Pixel>(kTwo, weights + 2 * x, [=](Index k) ACL_LAMBDA {
+        return reduced<Pixel>(kTwo, held, [=](Index y) ACL_LAMBDA {
+          return Reduction::template read<Pixel>(from + y * taps.step + k * channels);
+        });
+      });
+    };
+    for (Index x = 0; x < last; ++x) store(to + x * channels, pixel(x));
+    const Pixel final_pixel = pixel(last);
+    std::memcpy(to + last * channels, &final_pixel, channels * sizeof(Out));
   }
 
   static void write_line(Out* to, const Sum* sums, Index length) {

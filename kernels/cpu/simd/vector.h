@@ -25,6 +25,16 @@ constexpr bool kMultipliesByLane = true;
 constexpr bool kMultipliesByLane = false;
 #endif
 
+// sum += a * b, in a tile that fills the registers. Left to itself with sixteen of them, GCC moves
+// the sums from one to another, and spills some.
+ACL_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#if defined(ACL_ISA_avx2)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 // Calls body with the number of each lane as a compile-time constant.
 template <int kLane = 0, class Body>
 ACL_INLINE void for_each_lane(const Body& body) {

@@ -70,6 +70,7 @@ def plan_separable(
         "channels": channels,
         "row_taps": rows.width,
         "column_taps": columns.width,
+        "is_two_by_two": _is_two_by_two(rows, columns, channels * size),
         "method": method,
         "tile_rows": depth,
         "tile_columns": tiling.columns,
@@ -86,6 +87,12 @@ def plan_separable(
         across = _shuffle_tables(columns, column_weights, channels, isa.lanes)
     tables = [_spans(rows), row_weights, *across, tiling.spans]
     return [Launch(kernel, plan, [x, *tables, call.result])]
+
+
+def _is_two_by_two(rows: Taps, columns: Taps, pixel_bytes: int) -> bool:
+    """A narrower pixel's store would spill beyond the next pixel, and so past the end of a row."""
+    has_two = all(each.width == 2 and (each.count == 2).all() for each in (rows, columns))
+    return has_two and 2 * pixel_bytes >= _PIXEL_BYTES
 
 
 def _spans(taps: Taps) -> np.ndarray:
@@ -157,7 +164,8 @@ def _method(
     if channels * size <= _PIXEL_BYTES:
         costs["pixels"] = along_rows + 1.5 + taps + vectors
         if rows.width <= 2 and rows.count.all():
-            costs["sparse"] = 1.5 + 2 * taps + vectors
+            is_plain = _is_two_by_two(rows, columns, channels * size)
+            costs["sparse"] = 1.5 * taps if is_plain else 1.5 + 2 * taps + vectors
     return min(costs, key=costs.__getitem__)
 
 
