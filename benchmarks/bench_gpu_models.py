@@ -23,7 +23,7 @@ from benchmarks.harness import (
 )
 from benchmarks.report import Table
 
-MODELS = ("ResNet-50", "ResNet-18", "MobileNetV2")
+MODELS = ("ResNet-50", "ResNet-18", "MobileNetV2", "ViT-B/16")
 BATCHES = (1, 32)
 
 
@@ -36,10 +36,15 @@ def _host_to_host(function: Callable[..., Any], x: np.ndarray, backend: str) -> 
 
 def _cases(suffix: str) -> Iterator[tuple[str, int, Callable[..., Any], np.ndarray]]:
     from benchmarks.bench_models import twins
+    from examples.vit import ViT
 
     for name in MODELS:
         for batch in (n for n in BATCHES if selected(f"{name} batch {n} {suffix}")):
-            _, model, variables = twins(name)
+            if name == "ViT-B/16":
+                model = ViT()
+                variables = jax.jit(model.init)(jax.random.key(0), random((1, 224, 224, 3)))
+            else:
+                _, model, variables = twins(name)
             predict = functools.partial(model.apply, jax.device_get(variables))
             yield name, batch, predict, random((batch, 224, 224, 3))
 
@@ -58,7 +63,7 @@ def _on_cuda() -> None:
 
 def _on_opencl() -> None:
     table = Table(
-        "Whole models, host to host (target: ResNet-50 no slower than XLA)",
+        "Whole models, host to host (targets: ResNet-50 1x XLA, ViT-B/16 0.9x)",
         ["Model", "Batch", "OpenCL ms", "float16 storage ms", "XLA ms", "Over XLA"],
     )
     for name, batch, predict, x in _cases("opencl"):

@@ -315,6 +315,52 @@ def attention() -> Iterator[Program]:
     yield Program("with small projections", layer, [(2, 8, 32)])
 
 
+def norms() -> Iterator[Program]:
+    def layer_norm(x: Any) -> Any:
+        return jax.nn.standardize(x) * weights(x.shape[-1]) + weights(x.shape[-1])
+
+    def group_norm(x: Any) -> Any:
+        groups = jax.nn.standardize(x.reshape(*x.shape[:-1], 2, -1), (1, 2, 4))
+        return jax.nn.silu(groups.reshape(x.shape))
+
+    for shape in (1, 16), (8, 64), (4096, 3), (4096, 12), (197, 768), (1, 100000):
+        yield Program(f"layer norm of {shape}", layer_norm, [shape])
+        yield Program(f"softmax of {shape}", jax.nn.softmax, [shape])
+    for shape in (64, 3), (3, 64, 64), (64, 4096):
+        yield Program(f"softmax down {shape}", lambda x: jax.nn.softmax(x, 0), [shape])
+    for shape in (1, 4, 4, 8), (256, 2, 2, 32), (2, 64, 64, 4), (2, 32, 32, 64):
+        yield Program(f"group norm of {shape}", group_norm, [shape])
+    yield Program("planar instance norm", lambda x: jax.nn.standardize(x, (2, 3)), [(2, 8, 32, 32)])
+    yield Program("layer norm between loops", lambda x: jnp.sin(layer_norm(x * x)), [(256, 128)])
+    yield Program("layer norm's gradient", layer_norm, [(64, 128)], gradient)
+    yield Program("layer norm's gradient, inside", gradient(layer_norm), [(64, 128)])
+    yield Program("log softmax's gradient", jax.nn.log_softmax, [(128, 10)], gradient)
+
+
+def batched() -> Iterator[Program]:
+    for count, rows, depth, columns in (
+        (2, 4, 4, 4),
+        (4096, 3, 3, 3),
+        (64, 49, 32, 49),
+        (4, 256, 256, 256),
+        (8, 512, 64, 2),
+        (8, 2, 512, 64),
+    ):
+        shapes = (count, rows, depth), (count, depth, columns)
+        yield Program(f"{shapes[0]} by {shapes[1]}", jnp.matmul, shapes)
+    yield Program("Gram matrices", lambda x: jnp.einsum("nhwc,nhwd->ncd", x, x), [(2, 32, 32, 64)])
+    for shape, filters in ((1, 4, 4, 4, 2), 2), ((1, 24, 24, 24, 1), 1), ((1, 8, 16, 16, 16), 16):
+        w, axes = weights(3, 3, 3, shape[-1], filters), ("NDHWC", "DHWIO", "NDHWC")
+        layer = functools.partial(
+            lax.conv_general_dilated,
+            rhs=w,
+            window_strides=(1, 1, 1),
+            padding="SAME",
+            dimension_numbers=axes,
+        )
+        yield Program(f"3-D convolution of {shape}", layer, [shape])
+
+
 def blocks() -> Iterator[Program]:
     def pointwise(x: Any, filters: int) -> Any:
         return conv(x, weights(1, 1, x.shape[-1], filters))
@@ -397,7 +443,18 @@ def compare_ensembles() -> None:
 def main() -> None:
     table = Table("Programs", ["Program", "Calls", "jit, ms", "accelerate, ms", "Speed-up"])
     ratios = {}
-    for group in tiny, loops, products, mapped, convolutions, attention, blocks, others:
+    for group in (
+        tiny,
+        loops,
+        products,
+        mapped,
+        convolutions,
+        attention,
+        norms,
+        batched,
+        blocks,
+        others,
+    ):
         for program in group():
             if selected(name := f"{group.__name__}: {program.name}"):
                 ratios[name] = compare(name, program, table)

@@ -74,19 +74,26 @@ def _fuse_layers_that_pay(graph: Graph, mapped: Mapped) -> Graph:
 def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
     """`declined` are the positions of the equations from which no layer may be made."""
     finds_all = scope in (Scope.ALL, Scope.CPU)
-    passes = (
-        *[hiding(declined, find_attention)] * finds_all,
+
+    def beyond_calibration(*passes: Pass) -> Sequence[Pass]:
+        return passes if finds_all else ()
+
+    passes: Sequence[Pass] = (
+        *beyond_calibration(hiding(declined, find_attention)),
         hiding(declined, find_resampling),
-        *[hiding(declined, find_projections)] * finds_all,
+        *beyond_calibration(hiding(declined, find_projections)),
         hiding(declined, functools.partial(find_convolutions, scope=scope)),
-        *[hiding(declined, find_products)] * finds_all,
+        *beyond_calibration(hiding(declined, find_products)),
         keep_one_layout,
-        *[hiding(declined, find_standardizations), settle_layout_again] * finds_all,
-        *[hiding(declined, find_softmaxes)] * finds_all,
+        *beyond_calibration(
+            hiding(declined, find_standardizations),
+            settle_layout_again,
+            hiding(declined, find_softmaxes),
+        ),
         hiding(declined, find_windows),
         functools.partial(fuse, widely=finds_all),
         hiding(declined, fuse_normalization),
-        *[fuse_into_standardizations, ready_attention_operands] * finds_all,
+        *beyond_calibration(fuse_into_standardizations, ready_attention_operands),
     )
     graph = keep_exact(apply_passes(graph, passes))
     return apply_passes(graph, [hiding(declined, find_rescalings)]) if scope is Scope.CPU else graph

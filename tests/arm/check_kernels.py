@@ -253,6 +253,28 @@ def attention():
         yield with_gradients(given(acl.attention, **options)), q, k, v
 
 
+@case("row_norm", "row_norm_adjoint", "group_norm", "group_norm_adjoint")
+def norms():
+    for channels in CHANNELS[1:]:
+        x, gamma = random((2, 3, 7, channels)), random((channels,), seed=1)
+        yield with_gradients(lambda x, g, **k: acl.layer_norm(x, gamma=g, beta=g, **k)), x, gamma
+        yield with_gradients(lambda x, g, **k: acl.group_norm(x, 3, gamma=g, **k)), x, gamma
+
+
+@case("softmax", "softmax_adjoint")
+def softmax():
+    for options in {}, {"axis": 0}, {"log": True}:
+        yield with_gradients(given(acl.softmax, **options)), random((6, 39))
+
+
+@case("conv", "winograd", "depthwise", "depthwise_weight_adjoint")
+def volumes():
+    x = random((1, 3, 8, 8, 18))
+    for channels, stride in (18, 1), (18, 2), (1, 1):
+        layer = given(acl.conv3d, stride=stride, padding=1, groups=18 // channels)
+        yield with_gradients(layer), x, random((3, 3, 3, channels, 18), seed=1)
+
+
 @pytest.fixture(params=[WITH_DOT, WITHOUT_DOT])
 def processor(request, machine):
     machine.use(request.param)

@@ -213,6 +213,44 @@ def attention(draw):
     return Case(acl.attention, tensors, {"is_causal": draw.chance(0.3)})
 
 
+def norm(draw):
+    """Sides are at least three, since the gradient of fewer values is only rounding error."""
+    dtype, groups, members = draw.pick(*FLOATS), draw.pick(1, 2, 3), draw.channels() + 2
+    x = draw.image(dtype, channels=groups * members, size=(draw.side() + 2, draw.side() + 2))
+    if draw.chance():
+        vector = draw.tensor((groups * members,), dtype)
+        tensors = {"x": x, "gamma": draw.pick(None, vector), "beta": draw.pick(None, vector)}
+        options = {"activation": draw.pick(*_ACTIVATIONS), "layout": draw.layout}
+        return Case(acl.group_norm, tensors, options | {"groups": draw.pick(groups, groups, 4)})
+    axes = draw.pick((-1,), (-2, -1))
+    tensors = {"x": x, "gamma": draw.pick(None, draw.tensor(x.shape[axes[0] :], dtype))}
+    return Case(draw.pick(acl.layer_norm, acl.rms_norm), tensors, {"axis": axes})
+
+
+def softmax(draw):
+    options = {"axis": draw.number(-3, -1), "beta": draw.pick(1, 0.5), "log": draw.chance(0.3)}
+    return Case(acl.softmax, {"x": draw.image(draw.pick(*FLOATS))}, options)
+
+
+def volume(draw):
+    dtype, groups = draw.pick(*FLOATS), draw.pick(1, 1, 2, 9)
+    channels, filters = (draw.pick(1, 2, min(draw.channels(), 33)) for _ in range(2))
+    size = [draw.number(1, draw.pick(3, 9)) for _ in range(3)]
+    window = draw.pick((3, 3, 3), tuple(draw.number(1, 3) for _ in range(3)))
+    x = draw.tensor((*draw.batch(), *size, channels * groups), dtype)
+    options = {"stride": draw.pick(1, tuple(draw.number(1, 3) for _ in range(3)))}
+    options["padding"] = draw.pick("SAME", 1, [draw.pair(0, 2) for _ in range(3)])
+    if draw.chance(0.2):
+        options |= {"kind": draw.pick("max", "avg"), "window": window, "ceil_mode": draw.chance()}
+        return Case(acl.pool3d, {"x": x}, options)
+    options |= {"groups": groups, "dilation": draw.pick(1, 1, (2, 1, 2))}
+    options["activation"] = draw.pick(*_ACTIVATIONS)
+    is_transposed = draw.chance(0.3)
+    shape = (channels * groups, filters) if is_transposed else (channels, filters * groups)
+    tensors = {"x": x, "w": draw.tensor((*window, *shape), dtype, is_tame=True)}
+    return Case(acl.conv3d_transpose if is_transposed else acl.conv3d, tensors, options)
+
+
 def regions(draw):
     images, size, channels = draw.number(1, 3), (draw.side(), draw.side()), draw.channels()
     dtype, scale = draw.pick(*FLOATS, *QUANTIZED), draw.pick(1.0, 0.25, 0.3)
@@ -251,4 +289,5 @@ def activation(draw):
 FAMILIES = [
     *(pad, fill_border, space_batch, reshuffle, resize, response_norm, nms, activation),
     *(transposed_convolution, product, *[pool, regions] * 2, *[convolution] * 3, matmul, attention),
+    *(norm, softmax, volume),
 ]

@@ -105,7 +105,7 @@ class TestContainers:
 
     def test_a_function_without_layers_is_unchanged(self):
         def function(x):
-            return jax.nn.softmax(jax.jit(jnp.sort)(x).T)
+            return jnp.tanh(jax.jit(jnp.sort)(x).T)
 
         assert str(jax.make_jaxpr(acl.accelerate(function))(X)) == str(jax.make_jaxpr(function)(X))
 

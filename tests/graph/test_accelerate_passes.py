@@ -67,10 +67,10 @@ class TestConvolutions:
     @cases(
         "function, x, reason",
         {
-            "3-D": (lambda x: lax.conv(x, x, (1, 1, 1), "SAME"), X[None], "3-D"),
+            "4-D": (lambda x: lax.conv(x, x, (1,) * 4, "SAME"), X[None, None], "4-D"),
             "integers": (lambda x: conv(x, W.astype(int)), X.astype(int), "int32"),
             "empty": (conv, X[:0], "empty"),
-            "attention": (lambda x: x @ x.mT, X, "one matrix"),
+            "batched vectors": (lambda x: x @ x[..., :1, :].mT, X, "one matrix"),
         },
     )
     def test_what_stays_in_xla_has_a_reason(self, function, x, reason):
@@ -295,7 +295,7 @@ class TestWindows:
     @cases(
         "function",
         {
-            "three axes": lambda x: summed(x, window=(1, 2, 2, 2)),
+            "four axes": lambda x: summed(x, window=(2, 2, 2, 2)),
             "dilated": lambda x: summed(x, window_dilation=(1, 2, 1, 1)),
             "product": lambda x: pooled(x, 1.0, lax.mul),
         },

@@ -261,9 +261,9 @@ def test_float_operators_are_one_call(call):
 
 
 def test_only_the_keyword_takes_a_plain_operator_from_xla():
-    assert not custom_calls(functools.partial(acl.softmax, backend="cpu"), X)
+    assert not custom_calls(functools.partial(acl.add, backend="cpu"), X, X)
     with acl.use_backend("opencl"):
-        assert not custom_calls(acl.softmax, X)
+        assert not custom_calls(acl.add, X, X)
     with pytest.raises(
         acl.BackendError, match="gles back end cannot run softmax: it has no kernel"
     ):

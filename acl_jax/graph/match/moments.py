@@ -161,7 +161,7 @@ class Moments:
         known = (term.array for term in map(self._term, node.operands) if term)
         if compute and all(_identify_all(result.operand(each.value), each) for each in known):
             polynomial = compute(self, node, result)
-            return polynomial and Term(result, polynomial)
+            return Term(result, polynomial) if polynomial else None
         return None
 
     def _read(self, value: Value, result: Labeled) -> Polynomial | None:

@@ -119,7 +119,7 @@ def _emit_fused(builder: Builder, group: _Fused) -> Value:
     constants = written.inputs[1:] if written else ()
     builder.origin = group.norm.origin
     return builder.add(
-        layer, [x, *group.norm.inputs[1:3], *(residual or [None]), *constants], x.shape
+        layer, [x, *group.norm.inputs[1:3], next(iter(residual), None), *constants], x.shape
     )
 
 

@@ -59,9 +59,7 @@ struct Planes {
   Index place(Index image) const { return image - volume(image) * phase.outputs; }
   Index images(const Image& input) const { return input.n / inputs * phase.outputs; }
 
-  Index output(Index image) const {
-    return volume(image) * outputs + phase.output(place(image));
-  }
+  Index output(Index image) const { return volume(image) * outputs + phase.output(place(image)); }
 
   // The plane that an image's tap t meets, or -1 for padding.
   Index input(Index image, Index t) const {

@@ -31,7 +31,7 @@ struct SeparablePlan {
   Image source, result;
   Index source_size, planes, channels;
   Index row_taps, column_taps;  // the most that an output has
-  Index is_two_by_two;          // every output has two rows and two columns, and a pixel 8 bytes or more
+  Index is_two_by_two;  // every output has two rows and two columns, and a pixel 8 bytes or more
   Method method;
   Index tile_rows, tile_columns, tile_channels, tile_inputs, tiles_per_item;
   Index shuffled_vectors;  // of inputs, among which a vector of outputs finds its taps

@@ -317,6 +317,45 @@ def growing(g, x):
     return _widen(g, g.run(given_statistics, joined), 4)
 
 
+def standardized(g, x):
+    """Layer, RMS, group or instance norm, or something a little different."""
+    y = _widen(g, x) if g.chance(0.5) else x
+    axes = g.pick((g.c,), (g.c,), (g.h, g.w), (g.h, g.w, g.c), (3,), (2, 3))
+    split = y.reshape(len(y), 2, -1) if g.c == 1 and y.shape[1] % 2 == 0 and g.chance(0.4) else y
+    axes = axes if split is y else (2,)
+    centred = split - split.mean(g.pick(axes, axes, axes, (0,)), keepdims=True)
+    centred = centred if g.chance(0.7) else split
+    variance = jnp.square(centred).mean(axes, keepdims=True)
+    normal = g.pick(
+        lambda: centred * lax.rsqrt(variance + 0.1),
+        lambda: centred / jnp.sqrt(variance + 1),
+        lambda: centred / (jnp.sqrt(variance + 0.1) + 0.1),
+    )().reshape(y.shape)
+    g.outputs += [variance] if g.chance(0.1) else []
+    for _ in range(g.pick(0, 1, 2)):
+        normal = g.run(arithmetic, normal)
+    return g.run(activation, normal) if g.chance(0.4) else normal
+
+
+def batched_product(g, x):
+    spelling = g.pick("abcd,abce->abde", "abcd,aecd->abe", "abcd,abed->aebc", "abcd,abef->cdef")
+    y = jnp.einsum(spelling, x, jnp.tanh(x)) / 4
+    return y if y.ndim == 4 else y[..., None]
+
+
+def volume(g, x):
+    """A 3-D layer, whose depth is the image's batch."""
+    planes = x.transpose(g.n, g.h, g.w, g.c)[None]
+    w = g.weight(g.pick(1, 2, 3), 3, g.pick(1, 3), x.shape[g.c], 4, like=x, scale=0.2)
+    y = lax.conv_general_dilated(
+        planes, w, (1, g.pick(1, 2), 1), "SAME", dimension_numbers=("NDHWC", "DHWIO", "NDHWC")
+    )
+    y = g.pick(jax.nn.relu, lambda z: z + 1)(y)
+    if g.chance(0.4):
+        y = lax.reduce_window(y, 0.0, lax.add, (1, 2, 2, 2, 1), (1,) * 5, "SAME")
+    return y[0].transpose(["NHWC".index(letter) for letter in g.layout])
+
+
 def shuffle(g, x):
     return g.pick(
         lambda: x.swapaxes(g.w, g.c),
@@ -353,6 +392,7 @@ FAMILIES = {
     layer: 8,
     pool: 3,
     **dict.fromkeys((attention, projection, rescaled, excited, growing), 2),
+    **dict.fromkeys((standardized, batched_product, volume), 2),
     **dict.fromkeys((pad, shifting_pad, resize, other_type, saturated, wide_convolution), 2),
     **dict.fromkeys((separable, concatenation, normalization, shuffle, nested), 1),
 }

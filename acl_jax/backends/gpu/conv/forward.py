@@ -179,9 +179,9 @@ def _walk(axis: Phase) -> dict[str, int]:
 def _plan_phases(call: Call, target: Target, epilogue: Epilogue) -> list[Launch]:
     (bank, geometry), (x, w), launches = filter_and_geometry(call), call.operands[:2], []
     plane, plan = geometry.plane, _plan_depthwise if bank.is_depthwise else _plan_product
-    axes = (phases(plane, i, call.result.shape[i - 3], w.shape[i - 4]) for i in (0, 1))
+    rows, columns = (phases(plane, i, call.result.shape[i - 3], w.shape[i - 4]) for i in (0, 1))
     depths = Planes.each(geometry, x.shape, w.shape, call.result.shape)
-    for planes, down, across in itertools.product(depths, *axes):
+    for planes, down, across in itertools.product(depths, rows, columns):
         weights, copying = _dense_weights(call, bank, planes, down, across)
         taps = bank._replace(h=planes.phase.taps * down.taps, w=across.taps)
         launches += copying + plan(

@@ -280,7 +280,7 @@ def test_a_flax_layer_with_its_projections_is_one_call(name):
     assert_agrees(function, x, backend=backend)
     report = acl.explain(acl.accelerate(function, backend=backend), x)
     assert [row.name for row in report.layers if row.computes == "dense + bias"] == [
-        f"projection{number}" for number in (1, 2, 3, 4)
+        f"projection{number}" for number in (1, 4)
     ]
     assert len(custom_calls(acl.accelerate(function, backend=backend), x)) == 1
 
