@@ -20,7 +20,10 @@ from acl_jax.ops.norm.standardize import standardize, standardize_gradients
 from acl_jax.tensor.statistics import Statistics
 from acl_jax.tensor.view import SubTensor
 
-_ROW, _XLA_ROW = 8.0, 6.0  # folding a row's lanes, and taking its root or logarithm
+_ROW, _XLA_ROW = 8.0, 6.0  # folding a row's lanes, and taking its root or reciprocal
+_TILE_ROWS = 4  # fewer take as long
+_LOGARITHM = 6.0
+_CACHED_ROWS = 16  # of a softmax, if they are 1 KB or a multiple apart; more evict one another
 _GROUPED_CHANNEL = 6.0  # merging the sums of one channel of one image
 _XLA_STATISTICS = 2.0  # XLA's passes over the values, over ours
 _EXPONENTIALS, _XLA_EXPONENTIALS = 3.0, 6.0  # of one vector, with the passes around them
@@ -59,7 +62,7 @@ class Standardization(Layer):
         extents, moved = self.statistics.extents(x.shape), site.stream(x, x)
         rows = site.samples * extents.samples * extents.groups
         if extents.pixels == 1:
-            ours = moved * _idle_lanes(extents.members) + _ROW * rows
+            ours = moved * _idle_lanes(extents.members) * max(1, _TILE_ROWS / rows) + _ROW * rows
         else:
             ours = 1.5 * moved * _idle_lanes(self.channels)
             ours += _GROUPED_CHANNEL * rows * extents.members + cost.CALL
@@ -127,6 +130,8 @@ class Softmax(Layer):
         vectors, rows = site.count(x) / cost.lanes(), site.count(x) / length
         along = length if inner == 1 else inner
         ours = _EXPONENTIALS * vectors * max(1, cost.lanes() / along) + _ROW * rows * (inner == 1)
+        ours *= 4 if inner > 1 and length > _CACHED_ROWS and inner % 256 == 0 else 1
+        ours += _LOGARITHM * rows * self.is_log
         xla = cost.CALL + _XLA_EXPONENTIALS * vectors + _XLA_ROW * rows * (inner == 1)
         return cost.Times(ours + site.stream(x, x), xla + 2 * site.stream(x, x))
 
