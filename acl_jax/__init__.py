@@ -7,6 +7,7 @@ from acl_jax import _moved  # noqa: F401
 from acl_jax import backends as _backends  # noqa: F401  (registers them; opens no device)
 from acl_jax.core.backend import Device, devices, use_backend
 from acl_jax.core.validate import Status, validate
+from acl_jax.device.plugin import jax_device
 from acl_jax.errors import BackendError, FallbackWarning, ValidationError
 from acl_jax.graph.accelerate import accelerate
 from acl_jax.graph.explain import explain
@@ -80,6 +81,7 @@ __all__ = [
     "generate_proposals",
     "group_norm",
     "instance_norm",
+    "jax_device",
     "layer_norm",
     "local_response_norm",
     "matmul",

@@ -5,9 +5,10 @@ This is imported first, and refuses an old jaxlib before anything trips over a m
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jaxlib
@@ -169,3 +170,102 @@ def is_plain_jit(params: Mapping[str, Any]) -> bool:
     entries = [entry for name in names for entry in params[name]]
     is_unplaced = all(entry is None or repr(entry) == "UnspecifiedValue" for entry in entries)
     return is_unplaced and not params["compiler_options_kvs"]
+
+
+@contextlib.contextmanager
+def _private_names() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:
+        raise BackendError(
+            f"the OpenCL device does not work with jaxlib {jaxlib.__version__} ({error}); "
+            'upgrade acl_jax, or use backend="opencl", which does'
+        ) from None
+
+
+@_private_names()
+def register_platform(name: str, library: str, prepare: Callable[[], None]) -> None:
+    """Registers a PJRT plugin that is never the default. `prepare` runs before it is started."""
+    from jax._src import compilation_cache, xla_bridge
+    from jax._src.interpreters import mlir
+
+    make_client, is_cache_used = xla_bridge.make_pjrt_c_api_client, compilation_cache.is_cache_used
+
+    def start() -> Any:
+        prepare()
+        return make_client(name)
+
+    mlir._platforms_with_donation.append(name)
+    xla_bridge._nonexperimental_plugins.add(name)
+    xla_bridge.register_plugin(name, priority=-100, library_path=library, factory=start)
+    # JAX lets the first compilation decide for every platform. Ours has a cache of its own.
+    compilation_cache.is_cache_used = lambda backend: (
+        backend.platform != name and is_cache_used(backend)
+    )
+
+
+@_private_names()
+def start_platforms(*names: str) -> None:
+    """Adds platforms to a JAX that has started, and leaves its default as it is."""
+    from jax._src import xla_bridge
+
+    with xla_bridge._backend_lock:
+        for name in names:
+            if name not in xla_bridge._backends:
+                xla_bridge._backends[name] = xla_bridge._init_backend(name)
+
+
+@_private_names()
+def only_device(compile_options: bytes) -> tuple[int, bytes]:
+    """The number of the one device that a program is compiled for, and its serialized assignment."""
+    from jax._src.lib import xla_client
+
+    assignment = xla_client.CompileOptions.ParseFromString(compile_options).device_assignment
+    if assignment is None:
+        return 0, b""
+    if assignment.replica_count() * assignment.computation_count() > 1:
+        raise BackendError("a program cannot be sharded over several OpenCL devices")
+    serialized: bytes = assignment.serialize()
+    return serialized[-1], serialized
+
+
+@_private_names()
+def linear_algebra_primitives() -> list[Primitive]:
+    from jax._src.lax import linalg
+    from jax.extend.core import Primitive
+
+    return [x for x in vars(linalg).values() if isinstance(x, Primitive)]
+
+
+def portable_lowering(primitive: Primitive) -> Callable[..., Any]:
+    """The rule for platforms that have none of their own."""
+    from jax._src.interpreters import mlir
+
+    if primitive not in mlir._lowerings:
+        raise BackendError(f"{primitive.name} cannot be exported for the OpenCL device")
+    return mlir._lowerings[primitive].rule
+
+
+@_private_names()
+def lower_callbacks_with(platform: str, emit: Callable[..., Any]) -> None:
+    """`emit(ctx, function, operands, result_avals)` lowers every kind of callback on `platform`."""
+    from jax._src import callback, checkify, debugging
+    from jax._src.interpreters import mlir
+
+    others, rules = callback.emit_python_callback, mlir._platform_specific_lowerings
+
+    def emit_any(
+        ctx: Any, function: Any, token: Any, operands: Any, *avals: Any, **options: Any
+    ) -> Any:
+        module = ctx.module_context
+        if list(module.platforms) != [platform] or module.lowering_parameters.for_export:
+            return others(ctx, function, token, operands, *avals, **options)
+        return (
+            emit(ctx, function, operands, avals[1] if avals[1:] else options["result_avals"]),
+            token,
+            None,
+        )
+
+    for primitive in debugging.debug_callback_p, debugging.debug_print_p, checkify.check_p:
+        rules[platform][primitive] = rules["cpu"][primitive]
+    callback.emit_python_callback = emit_any

@@ -1,6 +1,6 @@
 """Trains a small depthwise network on scikit-learn's digits, with acl_jax's layers and with lax's.
 
-python examples/train_digits.py [--epochs N]
+python examples/train_digits.py [--epochs N] [--device opencl]
 """
 
 from __future__ import annotations
@@ -97,7 +97,14 @@ def train(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=10)
-    epochs = parser.parse_args().epochs
+    parser.add_argument("--device", help="an OpenCL device to train on, such as opencl or opencl:1")
+    arguments = parser.parse_args()
+    epochs = arguments.epochs
+    try:
+        if arguments.device:
+            jax.config.update("jax_default_device", acl.jax_device(arguments.device))
+    except (acl.BackendError, acl.ValidationError) as error:
+        parser.error(str(error))
     if epochs < 1:
         parser.error(f"--epochs must be at least 1, got {epochs}")
     digits = load_digits()
@@ -112,7 +119,8 @@ def main() -> None:
             f"{name:<10} test accuracy {accuracy:.1%}, {step_time * 1e3:.2f} ms per step of {BATCH}"
         )
         seconds.append(step_time)
-    print(f"acl_jax trains {seconds[1] / seconds[0]:.1f} times as fast")
+    if not arguments.device:  # which runs both networks on the same kernels
+        print(f"acl_jax trains {seconds[1] / seconds[0]:.1f} times as fast")
 
 
 if __name__ == "__main__":

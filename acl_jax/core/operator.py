@@ -32,6 +32,8 @@ from acl_jax.tensor.view import Parts
 
 compat.cache_weakly(Invocation)
 
+PRIMITIVES: list[Primitive] = []  # of every operator
+
 
 class Operator:
     """One primitive.
@@ -179,7 +181,7 @@ def _direct_into(
 
 
 def _register(name: str) -> Primitive:
-    primitive = Primitive(name)
+    PRIMITIVES.append(primitive := Primitive(name))
     primitive.multiple_results = True
     primitive.def_impl(_run_eagerly)
     primitive.def_abstract_eval(lambda *avals, invocation: result_avals(invocation, avals))

@@ -9,7 +9,7 @@ import numpy as np
 
 from acl_jax.core.job import Buffer, Job
 from acl_jax.regions.formula import Formula
-from acl_jax.regions.glue import GlueBackend, GlueKernels
+from acl_jax.regions.glue import OVERWRITING, GlueBackend, GlueKernels
 from acl_jax.regions.joining import Joiner
 from acl_jax.regions.steps import Step, Variable
 
@@ -25,7 +25,8 @@ def join_with_glue(
 ) -> tuple[Job, list[Variable]]:
     """One job that computes `outputs`, and the variables for its inputs."""
     joiner = Joiner(values)
-    assembly = _Assembly(joiner, backend.glue_kernels(device, joiner.launches), steps, outputs)
+    kernels = backend.glue_kernels(device, joiner.launches, steps[-1].request)
+    assembly = _Assembly(joiner, kernels, steps, outputs)
     for step in steps:
         assembly.add(step)
     return joiner.finish(assembly.output_buffers())
@@ -44,6 +45,7 @@ class _Assembly:
         self.joiner, self.kernels, self.outputs = joiner, kernels, dict.fromkeys(outputs)
         self.uses = collections.Counter([*(x for step in steps for x in step.inputs), *outputs])
         self.live: dict[Variable, Formula] = {}
+        self.overwritten: set[Buffer | None] = set()  # the inputs that become outputs
 
     def add(self, step: Step) -> None:
         operands = [self._store(x) if step.job else self._formula(x) for x in step.inputs]
@@ -51,6 +53,8 @@ class _Assembly:
             self.uses[x] -= 1
             if not self.uses[x]:
                 del self.live[x]
+        if step.name in OVERWRITING:
+            operands = self._with_own_first(operands, step.outputs[0])
         if step.job:
             results = self._add_job(step.job, operands, step.outputs)
         else:
@@ -65,7 +69,10 @@ class _Assembly:
         """A buffer of its own for each output. One that is an input or a repeat is copied."""
         buffers: dict[Buffer, None] = {}
         for formula in map(self.live.__getitem__, self.outputs):
-            is_taken = formula.buffer in buffers or self.joiner.is_given(formula.buffer)
+            is_given = (
+                self.joiner.is_given(formula.buffer) and formula.buffer not in self.overwritten
+            )
+            is_taken = is_given or formula.buffer in buffers
             buffers[_buffer(self.kernels.copy(formula) if is_taken else formula)] = None
         return list(buffers)
 
@@ -85,13 +92,24 @@ class _Assembly:
         self.live[x] = self.kernels.store(formula)
         return self.live[x]
 
+    def _with_own_first(self, operands: list[Formula], result: Variable) -> list[Formula]:
+        """The operands, the first of them in a buffer that may become `result`."""
+        first, *others = operands
+        buffer, given = first.buffer, self.joiner.input_in(first.buffer)
+        can_return = given and given.dtype == result.dtype and result in self.outputs
+        is_kept = self.joiner.is_given(buffer) and not can_return
+        if buffer is None or is_kept or any(_reads(x, buffer) for x in self.live.values()):
+            return [self.kernels.copy(first), *others]
+        self.overwritten.add(buffer)
+        return [first, *(self.kernels.copy(x) if _reads(x, buffer) else x for x in others)]
+
     def _add_job(
         self, job: Job, operands: list[Formula], outputs: Sequence[Variable]
     ) -> list[Formula]:
         for index in job.aliases:
             others = [*self.live.values(), *operands[:index], *operands[index + 1 :]]
             buffer = operands[index].buffer
-            is_read = any(a.buffer is buffer for other in others for a in other.accesses)
+            is_read = any(_reads(other, buffer) for other in others)
             if is_read or self.joiner.is_given(buffer):
                 operands[index] = self.kernels.copy(operands[index])
         buffers = self.joiner.append(job, list(map(_buffer, operands)))
@@ -101,6 +119,10 @@ class _Assembly:
 def _buffer(stored: Formula) -> Buffer:
     assert stored.buffer is not None
     return stored.buffer
+
+
+def _reads(formula: Formula, buffer: Buffer | None) -> bool:
+    return any(access.buffer is buffer for access in formula.accesses)
 
 
 def _large_reads(formula: Formula) -> int:

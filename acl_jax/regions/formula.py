@@ -22,18 +22,22 @@ INDEX = np.dtype(np.int32)
 
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """The element of `buffer` at `offset + strides @ position`; with no buffer, that number."""
+    """The element of `buffer` at `offset + strides @ position`; with no buffer, that number.
+
+    A lookup goes further by the value of the earlier term `index`.
+    """
 
     dtype: np.dtype
     buffer: Buffer | None
     offset: int
     strides: Shape
+    index: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Number:
     dtype: np.dtype
-    bits: bytes | None  # of a float32 or an int32; None where any number will do
+    bits: bytes | None  # of a float32, an int32 or an int64; None where any number will do
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Formula:
 
     @classmethod
     def number(cls, value: Any, dtype: DTypeLike, shape: Shape = ()) -> Formula:
-        wide = np.int32 if np.dtype(dtype).kind in "biu" else np.float32
+        wide = f"i{max(4, np.dtype(dtype).itemsize)}" if np.dtype(dtype).kind in "biu" else "f4"
         bits = None if value is None else np.asarray(value, dtype).astype(wide).tobytes()
         return cls(shape, (Number(np.dtype(dtype), bits),))
 
@@ -113,7 +117,8 @@ class Formula:
             if not isinstance(term, Access):
                 return term
             shift, strides = move(term.strides)
-            return _access(term.dtype, term.buffer, term.offset + int(shift), strides, shape)
+            moved = _access(term.dtype, term.buffer, term.offset + int(shift), strides, shape)
+            return moved if term.index is None else dataclasses.replace(moved, index=term.index)
 
         return Formula(tuple(map(int, shape)), tuple(map(move_term, self.terms)))
 
@@ -135,6 +140,20 @@ class Formula:
             return shift, [a * int(b) for a, b in zip(old, steps or [1] * len(old), strict=True)]
 
         return self._move(shape, move)
+
+    def windows(self, counts: Shape, steps: Shape, window: Shape, dilation: Shape) -> Formula:
+        """Axes that count the windows, and then axes within a window."""
+        factors = (*steps, *dilation)
+        return self._move(
+            (*counts, *window),
+            lambda old: (0, [a * b for a, b in zip(old * 2, factors, strict=True)]),
+        )
+
+    def look_up(self, offsets: Formula) -> Formula:
+        """This view of a buffer, with each element taken from `offsets` elements further on."""
+        (access,), terms = self.terms, offsets.broadcast(self.shape).terms
+        assert isinstance(access, Access)
+        return Formula(self.shape, (*terms, dataclasses.replace(access, index=len(terms) - 1)))
 
     def reshape(self, shape: Shape) -> Formula | None:
         """The formula with another shape, or None if strides cannot express that."""
@@ -159,6 +178,8 @@ def apply_elementwise(name: str, dtype: DTypeLike, *operands: Formula) -> Formul
         for term in (operand if operand.shape == shape else operand.broadcast(shape)).terms:
             if isinstance(term, Operation):
                 term = Operation(term.dtype, term.name, tuple(own[i] for i in term.operands))
+            elif isinstance(term, Access) and term.index is not None:
+                term = dataclasses.replace(term, index=own[term.index])
             own.append(places.setdefault(term, len(places)))
         roots.append(own[-1])
     return Formula(shape, (*places, Operation(np.dtype(dtype), name, tuple(roots))))

@@ -7,7 +7,11 @@ from collections.abc import Sequence
 
 from acl_jax.core.job import JobBackend, Launch
 from acl_jax.regions.formula import Formula
-from acl_jax.regions.steps import Step
+from acl_jax.regions.steps import Request, Step
+
+SCATTERS = ("scatter", *(f"scatter-{name}" for name in ("add", "sub", "mul", "min", "max")))
+# These are given their first operand in a buffer that nothing else reads, and write into it.
+OVERWRITING = ("dynamic_update_slice", *SCATTERS)
 
 
 class GlueKernels(abc.ABC):
@@ -45,4 +49,6 @@ class GlueBackend(JobBackend):
         """Why a step that is not an operator cannot be part of a region, if it cannot."""
 
     @abc.abstractmethod
-    def glue_kernels(self, device: str, launches: list[Launch]) -> GlueKernels: ...
+    def glue_kernels(
+        self, device: str, launches: list[Launch], request: Request
+    ) -> GlueKernels: ...

@@ -56,6 +56,9 @@ class Joiner:
         self._tables[buffer] = self.values[x]
         return buffer
 
+    def input_in(self, buffer: Buffer | None) -> Variable | None:
+        return self._inputs.get(buffer) if buffer else None
+
     def is_given(self, buffer: Buffer | None) -> bool:
         return buffer in self._inputs or buffer in self._tables
 
@@ -69,7 +72,7 @@ class Joiner:
     def finish(self, outputs: Sequence[Buffer]) -> tuple[Job, list[Variable]]:
         """The whole job, and the variables for its inputs."""
         launches = _substitute(self.launches, self._tables)
-        used = {id(item) for launch in launches for item in launch.buffers}
+        used = {id(item) for launch in launches for item in launch.buffers} | set(map(id, outputs))
         inputs = [buffer for buffer in self._inputs if id(buffer) in used]
         return Job(launches, inputs, outputs, self._operators), [
             self._inputs[buffer] for buffer in inputs

@@ -43,7 +43,7 @@ def enclose(request: Request, function: Callable[..., Any], *args: Any) -> Any:
         return function(*jax.tree.unflatten(structure, overlay(leaves, places, arrays)))
 
     jaxpr, result = trace_flat(of_operands, *operands)
-    results = _region.bind(*operands, jaxpr=jaxpr, request=request)
+    results = region_p.bind(*operands, jaxpr=jaxpr, request=request)
     # A residual is often just an operand or a weight, and had better be known for one.
     inner, consts = open_jaxpr(jaxpr)
     given = dict(zip([*inner.invars, *inner.constvars], [*operands, *consts], strict=True))
@@ -149,13 +149,13 @@ def _split_off_known(trace: Any, *tracers: Any, jaxpr: ClosedJaxpr, request: Req
     dependent, count = dependent_results(jaxpr, unknown), len(jaxpr.out_avals)
     if len(dependent) in (0, count):
         return trace.default_process_primitive(
-            _region, tracers, {"jaxpr": jaxpr, "request": request}
+            region_p, tracers, {"jaxpr": jaxpr, "request": request}
         )
     results: list[Any] = [None] * count
     for places in [index for index in range(count) if index not in dependent], dependent:
         part, read = _keep_results(jaxpr, [index in places for index in range(count)])
         operands, params = list(itertools.compress(tracers, read)), {"request": request}
-        found = trace.default_process_primitive(_region, operands, params | {"jaxpr": part})
+        found = trace.default_process_primitive(region_p, operands, params | {"jaxpr": part})
         results = overlay(results, places, found)
     return results
 
@@ -164,7 +164,7 @@ def _checkify(
     checker: compat.Checker, *args: jax.Array, jaxpr: ClosedJaxpr, request: Request
 ) -> list[jax.Array]:
     if not checker.is_automatic:  # the user's own checks are effects, which no region holds
-        return list(_region.bind(*args, jaxpr=jaxpr, request=request))
+        return list(region_p.bind(*args, jaxpr=jaxpr, request=request))
     warn_of_transfers(request, "checkify looks at every result")
     return checker.run(jaxpr, args)
 
@@ -268,7 +268,7 @@ class _CacheKey:
 
 @functools.lru_cache(maxsize=256)
 def _compile(known: _CacheKey) -> Callable[..., Any]:
-    return jax.jit(functools.partial(_region.bind, jaxpr=known.jaxpr, request=known.request))
+    return jax.jit(functools.partial(region_p.bind, jaxpr=known.jaxpr, request=known.request))
 
 
 def _run_eagerly(*args: Any, jaxpr: ClosedJaxpr, request: Request) -> Any:
@@ -279,16 +279,16 @@ def _run_eagerly(*args: Any, jaxpr: ClosedJaxpr, request: Request) -> Any:
         return _compile(_CacheKey.of(jaxpr, request))(*args)
 
 
-_region = Primitive(REGION)
-_region.multiple_results = True
-_region.def_impl(_run_eagerly)
-_region.def_abstract_eval(lambda *avals, jaxpr, request: jaxpr.out_avals)
-mlir.register_lowering(_region, _lower)
-batching.primitive_batchers[_region] = _batch
-ad.primitive_jvps[_region] = _jvp
-ad.primitive_transposes[_region] = _transpose
-partial_eval.custom_partial_eval_rules[_region] = _split_off_known
-register_jet_rule(_region, _jet)
-compat.register_checkify_rule(_region, _checkify)
-compat.register_expansion(_region)
-compat.register_dead_code_rule(_region, _without_dead_code)
+region_p = Primitive(REGION)
+region_p.multiple_results = True
+region_p.def_impl(_run_eagerly)
+region_p.def_abstract_eval(lambda *avals, jaxpr, request: jaxpr.out_avals)
+mlir.register_lowering(region_p, _lower)
+batching.primitive_batchers[region_p] = _batch
+ad.primitive_jvps[region_p] = _jvp
+ad.primitive_transposes[region_p] = _transpose
+partial_eval.custom_partial_eval_rules[region_p] = _split_off_known
+register_jet_rule(region_p, _jet)
+compat.register_checkify_rule(region_p, _checkify)
+compat.register_expansion(region_p)
+compat.register_dead_code_rule(region_p, _without_dead_code)

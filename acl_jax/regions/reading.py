@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -102,4 +103,6 @@ def _variable(aval: Any, value: Any = None) -> Variable:
 def _is_plain_data(value: object) -> bool:
     if isinstance(value, (tuple, list, range)):
         return all(map(_is_plain_data, value))
-    return value is None or isinstance(value, (numbers.Number, str, np.dtype, np.generic))
+    return value is None or isinstance(
+        value, (numbers.Number, str, enum.Enum, np.dtype, np.generic)
+    )

@@ -26,6 +26,8 @@ class Request(NamedTuple):
     # The name of the plain `lax` operator that the steps make up, if it was called on this back
     # end by keyword. They then run there even if no other operator is next to them.
     operator: str = ""
+    # Whether glue on small arrays shares one kernel, which is slower but needs no build.
+    interprets: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +42,7 @@ class Step:
     """One operation without effects. Its name and parameters are those of JAX's primitive."""
 
     name: str
-    params: Mapping[str, Any]  # numbers, strings, dtypes, None, and tuples of these
+    params: Mapping[str, Any]  # numbers, strings, enums, dtypes, None, and tuples of these
     inputs: tuple[Variable, ...]
     outputs: tuple[Variable, ...]
     request: Request

@@ -1,4 +1,4 @@
-// The few OpenCL functions that the handler calls. They are looked up in the loader that pyopencl
+// The few OpenCL functions that native code calls. They are looked up in the loader that pyopencl
 // already uses, so the build needs no OpenCL headers or libraries.
 #pragma once
 
@@ -18,6 +18,7 @@ using std::size_t;
 constexpr Flags kReadWrite = 1, kReadOnly = 4, kUseHostPointer = 8, kAllocateHostPointer = 16;
 constexpr Flags kCopyHostPointer = 32;
 constexpr Flags kMapRead = 1, kMapWrite = 2;
+constexpr Count kEventStatus = 0x11D3;
 
 // CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_RESOURCES, CL_OUT_OF_HOST_MEMORY,
 // CL_INVALID_BUFFER_SIZE
@@ -38,6 +39,12 @@ struct Api {
   void* (*map)(Handle queue, Handle buffer, Count blocking, Flags, size_t offset, size_t bytes,
                Count, const Handle*, Handle*, Status*);
   Status (*unmap)(Handle queue, Handle buffer, void* mapped, Count, const Handle*, Handle*);
+  Status (*copy)(Handle queue, Handle from, Handle to, size_t from_offset, size_t to_offset,
+                 size_t bytes, Count, const Handle*, Handle*);
+  Status (*mark)(Handle queue, Count, const Handle*, Handle* event);
+  Status (*wait)(Count events, const Handle*);
+  Status (*describe_event)(Handle event, Count what, size_t bytes, void* answer, size_t*);
+  Status (*release_event)(Handle event);
   Status (*flush)(Handle queue);
   Status (*finish)(Handle queue);
 
@@ -51,7 +58,9 @@ struct Api {
            find(launch, "clEnqueueNDRangeKernel") && find(write, "clEnqueueWriteBuffer") &&
            find(read, "clEnqueueReadBuffer") && find(map, "clEnqueueMapBuffer") &&
            find(unmap, "clEnqueueUnmapMemObject") && find(flush, "clFlush") &&
-           find(finish, "clFinish");
+           find(copy, "clEnqueueCopyBuffer") && find(mark, "clEnqueueMarkerWithWaitList") &&
+           find(wait, "clWaitForEvents") && find(describe_event, "clGetEventInfo") &&
+           find(release_event, "clReleaseEvent") && find(finish, "clFinish");
   }
 };
 

@@ -44,6 +44,22 @@ Memory Device::allocate(Flags flags, std::size_t bytes, void* host) const {
   });
 }
 
+void Device::launch(Index key, Index groups, Index group_size, const std::vector<Handle>& buffers,
+                    Words plan) {
+  const auto found = kernels.find(key);
+  if (found == kernels.end()) {
+    refuse("an OpenCL kernel could not be built, or the program is from another build of acl_jax");
+  }
+  const Handle kernel = found->second;
+  Count index = 0;
+  for (const Handle& buffer : buffers)
+    check(api.set_argument(kernel, index++, sizeof buffer, &buffer), "passing a buffer");
+  check(api.set_argument(kernel, index, plan.size() * sizeof(Index), plan.begin()),
+        "passing a plan");
+  const std::size_t group = group_size, items = groups * group;
+  check(api.launch(queue, kernel, 1, nullptr, &items, &group, 0, nullptr, nullptr), "launching");
+}
+
 void Device::grow_arena(Words sizes) {
   arena.resize(std::max(arena.size(), sizes.size()));
   for (std::size_t i = 0; i < sizes.size(); ++i) {

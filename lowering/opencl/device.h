@@ -38,6 +38,9 @@ struct Device {
   char* staging();
 
   Memory allocate(Flags flags, std::size_t bytes, void* host = nullptr) const;
+  // For the holder of `turn`. The kernel's arguments are the buffers, and then the plan.
+  void launch(Index kernel, Index groups, Index group, const std::vector<Handle>& buffers,
+              Words plan);
   void grow_arena(Words sizes);
 
  private:

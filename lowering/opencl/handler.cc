@@ -82,21 +82,9 @@ void share_host_memory(std::vector<Exchanged>& all, Device& device) {
 }
 
 void enqueue(Device& device, const Launch& launch, const std::vector<Handle>& buffers) {
-  const auto found = device.kernels.find(launch.kernel);
-  if (found == device.kernels.end()) {
-    refuse("an OpenCL kernel could not be built, or the program is from another build of acl_jax");
-  }
-  const Handle kernel = found->second;
-  Count index = 0;
-  for (const Index number : launch.buffers) {
-    check(api.set_argument(kernel, index++, sizeof(Handle), &numbered(buffers, number)),
-          "passing a buffer");
-  }
-  check(api.set_argument(kernel, index, launch.plan.size() * sizeof(Index), launch.plan.begin()),
-        "passing a plan");
-  const std::size_t group = launch.group, items = launch.groups * group;
-  check(api.launch(device.queue, kernel, 1, nullptr, &items, &group, 0, nullptr, nullptr),
-        "launching");
+  std::vector<Handle> own;
+  for (const Index number : launch.buffers) own.push_back(numbered(buffers, number));
+  device.launch(launch.kernel, launch.groups, launch.group, own, launch.plan);
 }
 
 // Mapping is what makes a driver bring the host's copy up to date. It blocks, because a driver may

@@ -42,6 +42,12 @@ _SIGNATURES: Signatures = {
     "acl_opencl_hold": (c_void_p, c_int64, c_int64, c_void_p, c_int64),
     "acl_opencl_claim_arena": (c_void_p, c_int64, c_int64),
     "acl_opencl_allocated_bytes": (c_int64,),
+    "acl_pjrt_set_hooks": (None, c_void_p),
+    "acl_pjrt_add_device": (c_void_p, c_int, c_char_p),
+    "acl_pjrt_open": (None, c_void_p, c_int64, c_int64, c_int64, c_int),
+    "acl_pjrt_finish": (c_char_p, c_void_p, c_void_p, c_void_p, c_int64),
+    "acl_pjrt_take_retired": (c_int64,),
+    "acl_pjrt_drain": (None,),
     "acl_gles_build": (c_char_p, c_int, c_char_p),
 }
 

@@ -18,14 +18,14 @@ from acl_jax.backends.gpu.launch import Launch, encode_launches
 from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.opencl import devices, memory
-from acl_jax.backends.opencl.programs import build_kernel
+from acl_jax.backends.opencl.programs import build_kernel, largest_group
 from acl_jax.backends.opencl.trial import OpenCLTrial
 from acl_jax.backends.opencl.verdicts import known_verdict, require_trusted, trusted_session
 from acl_jax.core import job as jobs
 from acl_jax.core.backend import Device
 from acl_jax.core.job import Buffer, Job, Keep
 from acl_jax.regions.glue import GlueBackend, GlueKernels
-from acl_jax.regions.steps import Step
+from acl_jax.regions.steps import Request, Step
 
 _IN_HOST_MEMORY = -1  # in place of a slot of the arena
 
@@ -34,8 +34,10 @@ class _OpenCL(GpuBackend, GlueBackend):
     def why_not_glue(self, step: Step) -> str | None:
         return translation.why_not_glue(step)
 
-    def glue_kernels(self, device: str, launches: list[jobs.Launch]) -> GlueKernels:
-        return translation.Translator(self, device, launches)
+    def glue_kernels(
+        self, device: str, launches: list[jobs.Launch], request: Request
+    ) -> GlueKernels:
+        return translation.Translator(self, device, launches, request.interprets)
 
     def devices(self) -> list[Device]:
         driver = devices.driver()
@@ -64,7 +66,7 @@ class _OpenCL(GpuBackend, GlueBackend):
         return trusted_session(device).target
 
     def largest_group(self, device: str, launch: Launch) -> int:
-        return build_kernel(trusted_session(device), launch.program, launch.kernel).largest_group
+        return largest_group(trusted_session(device), launch.program, launch.kernel)
 
     def trial(
         self, device: str, inputs: Sequence[np.ndarray], results: Sequence[jax.ShapeDtypeStruct]

@@ -5,12 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
+import threading
 import warnings
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from acl_jax.backends.abi import native
 from acl_jax.backends.abi.plan import digest
 from acl_jax.backends.gpu import binaries
+from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program
 from acl_jax.backends.opencl.devices import Session, lock
 from acl_jax.errors import BackendError
@@ -18,6 +23,7 @@ from acl_jax.errors import BackendError
 if TYPE_CHECKING:
     import pyopencl
 
+_T = TypeVar("_T")
 _log = logging.getLogger("acl_jax")
 
 
@@ -25,6 +31,39 @@ class BuiltKernel(NamedTuple):
     key: int
     largest_group: int
     handle: pyopencl.Kernel
+
+
+class _Builds(threading.local):
+    are_put_off = False
+
+
+_builds = _Builds()
+
+
+def largest_group(session: Session, program: Program, name: str) -> int:
+    if _builds.are_put_off:
+        return session.target.largest_group
+    return build_kernel(session, program, name).largest_group
+
+
+def plan_then_build(
+    session: Session, plan: Callable[[], _T], launches_of: Callable[[_T], Sequence[Launch]]
+) -> _T:
+    """`plan()`, with its programs built side by side afterwards and not one by one on the way.
+
+    It is planned again in the usual way if a built kernel does not allow its work-group.
+    """
+    _builds.are_put_off = True
+    try:
+        planned = plan()
+    finally:
+        _builds.are_put_off = False
+    launches = {(x.program, x.kernel, x.group or 1): None for x in launches_of(planned)}
+    with lock, _ignoring_warnings(session), ThreadPoolExecutor(os.cpu_count()) as threads:
+        programs = dict.fromkeys(program for program, _, _ in launches)
+        list(threads.map(functools.partial(build_program, session), programs))
+    allowed = (group <= largest_group(session, program, name) for program, name, group in launches)
+    return planned if all(allowed) else plan()
 
 
 def build_kernel(session: Session, program: Program, name: str) -> BuiltKernel:

@@ -1,19 +1,9 @@
-// The work between operators: a formula that is either stored (`map`) or reduced (`reduce`).
+// The work between operators: a formula that is stored (`map`), reduced or scattered.
 //
-// backends/gpu/glue/kernels.py defines the formula. SOURCES declares its buffers, LOADS reads
+// backends/gpu/glue/programs.py defines the formula. SOURCES declares its buffers, LOADS reads
 // those that can be read LANES elements at a time, and TERMS computes VALUE for one `lane`.
 
-// Walks over a buffer, or just counts. A map's last one is that of its result.
-typedef struct {
-  long offset, strides[RANK];
-} Access;
-
-// What the formula reads.
-typedef struct {
-  Divisor lengths[RANK];
-  Access accesses[ACCESSES];
-  long numbers[NUMBERS];  // each in its low bits
-} Inputs;
+#include "formula.cl"
 
 typedef struct {
   long items;
@@ -30,6 +20,12 @@ typedef struct {
   long identity;
 } ReducePlan;
 
+typedef struct {
+  long items;
+  Inputs inputs;
+  long count;  // of the updates that each item makes, in order
+} ScatterPlan;
+
 #define LARGEST_GROUP 128  // of `reduce`
 
 #define PACK(dtype) PASTE(pack_, dtype)
@@ -41,6 +37,8 @@ typedef struct {
 PACK_OF(FLOAT32)
 PACK_OF(FLOAT16)
 PACK_OF(BFLOAT16)
+PACK_OF(INT64)
+PACK_OF(UINT64)
 PACK_OF(INT32)
 PACK_OF(UINT32)
 PACK_OF(INT16)
@@ -54,36 +52,37 @@ PACK_OF(BOOL)
   const PACK(dtype) pack##i = *(__global const PACK(dtype)*)(source##i + at[i]);
 #define AT(i) (at[i] + lane * (index_t)plan.inputs.accesses[i].strides[RANK - 1])
 
-#define BITS_AS_float(bits) as_float((uint)(bits))
-#define BITS_AS_int(bits) (int)(bits)
-#define BITS_AS_uint(bits) (uint)(bits)
-#define BITS_AS(type) PASTE(BITS_AS_, type)
 #define NUMBER(type, i) BITS_AS(type)(plan.inputs.numbers[i])
 
-// Declares `at`: where each access is at the element with this number.
-#define LOCATE(number)                                                             \
-  index_t at[ACCESSES], rest = number;                                             \
-  EACH (i, ACCESSES) at[i] = plan.inputs.accesses[i].offset;                       \
-  _Pragma("unroll") for (int axis = RANK - 1; axis >= 0; --axis) {                 \
-    const index_t position = axis ? take(&rest, plan.inputs.lengths[axis]) : rest; \
-    EACH (i, ACCESSES) {                                                           \
-      at[i] += position * (index_t)plan.inputs.accesses[i].strides[axis];          \
-    }                                                                              \
+#ifdef PLACE
+
+// PLACE is how much further on each VALUE goes, or is negative if it goes nowhere.
+__kernel void scatter(SOURCES __global STORED(RESULT) * result, const ScatterPlan plan) {
+  const index_t item = get_global_id(0), lane = 0;
+  if (item >= plan.items) return;
+  for (index_t step = 0; step < plan.count; ++step) {
+    LOCATE(item * (index_t)plan.count + step)
+    TERMS
+    if (PLACE < 0) continue;
+    __global STORED(RESULT)* target = result + at[ACCESSES - 1] + PLACE;
+#if ATOMIC
+    union {
+      uint bits;
+      STORED(RESULT) value;
+    } seen, next;
+    seen.value = *target;
+    for (bool is_done = false; !is_done;) {
+      next.value = UPDATE(seen.value, VALUE);
+      const uint found = atomic_cmpxchg((__global uint*)target, seen.bits, next.bits);
+      is_done = found == seen.bits, seen.bits = found;
+    }
+#else
+    *target = NARROW(RESULT)(UPDATE(WIDEN(RESULT)(*target), VALUE));
+#endif
   }
-
-static inline int saturated(float x, int lowest, int highest) {
-  return isnan(x) ? 0 : x <= (float)lowest ? lowest : x >= (float)highest ? highest : (int)x;
 }
 
-static inline uint saturated_unsigned(float x) {
-  return x >= 4294967296.0f ? ~0u : x > 0 ? (uint)x : 0u;
-}
-
-static inline int shifted_with_sign(uint x, uint amount, uint bits) {
-  return (int)(x << (32 - bits)) >> (32 - bits + (amount < bits ? amount : bits - 1));
-}
-
-#ifndef COMBINE
+#elif !defined(COMBINE)
 
 __kernel void map(SOURCES __global STORED(RESULT) * restrict result, const MapPlan plan) {
   const index_t item = get_global_id(0);

@@ -6,6 +6,21 @@
 #include "activation.cl"
 #include "matrices.cl"
 
+// One spatial axis of a convolution. Output `o` meets, with tap `t`, the input at
+// `first + o * stride + t * dilation`, if that is below `length`. Inputs are `pitch` values apart.
+typedef struct {
+  Divisor outputs, taps;
+  long first, stride, dilation, length, pitch;
+} Sweep;
+
+// With more than one SWEEPS, x is the patches of a batch of images or volumes: a row is a channel
+// of a tap, and a step of the depth is an output. Its product is the gradient of the weights.
+typedef struct {
+  Sweep sweeps[SWEEPS];  // fastest first
+  Divisor channels;
+  long image;
+} Patches;
+
 // The rows of `w` are the result's columns, so that both factors have the depth as their columns.
 typedef struct {
   Batch batch;
@@ -15,6 +30,7 @@ typedef struct {
   // tiles or after them, so one of `near_splits` and `far_splits` is 1.
   Divisor near_splits, column_tiles, row_tiles, far_splits;
   long splits, split_depth, has_bias, has_residual;
+  Patches patches;
   float low, high, factor;  // the activation's
 } MatmulPlan;
 

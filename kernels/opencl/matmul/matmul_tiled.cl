@@ -66,7 +66,42 @@ static inline Spot spot_of(uint item, int load, int side, bool along_depth) {
     }                                                                                     \
   }
 
+#if SWEEPS == 1
 DEFINE_FETCH(fetch_x, read_x, X, ROWS, X_ALONG_DEPTH)
+#define FETCH_X fetch_x(fetched.x, next_x, plan.x, rows, depth, item)
+#else
+// Where a value of the patches is, or -1 in the padding.
+static inline index_t patch_at(index_t row, index_t output, Patches patches) {
+  index_t at = take(&row, patches.channels);
+  bool is_inside = true;
+  EACH (axis, SWEEPS) {
+    const Sweep sweep = patches.sweeps[axis];
+    const index_t place = (index_t)sweep.first +
+                          take(&output, sweep.outputs) * (index_t)sweep.stride +
+                          take(&row, sweep.taps) * (index_t)sweep.dilation;
+    is_inside &= (unsigned_index_t)place < (unsigned_index_t)sweep.length;
+    at += is_inside ? place * (index_t)sweep.pitch : 0;
+  }
+  return is_inside ? at + output * (index_t)patches.image : -1;
+}
+
+// The slice starts at `row` and `output`.
+static inline void fetch_patches(float* to, __global const STORED(X) * x, Patches patches,
+                                 index_t row, index_t output, index_t rows, index_t depth,
+                                 uint item) {
+  EACH (load, LOADS(ROWS, false)) {
+    const Spot spot = spot_of(item, load, ROWS, false);
+    EACH (i, X_QUADS ? 1 : 4) {
+      const index_t at = patch_at(row + spot.row + i, output + spot.step, patches);
+      const bool is_read = spot.exists && spot.step < depth && spot.row + i < rows && at >= 0;
+      if (X_QUADS) read_x(to + 4 * load, x + at, is_read ? 4 : 0);
+      if (!X_QUADS) to[4 * load + i] = is_read ? WIDEN(X)(x[at]) : 0;
+    }
+  }
+}
+
+#define FETCH_X fetch_patches(fetched.x, next_x, plan.patches, row, end - depth, rows, depth, item)
+#endif
 DEFINE_FETCH(fetch_w, read_w, W, COLUMNS, W_ALONG_DEPTH)
 
 // Puts one load of a slice in local memory.
@@ -132,10 +167,11 @@ __kernel void GROUP_OF(ITEMS) matmul_tiled(MATMUL_PARAMETERS) {
   float sums[ITEM_ROWS * ITEM_COLUMNS];
   EACH (i, ITEM_ROWS * ITEM_COLUMNS) sums[i] = 0;
   index_t depth = min((index_t)plan.split_depth, (index_t)plan.depth - begin);  // that is left
+  const index_t end = begin + depth;
   __global const STORED(X)* next_x = x + element_at(plan.x, share.member, row, begin);
   __global const STORED(W)* next_w = w + element_at(plan.w, share.member, column, begin);
   Fetched fetched;
-  fetch_x(fetched.x, next_x, plan.x, rows, depth, item);
+  FETCH_X;
   fetch_w(fetched.w, next_w, plan.w, columns, depth, item);
   stage_both(shared, &fetched, item);
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -147,7 +183,7 @@ __kernel void GROUP_OF(ITEMS) matmul_tiled(MATMUL_PARAMETERS) {
     depth -= SLICE;
     next_x += SLICE * (X_ALONG_DEPTH ? 1 : (index_t)plan.x.column);
     next_w += SLICE * (W_ALONG_DEPTH ? 1 : (index_t)plan.w.column);
-    fetch_x(fetched.x, next_x, plan.x, rows, depth, item);
+    FETCH_X;
     fetch_w(fetched.w, next_w, plan.w, columns, depth, item);
     EACH (step, STEPS - 1) {
       read_step(factors + (step + 1) % 2, shared + side, seat, step + 1);

@@ -61,6 +61,8 @@ static inline unit_t fill_unit(Fill fill) {
   static inline stored narrow_##dtype(wide value) { return (stored)value; }
 
 EXACT_DTYPE(FLOAT32, float, float)
+EXACT_DTYPE(INT64, long, long)
+EXACT_DTYPE(UINT64, ulong, ulong)
 EXACT_DTYPE(INT32, int, int)
 EXACT_DTYPE(UINT32, uint, uint)
 EXACT_DTYPE(INT16, short, int)

@@ -14,6 +14,7 @@
 #define get_global_id(axis) ((size_t)blockIdx.x * blockDim.x + threadIdx.x)
 #define barrier(fence) __syncthreads()
 #define atomic_or atomicOr
+#define atomic_cmpxchg atomicCAS
 #define multiply_add fma
 
 #define INFINITY __int_as_float(0x7F800000)
@@ -33,6 +34,7 @@ static inline uint as_uint(float value) { return __float_as_uint(value); }
 static inline int as_int(float value) { return __float_as_int(value); }
 static inline uint mul_hi(uint a, uint b) { return __umulhi(a, b); }
 static inline uint popcount(uint bits) { return __popc(bits); }
+static inline ulong popcount(ulong bits) { return __popcll(bits); }
 static inline ulong clz(ulong bits) { return __clzll(bits); }
 
 template <class T>

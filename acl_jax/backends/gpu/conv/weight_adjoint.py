@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
-from acl_jax.backends.gpu.program import Program, divisor, divisors, largest_buffer
+from acl_jax.backends.gpu.matmul.matrices import Matrices
+from acl_jax.backends.gpu.matmul.product import Patches, Products, Sweep, plan_products
+from acl_jax.backends.gpu.matmul.tiles import choose_cut
+from acl_jax.backends.gpu.program import WIDE_FROM, Program, divisor, divisors, largest_buffer
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
-from acl_jax.core.call import Call
+from acl_jax.core.call import Call, dense_strides
 from acl_jax.core.job import Buffer
 
+_NARROWEST_GROUP = 16  # channels or filters; fewer would leave most of a tile empty
 _SMALLEST_SLAB = 32  # pixels; smaller slabs would cost more to add up than to sum
 
 
@@ -26,6 +31,50 @@ _SMALLEST_SLAB = 32  # pixels; smaller slabs would cost more to add up than to s
     widen=True,
 )
 def plan_weight_adjoint(call: Call, target: Target) -> list[Launch]:
+    geometry, (*_, channels, columns) = call.options["geometry"], call.result.shape
+    is_narrow = geometry.groups > 1 and min(channels, columns // geometry.groups) < _NARROWEST_GROUP
+    if not is_narrow and max(geometry.input_dilation) == 1 and _reach(call) < WIDE_FROM:
+        products = _as_products(call)
+        if (cut := choose_cut(products.sizes, target)).tile.slice:
+            factors = dataclasses.replace(
+                call, operands=(*call.operands[:2], None, None), options={}
+            )
+            return plan_products(factors, products, cut)
+    return _plan_slabs(call, target)
+
+
+def _reach(call: Call) -> int:
+    """How far from the input's first pixel a tap can be."""
+    geometry = call.options["geometry"]
+    spread: int = max(geometry.spread(geometry.size_of(call.operands[0].shape)))
+    return spread + sum(abs(n) for sides in geometry.padding for n in sides)
+
+
+def _as_products(call: Call) -> Products:
+    """For each group, the input's patches times the cotangent, summed over the pixels."""
+    (x, cotangent), geometry = call.operands[:2], call.options["geometry"]
+    *window, channels, columns = call.result.shape
+    filters, rank, strides = columns // geometry.groups, geometry.rank, dense_strides(x.shape)
+    sweeps = [
+        Sweep(
+            divisor(geometry.size_of(cotangent.shape)[axis]),
+            divisor(window[axis]),
+            -geometry.padding[axis][0],
+            geometry.stride[axis],
+            geometry.dilation[axis],
+            geometry.size_of(x.shape)[axis],
+            strides[axis - rank - 1],
+        )
+        for axis in reversed(range(rank))
+    ]
+    patches = Patches(tuple(sweeps), divisor(channels), math.prod(x.shape[-rank - 1 :]))
+    sizes = math.prod(window) * channels, filters, cotangent.size // columns
+    rows = Matrices(0, (filters,), columns, 1)  # of the cotangent, and of the result
+    inputs = Matrices(0, (channels,), 0, 0)
+    return Products((geometry.groups,), *sizes, inputs, rows.transposed(), rows, rows, patches)
+
+
+def _plan_slabs(call: Call, target: Target) -> list[Launch]:
     operands, geometry, weights = call.operands[:2], call.options["geometry"], call.result.size
     x, cotangent = map(Image.of, operands)
     bank = FilterBank.of(call.result.shape, geometry.groups)
@@ -68,10 +117,9 @@ def plan_weight_adjoint(call: Call, target: Target) -> list[Launch]:
         "slabs": slabs,
         "slab_pixels": slab_pixels,
     }
-    reach = max(geometry.spread(geometry.size_of(operands[0].shape))) + sum(
-        abs(n) for sides in geometry.padding for n in sides
+    source = Program.of(
+        "conv_weight_adjoint", max(largest_buffer(call), slabs * weights, _reach(call))
     )
-    source = Program.of("conv_weight_adjoint", max(largest_buffer(call), slabs * weights, reach))
     sums = Buffer(slabs * call.result.nbytes)
     return [
         Launch(source, "sum_slabs", slabs * blocks, [*operands, sums], plan),

@@ -1,7 +1,4 @@
-"""Turns formulas into launches of `glue.cl`.
-
-A program depends on which operations a formula has. Shapes, strides and numbers are in the plan.
-"""
+"""Turns formulas into launches of `glue.cl`."""
 
 from __future__ import annotations
 
@@ -13,30 +10,28 @@ from jax.typing import ArrayLike
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import GpuBackend
+from acl_jax.backends.gpu.glue.interpreter import interpret
+from acl_jax.backends.gpu.glue.programs import LANES, bits_of, generate, rank_for
 from acl_jax.backends.gpu.glue.spellings import FLOATS, computed_as, spell
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element
 from acl_jax.backends.gpu.target import SECTOR
 from acl_jax.core import job
-from acl_jax.regions.formula import Access, Formula, Number, Shape, Term, merge_axes
+from acl_jax.regions.formula import Access, Formula, Number, Shape, apply_elementwise, merge_axes
 from acl_jax.regions.glue import GlueKernels
 
-RANKS = (4, 8)  # the numbers of axes that a program has room for, so that few are built
 _ARGUMENT_BYTES = 920  # of OpenCL's 1024, less what every plan has
 _MAX_TERMS = 96  # of one kernel, which bounds the time that it takes to build
-_LANES = 4  # adjacent elements that one item computes
 _LARGE = 1 << 14  # elements; for fewer, a more specialized program is not worth building
 _LONGEST_RUN = 128  # elements that one item adds up, which bounds both its time and its error
 _SHORTEST_RUN = 4  # elements that make one more item worth its share of the merging
-
-
-def _rank(axes: int) -> int:
-    return next(rank for rank in RANKS if rank >= axes)
+_LONGEST_TURN = 256  # updates that one item scatters in order, where it has another way
+_MERGED_RUNS = 8  # of a sort, in each launch
 
 
 def fits(formula: Formula) -> bool:
     """Whether one kernel can compute it."""
-    rank = _rank(sum(length > 1 for length in formula.shape))
+    rank = rank_for(sum(length > 1 for length in formula.shape))
     numbers = sum(isinstance(term, Number) for term in formula.terms)
     # Each axis has a divisor of three words. Each access, and the result, has a stride for each
     # axis, an offset and a pointer.
@@ -45,20 +40,65 @@ def fits(formula: Formula) -> bool:
 
 
 class Kernels(GlueKernels):
-    """Makes launches of `glue.cl`'s two kernels, `map` and `reduce`."""
+    """Makes launches of `glue.cl`'s kernels."""
 
-    def __init__(self, backend: GpuBackend, device: str, launches: list[job.Launch]) -> None:
+    def __init__(
+        self, backend: GpuBackend, device: str, launches: list[job.Launch], interprets: bool
+    ) -> None:
         super().__init__(launches)
+        self.interprets = interprets
         self.backend, self.device, self.target = backend, device, backend.target(device)
 
     def write(self, formula: Formula, view: Formula) -> None:
         accesses = [*formula.accesses, *view.accesses]
         axes = merge_axes(formula.shape, [access.strides for access in accesses])
+        if self.interprets and (launch := interpret(formula, accesses, axes, self.target)):
+            self._add(launch)
+            return
         packed = [_is_packed(access, index, axes) for index, access in enumerate(accesses)]
-        lanes = _LANES if packed[-1] and formula.size >= _LARGE else 1
-        source, plan = _generate(formula, accesses, axes, packed if lanes > 1 else None)
+        lanes = LANES if packed[-1] and formula.size >= _LARGE else 1
+        source, plan = generate(formula, accesses, axes, packed if lanes > 1 else None)
         items = formula.size // lanes
-        launch = Launch(source, "map", items, _buffers(accesses), {"items": items, **plan})
+        self._add(Launch(source, "map", items, _buffers(accesses), {"items": items, **plan}))
+
+    def scatter(
+        self, updates: Formula, view: Formula, offsets: Formula, name: str, apart: Sequence[int]
+    ) -> None:
+        """Combines each update, by the operation `name`, with the element `offsets` on in `view`.
+
+        An empty name replaces it, and a negative offset drops the update. Updates that differ in
+        one of the axes `apart` never meet.
+        """
+        order = [*apart, *(axis for axis in range(len(view.shape)) if axis not in apart)]
+        pair = apply_elementwise("pair", updates.dtype, updates, offsets).arrange(order)
+        accesses, dtype = [*pair.accesses, *view.arrange(order).accesses], updates.dtype
+        items = math.prod(view.shape[axis] for axis in apart)
+        is_slow = view.size // items > _LONGEST_TURN and items < self.target.resident_items
+        is_racing = is_slow and not self.target.is_cpu and (dtype.itemsize == 4 or not name)
+        items = view.size if is_racing else items
+        macros: dict[str, int | str] = {"ATOMIC": is_racing and bool(name)}
+        macros["UPDATE(a, b)"] = f"({spell(name, ['(a)', '(b)'], dtype, dtype) if name else 'b'})"
+        axes = merge_axes(pair.shape, [access.strides for access in accesses])
+        source, plan = generate(pair, accesses, axes, None, **macros)
+        plan |= {"items": items, "count": view.size // items}
+        self._add(Launch(source, "scatter", items, _buffers(accesses), plan))
+
+    def sort(self, keys: Formula) -> Formula:
+        """The positions that sort the last axis, stably. The first axis counts keys of uint64."""
+        (count, *shape), length = keys.shape, keys.shape[-1]
+        order, stored, run = Formula.fresh(tuple(shape), np.int32), self.store(keys), 1
+        while run == 1 or run < length:
+            earlier, order = order, Formula.fresh(order.shape, order.dtype)
+            plan = {"items": order.size, "keys": count, "length": divisor(length)}
+            plan |= {"run": divisor(run), "runs": _MERGED_RUNS}
+            buffers = _buffers([*stored.accesses, *earlier.accesses, *order.accesses])
+            self._add(
+                Launch(Program.of("sort", keys.size), "merge_runs", order.size, buffers, plan)
+            )
+            run *= _MERGED_RUNS
+        return order
+
+    def _add(self, launch: Launch) -> None:
         self.launches += self.backend.assign_groups(self.device, [launch], self.target.replace())
 
     def reduce(
@@ -77,7 +117,8 @@ class Kernels(GlueKernels):
         walk = merge_axes(formula.shape, [access.strides for access in accesses])
         wide = np.dtype(np.float32) if dtype in FLOATS else dtype
         combine = spell(name, ["(a)", "(b)"], wide, wide)
-        source, plan = _generate(formula, accesses, walk, None, wide, combine)
+        macros = {"COMBINE(a, b)": f"({combine})", "TOTAL": computed_as(wide)}
+        source, plan = generate(formula, accesses, walk, None, RESULT=element(wide), **macros)
         launch = Launch(source, "reduce", 1, [], {})
         room = source.declarations().constant("LARGEST_GROUP")
         limit = min(room, self.backend.largest_group(self.device, launch))
@@ -95,7 +136,7 @@ class Kernels(GlueKernels):
             "run": ceil_div(count, parts),
             "team": team,
             "apart": group // team if is_across else 1,
-            "identity": _bits(Formula.number(identity, wide).terms[0]),
+            "identity": bits_of(Formula.number(identity, wide).terms[0]),
         }
         items = ceil_div(parts * outputs, group // team) * group
         buffers = [*_buffers(accesses), result.buffer]
@@ -123,76 +164,11 @@ def _is_across(formula: Formula, kept: int) -> bool:
 
 def _is_packed(access: Access, index: int, axes: Sequence[tuple[int, Shape]]) -> bool:
     """Whether each item's lanes are adjacent and aligned."""
-    if not axes or access.buffer is None or axes[-1][1][index] != 1:
+    if not axes or access.buffer is None or access.index is not None or axes[-1][1][index] != 1:
         return False
     counts = [axes[-1][0], access.offset, *(steps[index] for _, steps in axes[:-1])]
-    return all(count % _LANES == 0 for count in counts)
+    return all(count % LANES == 0 for count in counts)
 
 
 def _buffers(accesses: Sequence[Access]) -> list[job.Buffer]:
     return [access.buffer for access in accesses if access.buffer]
-
-
-def _bits(number: Term) -> int:
-    assert isinstance(number, Number)
-    return int.from_bytes(number.bits or b"", "little")
-
-
-def _generate(
-    formula: Formula,
-    accesses: Sequence[Access],
-    axes: Sequence[tuple[int, Shape]],
-    packed: Sequence[bool] | None,
-    total: np.dtype | None = None,
-    combine: str = "",
-) -> tuple[Program, dict[str, object]]:
-    """The program and the plan's common fields. With `total` and `combine`, it is a reduction."""
-    sources, loads, statements, numbers, index = [], [], [], list[int](), 0
-    for place, term in enumerate(formula.terms):
-        name, kind = element(term.dtype), computed_as(term.dtype)
-        if isinstance(term, Number):
-            value = f"NUMBER({kind}, {len(numbers)})"
-            numbers.append(_bits(term))
-        elif isinstance(term, Access):
-            value = f"WIDEN({name})(source{index}[AT({index})])" if term.buffer else f"AT({index})"
-            sources += [f"SOURCE({name}, {index})"] if term.buffer else []
-            if packed and packed[index]:
-                loads.append(f"LOAD({name}, {index})")
-                value = f"WIDEN({name})(pack{index}.lanes[lane])"
-            index += 1
-        else:
-            first, operands = formula.terms[term.operands[0]], [f"t{i}" for i in term.operands]
-            text = spell(term.name, operands, first.dtype, term.dtype)
-            value = f"WIDEN({name})(NARROW({name})({text}))"
-        statements.append(f"const {kind} t{place} = {value};")
-
-    rank, walkers = _rank(len(axes)), max(len(accesses), 1)
-    if packed and len(axes) <= 2:
-        rank = 2
-    axes = [(1, (0,) * len(accesses))] * (rank - len(axes)) + list(axes)
-    sizes = [a.buffer.nbytes // a.dtype.itemsize for a in accesses if a.buffer]
-    result = formula.dtype if total is None else total
-    source = Program.of(
-        "glue",
-        max([formula.size, *sizes]),
-        RANK=rank,
-        LANES=_LANES if packed else 1,
-        ACCESSES=walkers,
-        NUMBERS=max(len(numbers), 1),
-        SOURCES=" ".join(sources),
-        LOADS=" ".join(loads),
-        TERMS=" ".join(statements),
-        VALUE=f"t{len(statements) - 1}",
-        RESULT=element(result),
-        **({"COMBINE(a, b)": f"({combine})", "TOTAL": computed_as(result)} if combine else {}),
-    )
-    walks = [
-        {"offset": access.offset, "strides": [steps[i] for _, steps in axes]}
-        for i, access in enumerate(accesses)
-    ]
-    inputs = {
-        "lengths": [divisor(length) for length, _ in axes],
-        "accesses": walks or [{"offset": 0, "strides": [0] * rank}],
-        "numbers": numbers or [0],
-    }
-    return source, {"inputs": inputs}

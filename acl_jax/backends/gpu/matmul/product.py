@@ -11,13 +11,31 @@ from acl_jax.backends.gpu.backend import implements
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.matmul.matrices import QUAD, QUAD_BYTES, Matrices, split_batch
 from acl_jax.backends.gpu.matmul.tiles import choose_cut
-from acl_jax.backends.gpu.program import Program, divisors, element, program
+from acl_jax.backends.gpu.program import Divisor, Program, divisor, divisors, element, program
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.gpu.tiling import Cut, Product
 from acl_jax.backends.shapes.matmul import MatrixProduct
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, dense_strides
 from acl_jax.core.job import Buffer
+
+
+class Sweep(NamedTuple):
+    """See `matmul_common.cl`, as for `Patches`."""
+
+    outputs: Divisor = divisor(1)
+    taps: Divisor = divisor(1)
+    first: int = 0
+    stride: int = 0
+    dilation: int = 0
+    length: int = 0
+    pitch: int = 0
+
+
+class Patches(NamedTuple):
+    sweeps: tuple[Sweep, ...] = (Sweep(),)
+    channels: Divisor = divisor(1)
+    image: int = 0
 
 
 class Products(NamedTuple):
@@ -34,6 +52,7 @@ class Products(NamedTuple):
     w: Matrices
     residual: Matrices
     y: Matrices
+    patches: Patches | None = None  # which x is, if its steps are zero
 
     @property
     def sizes(self) -> Product:
@@ -47,12 +66,12 @@ def plan_matmul(call: Call, target: Target) -> list[Launch]:
     lengths = given.rows, given.columns
     y = Matrices(0, dense_strides((*given.batch, *lengths))[:-2], given.columns, 1)
     products = Products(given.batch, *lengths, given.depth, x, w.transposed(), residual, y)
-    return _plan_products(call, products, target)
+    return plan_products(call, products, choose_cut(products.sizes, target))
 
 
-def _plan_products(call: Call, products: Products, target: Target) -> list[Launch]:
+def plan_products(call: Call, products: Products, cut: Cut) -> list[Launch]:
+    """The call's first operands are x, w, the bias and the residual."""
     (x, w, bias, residual), sizes = call.operands[:4], products.sizes
-    cut = choose_cut(sizes, target)
     tile, split_depth = cut.tile, cut.split_depth(sizes)
     splits = ceil_div(sizes.depth, split_depth)
     source = _program(call, products, Cut(tile, splits))
@@ -83,6 +102,7 @@ def _plan_products(call: Call, products: Products, target: Target) -> list[Launc
             "split_depth": split_depth,
             "has_bias": bias is not None,
             "has_residual": residual is not None,
+            "patches": products.patches or Patches(),
             **describe_activation(call)[1],
         }
         partial = Buffer(QUAD_BYTES * count * splits) if splits > 1 else call.result
@@ -102,6 +122,9 @@ def _program(call: Call, products: Products, cut: Cut) -> Program:
         along_depth = macros[f"{name}_ALONG_DEPTH"] = factor.column == 1
         lines, length = (factor, products.depth) if along_depth else (factor.transposed(), rows)
         macros[f"{name}_QUADS"] = lines.has_quads(length)
+    macros["SWEEPS"] = len((products.patches or Patches()).sweeps)
+    if products.patches:
+        macros["X_QUADS"] = products.patches.channels.value % QUAD == 0
     macros["Y_QUADS"] = all(y.has_quads(products.columns) for y in (products.residual, products.y))
     macros |= {name.upper(): value for name, value in cut.tile._asdict().items()}
     file = "matmul_tiled" if cut.tile.slice else "matmul_direct"
