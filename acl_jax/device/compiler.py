@@ -19,6 +19,7 @@ from acl_jax.graph.layers import has_layers
 from acl_jax.graph.passes.declining import Mapped
 from acl_jax.graph.pipeline import place, rewrite_in_floats
 from acl_jax.graph.reading import read
+from acl_jax.ir.jaxprs import all_equations
 from acl_jax.regions.assembly import join_with_glue
 from acl_jax.regions.compiler import Schedule, compile_regions
 from acl_jax.regions.joining import Region
@@ -27,12 +28,14 @@ from acl_jax.regions.steps import Request, Step, Variable
 
 # By the number that the runtime asks for. Each lasts as long as its program's `Code.host_work`.
 HOST_WORK: weakref.WeakValueDictionary[int, HostWork] = weakref.WeakValueDictionary()
+_MOST_INTERPRETED = 200  # equations: those of an eager operation, but not of a model
 _Part = Region | HostWork | Step  # the step is a loop or a branch
 
 
 def compile_program(jaxpr: ClosedJaxpr, choice: Choice) -> tuple[Code, list[Place]]:
     """The code, and the slots of its results."""
-    request = Request(choice, operator="a program of the OpenCL device", interprets=True)
+    is_small = next(itertools.islice(all_equations(jaxpr), _MOST_INTERPRETED, None), None) is None
+    request = Request(choice, operator="a program of the OpenCL device", interprets=is_small)
     graph = rewrite_in_floats(read(jaxpr), choice, Mapped())
     if has_layers(graph):
         placed = place(graph, request)

@@ -29,7 +29,8 @@ def join_with_glue(
     assembly = _Assembly(joiner, kernels, steps, outputs)
     for step in steps:
         assembly.add(step)
-    return joiner.finish(assembly.output_buffers())
+    kernels.finish(buffers := assembly.output_buffers())
+    return joiner.finish(buffers)
 
 
 class _Assembly:

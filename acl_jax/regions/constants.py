@@ -12,7 +12,16 @@ from acl_jax.ir.primitives import FOLDABLE_WHILE_LOWERING, PLACEMENTS
 from acl_jax.regions.steps import Step, Variable
 
 # Glue that takes a launch of its own.
-_STORING = ("concatenate", "stack", "pad", "tile", "dot_general")
+_STORING = (
+    "concatenate",
+    "stack",
+    "pad",
+    "tile",
+    "dot_general",
+    "cumsum",
+    "sort",
+    "reduce_window_sum",
+)
 
 
 class Constants:

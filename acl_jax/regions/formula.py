@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -155,6 +155,13 @@ class Formula:
         assert isinstance(access, Access)
         return Formula(self.shape, (*terms, dataclasses.replace(access, index=len(terms) - 1)))
 
+    def without_reading(self, contents: Mapping[Buffer, Formula]) -> Formula:
+        """Computes again what it would read, at its own position, from these buffers."""
+        known = {Formula.dense(b, x.shape, x.dtype).terms[0]: x for b, x in contents.items()}
+        places: dict[Term, int] = {}
+        value = _add_terms(places, self, known)
+        return Formula(self.shape, tuple(places)[: value + 1])
+
     def reshape(self, shape: Shape) -> Formula | None:
         """The formula with another shape, or None if strides cannot express that."""
         found = {a.strides: _restride(self.shape, a.strides, shape) for a in self.accesses}
@@ -172,17 +179,24 @@ def apply_elementwise(name: str, dtype: DTypeLike, *operands: Formula) -> Formul
     """An operation on scalars, and on formulas of one rank whose unit axes are broadcast."""
     shape = np.broadcast_shapes(*(operand.shape for operand in operands))
     places: dict[Term, int] = {}
-    roots = []
-    for operand in operands:
-        own: list[int] = []
-        for term in (operand if operand.shape == shape else operand.broadcast(shape)).terms:
-            if isinstance(term, Operation):
-                term = Operation(term.dtype, term.name, tuple(own[i] for i in term.operands))
-            elif isinstance(term, Access) and term.index is not None:
-                term = dataclasses.replace(term, index=own[term.index])
-            own.append(places.setdefault(term, len(places)))
-        roots.append(own[-1])
-    return Formula(shape, (*places, Operation(np.dtype(dtype), name, tuple(roots))))
+    whole = (x if x.shape == shape else x.broadcast(shape) for x in operands)
+    roots = tuple(_add_terms(places, operand, {}) for operand in whole)
+    return Formula(shape, (*places, Operation(np.dtype(dtype), name, roots)))
+
+
+def _add_terms(places: dict[Term, int], formula: Formula, known: Mapping[Term, Formula]) -> int:
+    """Numbers the formula's terms, with `known` formulas for some. Returns its value's number."""
+    own: list[int] = []
+    for term in formula.terms:
+        if isinstance(term, Operation):
+            term = Operation(term.dtype, term.name, tuple(own[i] for i in term.operands))
+        elif isinstance(term, Access) and term.index is not None:
+            term = dataclasses.replace(term, index=own[term.index])
+        elif known and term in known:
+            own.append(_add_terms(places, known[term], {}))
+            continue
+        own.append(places.setdefault(term, len(places)))
+    return own[-1]
 
 
 def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:

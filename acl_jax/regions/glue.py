@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from acl_jax.core.job import JobBackend, Launch
+from acl_jax.core.job import Buffer, JobBackend, Launch
 from acl_jax.regions.formula import Formula
 from acl_jax.regions.steps import Request, Step
 
@@ -27,6 +27,10 @@ class GlueKernels(abc.ABC):
     @abc.abstractmethod
     def write(self, formula: Formula, view: Formula) -> None:
         """Computes `formula` into a strided part of a buffer."""
+
+    @abc.abstractmethod
+    def finish(self, outputs: Collection[Buffer]) -> None:
+        """Completes `launches`, which until now may hold work that has been put off."""
 
     def copy(self, formula: Formula) -> Formula:
         """Computes `formula` into a new buffer."""

@@ -62,7 +62,9 @@ def test_spir64_builds_every_program_with_fma_only_where_it_must_be_exact():
     for program, kernels in planned_kernels().items():
         code = clang(program, "--target=spir64", "-emit-llvm", "-O0")
         assert kernels <= set(re.findall(r"define .*spir_kernel void @(\w+)", code)), program
-        assert ("@_Z3fmafff" in code) == (program.file in ("nms", "roi_bins")), program
+        assert ("@_Z3fmafff" in code) == (program.file in ("nms", "roi_bins", "interpreter")), (
+            program
+        )
 
 
 def test_amdgcn_builds_every_program_without_spilling():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import acl_jax as acl
+from acl_jax.device import plugin
 from tests.conftest import ON_CUDA, require
 
 
@@ -38,3 +39,17 @@ def agrees(device):
                 np.testing.assert_array_equal(got, wanted)
 
     return check
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Those of the programs that are compiled from now on."""
+    seen, compile_program = [], plugin.compile_program
+
+    def record(*args):
+        code, results = compile_program(*args)
+        seen.extend(code.launches)
+        return code, results
+
+    monkeypatch.setattr(plugin, "compile_program", record)
+    return seen

@@ -28,7 +28,21 @@ def both_ways(request, monkeypatch):
 
 @pytest.mark.optimized
 def test_float_arithmetic(agrees, both_ways):
-    names = ["exp", "tanh", "sin", "logistic", "erf", "erfc", "floor", "sign", "asinh", "square", "neg", "round", "is_finite"]
+    names = [
+        "exp",
+        "tanh",
+        "sin",
+        "logistic",
+        "erf",
+        "erfc",
+        "floor",
+        "sign",
+        "asinh",
+        "square",
+        "neg",
+        "round",
+        "is_finite",
+    ]
     agrees(lambda x: [getattr(lax, name)(x) for name in names], np.append(X[0, 0], ODD[:-1]))
     agrees(lambda x, y: [x / y, jnp.maximum(x, y), x < y, x % 2, x**3], ODD, ODD[::-1])
 
@@ -37,7 +51,16 @@ def test_float_arithmetic(agrees, both_ways):
 def test_integer_arithmetic(agrees, dtype):
     info = np.iinfo(dtype)
     edges = np.array([0, 1, 7, info.bits, info.min, info.max, info.max // 3, -1 & info.max], dtype)
-    names = ["add", "mul", "div", "rem", "max", "shift_left", "shift_right_logical", "shift_right_arithmetic"]
+    names = [
+        "add",
+        "mul",
+        "div",
+        "rem",
+        "max",
+        "shift_left",
+        "shift_right_logical",
+        "shift_right_arithmetic",
+    ]
 
     def function(x, y):
         unary = lax.clz(x), lax.population_count(x), -x, abs(x), x.astype(np.float32)

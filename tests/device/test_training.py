@@ -7,8 +7,6 @@ import optax
 import pytest
 from flax import nnx
 
-from acl_jax.device import plugin
-
 rng = np.random.default_rng(0)
 IMAGES, LABELS = rng.standard_normal((4, 8, 8, 3), np.float32), np.int32([0, 2, 1, 2])
 
@@ -32,20 +30,6 @@ class Transformer(nn.Module):
         return nn.Dense(3)(x[:, 0])
 
 
-@pytest.fixture
-def kernels(monkeypatch):
-    """The names of the kernels in the programs that are compiled from now on."""
-    seen, compile_program = set(), plugin.compile_program
-
-    def record(*args):
-        code, results = compile_program(*args)
-        seen.update(launch.program.file for launch in code.launches)
-        return code, results
-
-    monkeypatch.setattr(plugin, "compile_program", record)
-    return seen
-
-
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
@@ -53,7 +37,7 @@ def kernels(monkeypatch):
         pytest.param(Transformer(), {"attention", "attention_adjoint"}, marks=pytest.mark.slow),
     ],
 )
-def test_a_step_of_adamw(agrees, kernels, model, expected):
+def test_a_step_of_adamw(agrees, launches, model, expected):
     schedule = optax.cosine_decay_schedule(1e-2, 10)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, eps=1e-3))
 
@@ -71,7 +55,7 @@ def test_a_step_of_adamw(agrees, kernels, model, expected):
         return results, gradient, optimizer.update(gradient, optimizer.init(params), params)
 
     agrees(step, jax.jit(model.init)(jax.random.key(0), IMAGES), jax.random.key(1), tolerance=1e-4)
-    assert expected <= kernels
+    assert expected <= {launch.program.file for launch in launches}
 
 
 @pytest.mark.slow

@@ -3,7 +3,6 @@
 import warnings
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -50,7 +49,11 @@ CAUSES = {
     "jet": (conv, lambda f: lower(lambda x: jet.jet(jax.jit(f), (x,), ((x,),))), "jet expands"),
     "export": (model, lambda f: jax.export.export(jax.jit(f))(X), "has to be portable"),
     "symbolic": (model, lambda f: jax.export.export(jax.jit(f))(SYMBOLIC), "are symbolic"),
-    "split": (lambda x: block(jnp.sort(block(x))), lower, "leaves sort, which splits a region"),
+    "split": (
+        lambda x: block(jax.lax.lgamma(block(x))),
+        lower,
+        "leaves lgamma, which splits a region",
+    ),
     "integers": (lambda x: conv(x.astype(int), W.astype(np.int32)), lower, "it is int32"),
     "solver": (lambda x: cg(conv, x)[0], lower, "inside custom_linear_solve"),
 }

@@ -128,19 +128,19 @@ class TestStorage:
 
 class TestDivision:
     def test_an_unsupported_equation_splits_a_run_and_is_named(self):
-        report = check(lambda x: ring(jnp.cumsum(ring(x) + 1, 1)), count=2)
-        assert [(row.after, row.primitive) for row in report.splits] == [(1, "cumsum")]
+        report = check(lambda x: ring(jax.lax.cumlogsumexp(ring(x) + 1, 1)), count=2)
+        assert [(row.after, row.primitive) for row in report.splits] == [(1, "cumlogsumexp")]
         assert [row.regions for row in report.layers] == [(1,), (2,)]
-        assert [row.primitive for row in report.left] == ["cumsum"]
+        assert [row.primitive for row in report.left] == ["cumlogsumexp"]
         first = report.regions[0]
         assert (first.launches, first.uploaded_bytes) == (2, X.nbytes)
         assert first.downloaded_bytes == X.nbytes * 8 // 6
-        assert "not on opencl: it has no kernel for cumsum" in str(report)
+        assert "not on opencl: it has no kernel for cumlogsumexp" in str(report)
 
     def test_one_that_is_independent_does_not(self):
         def function(x):
-            y, other = ring(x), jnp.cumsum(x, 1)
-            return ring(y) + 1, ring(other), jnp.sort(y)
+            y, other = ring(x), jax.lax.cumlogsumexp(x, 1)
+            return ring(y) + 1, ring(other), jax.lax.lgamma(y)
 
         assert not check(function).splits
 
@@ -150,8 +150,8 @@ class TestDivision:
 
     def test_glue_without_an_operator_stays_in_xla(self):
         check(lambda x: jnp.tanh(x) + 1, count=0)
-        report = check(lambda x: jnp.tanh(jnp.cumsum(ring(x), 1)))
-        assert {row.primitive for row in report.left} == {"cumsum", "tanh"}
+        report = check(lambda x: jnp.tanh(jax.lax.cumlogsumexp(ring(x), 1)))
+        assert {row.primitive for row in report.left} == {"cumlogsumexp", "tanh"}
 
     def test_an_operator_on_another_back_end_splits_it(self):
         report = check(lambda x: ring(acl.pad(ring(x), 1, backend="cpu")), count=2)
@@ -231,7 +231,7 @@ class TestWithoutGlue:
             return jnp.concatenate([block(x), block(between(block(x, -W)))], -1).ravel()
 
         check(function)
-        check(functools.partial(function, between=jnp.sort), count=2)
+        check(functools.partial(function, between=jax.lax.bessel_i0e), count=2)
 
     def test_writing_in_place_spares_values_that_are_still_needed(self):
         def fill(x):
@@ -345,7 +345,7 @@ class TestTransformations:
 
     def test_each_shard_of_a_shard_map_is_one_call(self):
         def function(x):
-            return jnp.cumsum(block(block(x) + jnp.ones(4)), 1) + jnp.arange(4.0)
+            return jax.lax.cumlogsumexp(block(block(x) + jnp.ones(4)), 1) + jnp.arange(4.0)
 
         mesh, x = jax.make_mesh((4,), ("batch",), (AxisType.Auto,)), random((8, *X.shape[1:]))
         mapped = jax.shard_map(mesh=mesh, in_specs=P("batch"), out_specs=P("batch"))

@@ -13,6 +13,7 @@ import numpy as np
 
 import acl_jax as acl
 from acl_jax.backends.gpu import tuning_cache
+from acl_jax.backends.gpu.glue import interpreter
 from acl_jax.backends.gpu.program import plan_structs
 from acl_jax.backends.gpu.target import Target
 from acl_jax.backends.opencl import OPENCL
@@ -49,15 +50,31 @@ def _int8(x):
     return acl.quantize(x, STEPS)
 
 
+def _indexing(x):
+    y = _max_pool(x).reshape(-1, 2)
+    order = jnp.argsort(y[:, 0])
+    return _max_pool(x + y.at[order // 2].add(y[order]).cumsum(0).max())
+
+
+def _statistics(x):
+    y = _max_pool(x.repeat(99, 0))
+    return y.sum((0, 1, 2)), (y * y).sum((0, 1, 2)), y + 1, y * 2
+
+
 # Each is a function of IMAGES, with the settings that the tuner is taken to have chosen.
 CASES = [
     (lambda x: acl.conv2d(x, np.ones((3, 3, 8, 64), "f4"), activation="gelu"), {}),
     (lambda x: acl.conv2d(x, np.ones((3, 3, 8, 8), "f4")), {"cut": "4x8 split 2"}),
     (lambda x: acl.conv2d_transpose(x, x[:, :2, :8], stride=2), {"cut": "4x8"}),
-    (lambda x: _gradient(lambda w: acl.conv2d(x, w))(x[:, :2, :8]), {"cut": "4x8"}),
+    (
+        lambda x: _gradient(lambda w: acl.conv2d(x, w))(x[:, :2, :8]),
+        {"cut": "4x8", "product": "4x8"},
+    ),
     (lambda x: acl.depthwise_conv2d(x.astype("f2"), np.ones((3, 3, 8), "f2")), {}),
     (lambda x: acl.depthwise_conv2d(x.repeat(99, 0), np.ones((5, 5, 8), "f4")), {}),
     (lambda x: acl.depthwise_conv2d(x.repeat(199, 0), np.ones((7, 7, 8), "f4")), {}),
+    (lambda x: _gradient(lambda w: acl.depthwise_conv2d(x, w))(x[0, :3, :3]), {}),
+    (lambda x: _gradient(lambda w: acl.conv2d(x, w))(x[:, :2, :8].repeat(8, 3)), {}),
     (lambda x: acl.conv2d(x.repeat(99, 0), np.ones((3, 3, 8, 256), "f4")), {}),
     (lambda x: acl.conv2d(_int8(x), _int8(np.ones((1, 1, 8, 8), "f4"))), {"cut": "4x8"}),
     (lambda x: acl.activation(_int8(x), "logistic", out_quantization=STEPS), {}),
@@ -85,13 +102,15 @@ CASES = [
     (_gradient(acl.accelerate(_written_max_pool)), {}),
     (lambda x: jax.jvp(_max_pool, [x], [x]), {}),
     (acl.accelerate(lambda x: _max_pool(jnp.tanh(_max_pool(x)) * 2).sum(-1)), {}),
+    (acl.accelerate(_indexing), {}),
+    (acl.accelerate(_statistics), {}),
 ]
 
 
 @functools.cache
 def planned_kernels(target=GPU):
     """For each program, the kernels of it that were launched."""
-    found = {}
+    found = {interpreter.program(): {"interpret"}}
 
     def emit(device, job, arrays, results, keep):
         for launch in job.launches:

@@ -45,6 +45,8 @@ _VARIANCE = Capture()
 _CLAMPED = Apply("max", 0, _VARIANCE)
 _SLOPE = Apply("select_n", Apply("eq", _VARIANCE, _CLAMPED), 0, 1) / Apply(
     "select_n", Apply("eq", 0, _CLAMPED), 1, 2
+) | Apply(  # as newer JAX writes it
+    "select_n", Apply("gt", _VARIANCE, 0), Apply("select_n", Apply("eq", _VARIANCE, 0), 0, 0.5), 1
 )
 
 

@@ -40,7 +40,8 @@ from acl_jax.tensor.statistics import Statistics
 
 _ROOTS = ("rsqrt", "sqrt", "pow")
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-_SLOPE_STEPS = 2  # from a comparison with the variance, to the slope of its maximum with zero
+# The steps back from the slope of the variance's maximum with zero, to a comparison with it.
+_SLOPE_KINDS = ("div", "select_n"), ("select_n",), ("eq", "gt")
 
 
 class Scaled(NamedTuple):
@@ -247,10 +248,10 @@ def _claim_nodes(norm: Norm, moments: Moments, matcher: Matcher) -> bool:
             nodes.add(node)
             needed.update(node.operands)
 
-    def is_inside(user: Node | None, steps: int = _SLOPE_STEPS) -> bool:
+    def is_inside(user: Node | None, steps: int = len(_SLOPE_KINDS) - 1) -> bool:
         if user is None or user in nodes:
             return user is not None
-        is_slope = steps >= 0 and user.kind == ("div", "select_n", "eq")[steps]
+        is_slope = steps >= 0 and user.kind in _SLOPE_KINDS[steps]
         return is_slope and all(is_inside(n, steps - 1) for n in matcher.users[user.output])
 
     norm.nodes = nodes

@@ -1,7 +1,8 @@
 // The work between operators: a formula that is stored (`map`), reduced or scattered.
 //
 // backends/gpu/glue/programs.py defines the formula. SOURCES declares its buffers, LOADS reads
-// those that can be read LANES elements at a time, and TERMS computes VALUE for one `lane`.
+// those that can be read LANES elements at a time, and TERMS computes one `lane`. RESULTS(F)
+// applies F to the number, the dtype and the value of each result.
 
 #include "formula.cl"
 
@@ -25,8 +26,6 @@ typedef struct {
   Inputs inputs;
   long count;  // of the updates that each item makes, in order
 } ScatterPlan;
-
-#define LARGEST_GROUP 128  // of `reduce`
 
 #define PACK(dtype) PASTE(pack_, dtype)
 #define PACK_OF(dtype)                                    \
@@ -84,44 +83,71 @@ __kernel void scatter(SOURCES __global STORED(RESULT) * result, const ScatterPla
 
 #elif !defined(COMBINE)
 
-__kernel void map(SOURCES __global STORED(RESULT) * restrict result, const MapPlan plan) {
+#define PARAMETER(i, dtype, value) __global STORED(dtype)*restrict result##i,
+#define DECLARE(i, dtype, value) PACK(dtype) made##i;
+#define KEEP(i, dtype, value) made##i.lanes[lane] = NARROW(dtype)(value);
+#define STORE(i, dtype, value) *(__global PACK(dtype)*)(result##i + at[ACCESSES - 1]) = made##i;
+
+__kernel void map(SOURCES RESULTS(PARAMETER) const MapPlan plan) {
   const index_t item = get_global_id(0);
   if (item >= plan.items) return;
   LOCATE(item * LANES)
   LOADS
-  PACK(RESULT) pack;
+  RESULTS(DECLARE)
   EACH (lane, LANES) {
     TERMS
-    pack.lanes[lane] = NARROW(RESULT)(VALUE);
+    RESULTS(KEEP)
   }
-  *(__global PACK(RESULT)*)(result + at[ACCESSES - 1]) = pack;
+  RESULTS(STORE)
 }
 
 #else
 
-// The reduced axes come last. The result has a row of outputs for each part.
-__kernel void reduce(SOURCES __global STORED(RESULT) * restrict result, const ReducePlan plan) {
-  SHARED TOTAL partial[LARGEST_GROUP];
-  const int me = get_local_id(0), team = plan.team, apart = plan.apart, lane = 0;
+// The lanes belong to WIDTH outputs: each to its own, or all to one.
+#define TOTALS (RESULT_COUNT * WIDTH)
+#define OWN(i) totals[i * WIDTH + lane % WIDTH]
+#define PARAMETER(i, dtype, value) __global STORED(RESULT)*restrict result##i,
+#define ADD(i, dtype, value) OWN(i) = COMBINE(OWN(i), value);
+#define STORE(i, dtype, value) \
+  result##i[slot * WIDTH + lane] = NARROW(RESULT)(partial[(i * WIDTH + lane) * LARGEST_GROUP + me]);
+
+// The reduced axes come last, except for the lanes. A result has a row of outputs for each part.
+__kernel void reduce(SOURCES RESULTS(PARAMETER) const ReducePlan plan) {
+  SHARED TOTAL partial[TOTALS * LARGEST_GROUP];
+  const int me = get_local_id(0), team = plan.team, apart = plan.apart;
   const int member = me / apart % team, row = apart == 1 ? me / team : me % apart;
   const index_t slot = (index_t)get_group_id(0) * ((int)get_local_size(0) / team) + row;
-  TOTAL total = BITS_AS(TOTAL)(plan.identity);
+  TOTAL totals[TOTALS];
+  EACH (i, TOTALS) totals[i] = BITS_AS(TOTAL)(plan.identity);
   if (slot < plan.items) {
     index_t part = slot;
     const index_t first = take(&part, plan.outputs) * (index_t)plan.count;
     const index_t end = min((part + 1) * (index_t)plan.run, (index_t)plan.count);
+#pragma unroll 4
     for (index_t step = part * (index_t)plan.run + member; step < end; step += team) {
-      LOCATE(first + step)
-      TERMS
-      total = COMBINE(total, VALUE);
+      LOCATE((first + step) * LANES)
+      LOADS
+      EACH (lane, LANES) {
+        TERMS
+        RESULTS(ADD)
+      }
     }
   }
-  partial[me] = total;
+  EACH (i, TOTALS) partial[i * LARGEST_GROUP + me] = totals[i];
   for (int others = team / 2; others > 0; others /= 2) {
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (member < others) partial[me] = COMBINE(partial[me], partial[me + others * apart]);
+    if (member < others) {
+      EACH (i, TOTALS) {
+        __local TOTAL* own = partial + i * LARGEST_GROUP + me;
+        *own = COMBINE(*own, own[others * apart]);
+      }
+    }
   }
-  if (member == 0 && slot < plan.items) result[slot] = NARROW(RESULT)(partial[me]);
+  if (member == 0 && slot < plan.items) {
+    EACH (lane, WIDTH) {
+      RESULTS(STORE)
+    }
+  }
 }
 
 #endif

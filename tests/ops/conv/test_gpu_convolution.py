@@ -61,3 +61,41 @@ def test_a_tile_in_8_bits(gpu, choosing, splits):
 def test_depthwise_patches(gpu, choosing, patch, stride):
     geometry = Geometry((stride, stride), SAME, groups=8)
     check(gpu, choosing, (2, 19, 9, 8), (3, 3, 1, 8), geometry, patch=patch)
+
+
+def check_weight_gradient(gpu, x, w, geometry):
+    x, w = random(x), random(w, seed=1)
+    cotangent = random(lax_conv(x, w, *geometry).shape, seed=2)
+
+    def gradient(function):
+        return jax.jit(lambda x, w: jax.vjp(lambda w: function(x, w), w)[1](cotangent)[0])(x, w)
+
+    with tuning_cache.noting() as calls:
+        got = gradient(lambda x, w: convolve(x, w, None, None, geometry=geometry, backend=gpu))
+    assert_close(got, gradient(lambda x, w: lax_conv(x, w, *geometry)), 1e-5)
+    ((backend, call),) = calls
+    return [launch.kernel for launch in backend.job(call)[0].launches]
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize(
+    ("x", "w", "geometry"),
+    [
+        ((3, 9, 7, 8), (3, 3, 8, 37), Geometry(padding=SAME)),
+        ((2, 21, 19, 3), (7, 5, 3, 20), Geometry((2, 3), ((3, 0), (-1, 2)))),
+        ((2, 9, 9, 40), (2, 3, 20, 36), Geometry(dilation=(2, 1), groups=2)),
+        ((2, 9, 9, 18), (1, 1, 18, 70), Geometry()),
+        ((2, 9, 9, 8), (1, 1, 8, 16), Geometry(padding=((1, -1), (0, 0)))),
+    ],
+)
+def test_weight_gradients_in_tiles(gpu, choosing, x, w, geometry):
+    choosing(product=str(Cut(Tile(32, 32, 4, 4, 16), 2)))
+    assert check_weight_gradient(gpu, x, w, geometry)[0] == "matmul_tiled"
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize(("window", "stride"), [((3, 3), (1, 1)), ((2, 5), (2, 3))])
+def test_depthwise_weight_gradients_of_many_slabs(gpu, window, stride):
+    geometry = Geometry(stride, SAME, groups=8)
+    kernels = check_weight_gradient(gpu, (5, 70, 70, 8), (*window, 1, 8), geometry)
+    assert kernels == ["sum_depthwise_slabs", "add_slabs", "add_slabs"]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 
+import numpy as np
+
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import implements
-from acl_jax.backends.gpu.launch import Launch
+from acl_jax.backends.gpu.launch import Argument, Launch
 from acl_jax.backends.gpu.matmul.matrices import Matrices
 from acl_jax.backends.gpu.matmul.product import Patches, Products, Sweep, plan_products
 from acl_jax.backends.gpu.matmul.tiles import choose_cut
@@ -20,6 +22,8 @@ from acl_jax.core.call import Call, dense_strides
 from acl_jax.core.job import Buffer
 
 _NARROWEST_GROUP = 16  # channels or filters; fewer would leave most of a tile empty
+_MOST_TAPS = 7  # in a row, for the depthwise kernel, which keeps their sums in registers
+_ADDED_SLABS = 96  # by one item
 _SMALLEST_SLAB = 32  # pixels; smaller slabs would cost more to add up than to sum
 
 
@@ -35,7 +39,7 @@ def plan_weight_adjoint(call: Call, target: Target) -> list[Launch]:
     is_narrow = geometry.groups > 1 and min(channels, columns // geometry.groups) < _NARROWEST_GROUP
     if not is_narrow and max(geometry.input_dilation) == 1 and _reach(call) < WIDE_FROM:
         products = _as_products(call)
-        if (cut := choose_cut(products.sizes, target)).tile.slice:
+        if (cut := choose_cut(products.sizes, target, is_along_depth=False)).tile.slice:
             factors = dataclasses.replace(
                 call, operands=(*call.operands[:2], None, None), options={}
             )
@@ -70,8 +74,17 @@ def _as_products(call: Call) -> Products:
     patches = Patches(tuple(sweeps), divisor(channels), math.prod(x.shape[-rank - 1 :]))
     sizes = math.prod(window) * channels, filters, cotangent.size // columns
     rows = Matrices(0, (filters,), columns, 1)  # of the cotangent, and of the result
-    inputs = Matrices(0, (channels,), 0, 0)
-    return Products((geometry.groups,), *sizes, inputs, rows.transposed(), rows, rows, patches)
+    is_pointwise = math.prod(window) == 1 == max(geometry.stride) and not np.any(geometry.padding)
+    inputs = Matrices(0, (channels,), *((1, x.shape[-1]) if is_pointwise else (0, 0)))
+    return Products(
+        (geometry.groups,),
+        *sizes,
+        inputs,
+        rows.transposed(),
+        rows,
+        rows,
+        None if is_pointwise else patches,
+    )
 
 
 def _plan_slabs(call: Call, target: Target) -> list[Launch]:
@@ -87,6 +100,9 @@ def _plan_slabs(call: Call, target: Target) -> list[Launch]:
         "taps_y": call.result.shape[-4],
         "taps_z": bank.h // call.result.shape[-4],
     }
+    is_depthwise = bank.channels == bank.filters == 1 and bank.groups % 4 == 0
+    taps = bank.w if is_depthwise and bank.w <= _MOST_TAPS else 0
+    axes |= {"groups": bank.groups // 4, "taps_x": 1} if taps else {}
     pixels, blocks = cotangent.n * cotangent.h * cotangent.w, math.prod(axes.values())
     wanted = ceil_div(target.resident_items, blocks)
     slab_pixels = max(_SMALLEST_SLAB, ceil_div(pixels, wanted))
@@ -117,11 +133,15 @@ def _plan_slabs(call: Call, target: Target) -> list[Launch]:
         "slabs": slabs,
         "slab_pixels": slab_pixels,
     }
-    source = Program.of(
-        "conv_weight_adjoint", max(largest_buffer(call), slabs * weights, _reach(call))
-    )
-    sums = Buffer(slabs * call.result.nbytes)
-    return [
-        Launch(source, "sum_slabs", slabs * blocks, [*operands, sums], plan),
-        Launch(source, "add_slabs", weights, [sums, call.result], plan),
-    ]
+    largest = max(largest_buffer(call), slabs * weights, _reach(call))
+    source = Program.of("conv_weight_adjoint", largest, DEPTHWISE_TAPS=taps)
+    kernel, items = "sum_depthwise_slabs" if taps else "sum_slabs", slabs * blocks
+    launches, read = [], list[Argument](operands)
+    while True:
+        sums = Buffer(slabs * call.result.nbytes) if slabs > 1 else call.result
+        launches.append(Launch(source, kernel, items, [*read, sums], plan))
+        if slabs == 1:
+            return launches
+        plan = plan | {"slabs": slabs, "slab_pixels": _ADDED_SLABS}
+        kernel, read, slabs = "add_slabs", [sums], ceil_div(slabs, _ADDED_SLABS)
+        items = slabs * weights

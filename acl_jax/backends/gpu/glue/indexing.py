@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from acl_jax.backends.gpu.glue.kernels import Kernels, fits
+from acl_jax.backends.gpu.glue.kernels import Kernels
+from acl_jax.backends.gpu.glue.programs import fits, together
 from acl_jax.backends.gpu.glue.rules import apply, convert_to, move, rule
 from acl_jax.backends.gpu.glue.spellings import FLOATS, has_spelling
-from acl_jax.regions.formula import INDEX, Formula, Shape, apply_elementwise
+from acl_jax.regions.formula import INDEX, Formula, Shape
 from acl_jax.regions.glue import SCATTERS
 from acl_jax.regions.steps import Step, Variable
 
@@ -104,7 +105,7 @@ def _update(kernels: Kernels, step: Step, x: Formula, new: Formula, *indices: Fo
 def _put(
     kernels: Kernels, new: Formula, view: Formula, offsets: Formula, name: str, apart: Sequence[int]
 ) -> None:
-    if not fits(apply_elementwise("pair", new.dtype, new, offsets)):
+    if not fits(together([new, offsets])):
         new, offsets = kernels.store(new), kernels.store(offsets)
     kernels.scatter(new, view, offsets, name, apart)
 

@@ -3,63 +3,81 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
-from jax.typing import ArrayLike
 
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.backend import GpuBackend
 from acl_jax.backends.gpu.glue.interpreter import interpret
-from acl_jax.backends.gpu.glue.programs import LANES, bits_of, generate, rank_for
+from acl_jax.backends.gpu.glue.merging import Task, merge
+from acl_jax.backends.gpu.glue.programs import (
+    LANES,
+    LARGE,
+    bits_of,
+    generate,
+    is_packed,
+    roots_of,
+    together,
+)
+from acl_jax.backends.gpu.glue.reductions import LARGEST_GROUP, Reduction, share_out
 from acl_jax.backends.gpu.glue.spellings import FLOATS, computed_as, spell
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element
-from acl_jax.backends.gpu.target import SECTOR
 from acl_jax.core import job
-from acl_jax.regions.formula import Access, Formula, Number, Shape, apply_elementwise, merge_axes
+from acl_jax.regions.formula import Access, Formula, merge_axes
 from acl_jax.regions.glue import GlueKernels
 
-_ARGUMENT_BYTES = 920  # of OpenCL's 1024, less what every plan has
-_MAX_TERMS = 96  # of one kernel, which bounds the time that it takes to build
-_LARGE = 1 << 14  # elements; for fewer, a more specialized program is not worth building
-_LONGEST_RUN = 128  # elements that one item adds up, which bounds both its time and its error
-_SHORTEST_RUN = 4  # elements that make one more item worth its share of the merging
 _LONGEST_TURN = 256  # updates that one item scatters in order, where it has another way
 _MERGED_RUNS = 8  # of a sort, in each launch
-
-
-def fits(formula: Formula) -> bool:
-    """Whether one kernel can compute it."""
-    rank = rank_for(sum(length > 1 for length in formula.shape))
-    numbers = sum(isinstance(term, Number) for term in formula.terms)
-    # Each axis has a divisor of three words. Each access, and the result, has a stride for each
-    # axis, an offset and a pointer.
-    words = 3 * rank + (rank + 2) * (len(formula.accesses) + 1) + numbers
-    return 8 * words <= _ARGUMENT_BYTES and len(formula.terms) <= _MAX_TERMS
 
 
 class Kernels(GlueKernels):
     """Makes launches of `glue.cl`'s kernels."""
 
     def __init__(
-        self, backend: GpuBackend, device: str, launches: list[job.Launch], interprets: bool
+        self, backend: GpuBackend, device: str, launches: list[Any], interprets: bool
     ) -> None:
         super().__init__(launches)
         self.interprets = interprets
         self.backend, self.device, self.target = backend, device, backend.target(device)
 
+    def copy(self, formula: Formula) -> Formula:
+        if self.interprets:
+            return super().copy(formula)
+        return self._put_off(formula, Formula.fresh(formula.shape, formula.dtype))
+
+    def _put_off(self, formula: Formula, result: Formula, how: Reduction | None = None) -> Formula:
+        """Leaves a task among the launches, for `finish`."""
+        self.launches.append(Task(dict.fromkeys(_buffers(result.accesses), formula), how))
+        return result
+
+    def finish(self, outputs: Collection[job.Buffer]) -> None:
+        merged = merge(self.launches, outputs)
+        self.launches[:] = [self._launch(x) if isinstance(x, Task) else x for x in merged]
+
+    def _launch(self, task: Task) -> Launch:
+        if task.reduction:
+            return self._reduce(task, task.reduction)
+        (first, formula), *_ = task.formulas.items()
+        view = Formula.dense(first, formula.shape, formula.dtype)
+        return self._map(task.formula, view, list(task.formulas))
+
     def write(self, formula: Formula, view: Formula) -> None:
+        self.launches.append(self._map(formula, view, _buffers(view.accesses)))
+
+    def _map(self, formula: Formula, view: Formula, results: Sequence[job.Buffer]) -> Launch:
+        """Each result is written where `view` is in its own buffer."""
         accesses = [*formula.accesses, *view.accesses]
         axes = merge_axes(formula.shape, [access.strides for access in accesses])
         if self.interprets and (launch := interpret(formula, accesses, axes, self.target)):
-            self._add(launch)
-            return
-        packed = [_is_packed(access, index, axes) for index, access in enumerate(accesses)]
-        lanes = LANES if packed[-1] and formula.size >= _LARGE else 1
+            return self._with_group(launch)
+        packed = [is_packed(access, index, axes) for index, access in enumerate(accesses)]
+        lanes = LANES if packed[-1] and formula.size >= LARGE else 1
         source, plan = generate(formula, accesses, axes, packed if lanes > 1 else None)
-        items = formula.size // lanes
-        self._add(Launch(source, "map", items, _buffers(accesses), {"items": items, **plan}))
+        items, buffers = formula.size // lanes, [*_buffers(formula.accesses), *results]
+        return self._with_group(Launch(source, "map", items, buffers, {"items": items, **plan}))
 
     def scatter(
         self, updates: Formula, view: Formula, offsets: Formula, name: str, apart: Sequence[int]
@@ -70,13 +88,17 @@ class Kernels(GlueKernels):
         one of the axes `apart` never meet.
         """
         order = [*apart, *(axis for axis in range(len(view.shape)) if axis not in apart)]
-        pair = apply_elementwise("pair", updates.dtype, updates, offsets).arrange(order)
+        pair = together([updates, offsets]).arrange(order)
         accesses, dtype = [*pair.accesses, *view.arrange(order).accesses], updates.dtype
         items = math.prod(view.shape[axis] for axis in apart)
         is_slow = view.size // items > _LONGEST_TURN and items < self.target.resident_items
         is_racing = is_slow and not self.target.is_cpu and (dtype.itemsize == 4 or not name)
         items = view.size if is_racing else items
-        macros: dict[str, int | str] = {"ATOMIC": is_racing and bool(name)}
+        macros: dict[str, int | str] = {
+            "ATOMIC": is_racing and bool(name),
+            "RESULT": element(dtype),
+        }
+        macros["VALUE"], macros["PLACE"] = (f"t{root}" for root in roots_of(pair))
         macros["UPDATE(a, b)"] = f"({spell(name, ['(a)', '(b)'], dtype, dtype) if name else 'b'})"
         axes = merge_axes(pair.shape, [access.strides for access in accesses])
         source, plan = generate(pair, accesses, axes, None, **macros)
@@ -98,76 +120,56 @@ class Kernels(GlueKernels):
             run *= _MERGED_RUNS
         return order
 
-    def _add(self, launch: Launch) -> None:
-        self.launches += self.backend.assign_groups(self.device, [launch], self.target.replace())
+    def _with_group(self, launch: Launch) -> Launch:
+        return self.backend.assign_groups(self.device, [launch], self.target.replace())[0]
 
-    def reduce(
-        self, formula: Formula, axes: Sequence[int], name: str, identity: ArrayLike
-    ) -> Formula:
+    def _add(self, launch: Launch) -> None:
+        self.launches.append(self._with_group(launch))
+
+    def reduce(self, formula: Formula, axes: Sequence[int], name: str, identity: float) -> Formula:
         """Combines the elements along `axes` by the operation `name`, always in the same order."""
         kept = [axis for axis in range(len(formula.shape)) if axis not in axes]
-        shape = tuple(formula.shape[axis] for axis in kept)
+        shape, dtype = tuple(formula.shape[axis] for axis in kept), formula.dtype
         formula = formula.arrange([*kept, *sorted(axes)])
-        outputs = math.prod(shape)
-        count, dtype = formula.size // outputs, formula.dtype
-        if count == 1:
+        if formula.size == math.prod(shape):
             return formula.arrange(range(len(kept)))
-
-        accesses = formula.accesses
-        walk = merge_axes(formula.shape, [access.strides for access in accesses])
         wide = np.dtype(np.float32) if dtype in FLOATS else dtype
-        combine = spell(name, ["(a)", "(b)"], wide, wide)
-        macros = {"COMBINE(a, b)": f"({combine})", "TOTAL": computed_as(wide)}
-        source, plan = generate(formula, accesses, walk, None, RESULT=element(wide), **macros)
-        launch = Launch(source, "reduce", 1, [], {})
-        room = source.declarations().constant("LARGEST_GROUP")
-        limit = min(room, self.backend.largest_group(self.device, launch))
-        group = 1 << (limit.bit_length() - 1)
-
-        is_across = _is_across(formula, len(kept))
-        team = self._team(outputs, count, group, is_across)
-        parts = ceil_div(count, team * _LONGEST_RUN)
-        result = Formula.fresh((parts, *shape), wide)
-        plan = {
-            "items": parts * outputs,
-            **plan,
-            "outputs": divisor(outputs),
-            "count": count,
-            "run": ceil_div(count, parts),
-            "team": team,
-            "apart": group // team if is_across else 1,
-            "identity": bits_of(Formula.number(identity, wide).terms[0]),
-        }
-        items = ceil_div(parts * outputs, group // team) * group
-        buffers = [*_buffers(accesses), result.buffer]
-        self.launches.append(launch.replace(items=items, buffers=buffers, plan=plan, group=group))
+        formula, reduction = share_out(formula, len(kept), name, wide, identity, self.target)
+        result = self._put_off(formula, Formula.fresh((reduction.parts, *shape), wide), reduction)
         return self.reduce(result, [0], name, identity).convert(dtype)
 
-    def _team(self, outputs: int, count: int, group: int, is_across: bool) -> int:
-        """How many items of a work-group share one output."""
-        team, enough = 1, self.target.resident_items
-        while team < group and _SHORTEST_RUN * team < count:
-            if is_across and outputs * team >= enough and count <= team * _LONGEST_RUN:
-                break
-            if is_across and group // team <= min(SECTOR, outputs):
-                break  # fewer neighbours would waste most of each memory transaction
-            team *= 2
-        return team
-
-
-def _is_across(formula: Formula, kept: int) -> bool:
-    """Whether the elements that are adjacent in memory belong to different outputs."""
-    largest = max(formula.accesses, key=lambda a: a.buffer.nbytes if a.buffer else 0, default=None)
-    moving = [(abs(s), axis) for axis, s in enumerate(largest.strides if largest else ()) if s]
-    return bool(moving) and min(moving)[1] < kept
-
-
-def _is_packed(access: Access, index: int, axes: Sequence[tuple[int, Shape]]) -> bool:
-    """Whether each item's lanes are adjacent and aligned."""
-    if not axes or access.buffer is None or access.index is not None or axes[-1][1][index] != 1:
-        return False
-    counts = [axes[-1][0], access.offset, *(steps[index] for _, steps in axes[:-1])]
-    return all(count % LANES == 0 for count in counts)
+    def _reduce(self, task: Task, how: Reduction) -> Launch:
+        formula, wide = task.formula, how.dtype
+        accesses = formula.accesses
+        walk = merge_axes(formula.shape, [access.strides for access in accesses])
+        packed = [is_packed(access, index, walk) for index, access in enumerate(accesses)]
+        source, plan = generate(
+            formula,
+            accesses,
+            walk,
+            packed if how.lanes > 1 else None,
+            RESULT=element(wide),
+            TOTAL=computed_as(wide),
+            RESULT_COUNT=len(task.formulas),
+            WIDTH=how.lanes if how.is_across else 1,
+            LARGEST_GROUP=LARGEST_GROUP,
+            **{"COMBINE(a, b)": f"({spell(how.name, ['(a)', '(b)'], wide, wide)})"},
+        )
+        launch = Launch(source, "reduce", 1, [*_buffers(accesses), *task.formulas], {})
+        limit = min(LARGEST_GROUP, self.backend.largest_group(self.device, launch))
+        group = 1 << (limit.bit_length() - 1)
+        team = min(how.team, group)
+        plan |= {
+            "items": how.parts * how.outputs,
+            "outputs": divisor(how.outputs),
+            "count": how.steps,
+            "run": ceil_div(how.steps, how.parts),
+            "team": team,
+            "apart": group // team if how.is_across else 1,
+            "identity": bits_of(Formula.number(how.identity, wide).terms[0]),
+        }
+        items = ceil_div(how.parts * how.outputs, group // team) * group
+        return launch.replace(items=items, plan=plan, group=group)
 
 
 def _buffers(accesses: Sequence[Access]) -> list[job.Buffer]:

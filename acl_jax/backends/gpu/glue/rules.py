@@ -9,7 +9,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from acl_jax.backends.gpu.glue import spellings
-from acl_jax.backends.gpu.glue.kernels import Kernels, fits
+from acl_jax.backends.gpu.glue.kernels import Kernels
+from acl_jax.backends.gpu.glue.programs import fits
 from acl_jax.regions.formula import Formula, Shape, apply_elementwise
 from acl_jax.regions.steps import Step
 

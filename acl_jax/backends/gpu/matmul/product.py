@@ -66,7 +66,7 @@ def plan_matmul(call: Call, target: Target) -> list[Launch]:
     lengths = given.rows, given.columns
     y = Matrices(0, dense_strides((*given.batch, *lengths))[:-2], given.columns, 1)
     products = Products(given.batch, *lengths, given.depth, x, w.transposed(), residual, y)
-    return plan_products(call, products, choose_cut(products.sizes, target))
+    return plan_products(call, products, choose_cut(products.sizes, target, x.column == 1))
 
 
 def plan_products(call: Call, products: Products, cut: Cut) -> list[Launch]:

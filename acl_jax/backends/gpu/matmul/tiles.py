@@ -19,11 +19,14 @@ TILES = {
     Tile(4, 8, 4, 8): 0.2,
     Tile(1, 4, 1, 4): 0.1,
 }
+_ACROSS_DEPTH = {Tile(96, 128, 12, 8, 16): 0.5}  # whose rows then load in short pieces
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
-def choose_cut(product: Product, target: Target) -> Cut:
-    return choose_among(Tiling("product", TILES, _SPLITS, _local_bytes), product, target)
+def choose_cut(product: Product, target: Target, is_along_depth: bool = True) -> Cut:
+    """`is_along_depth` says that the first factor's adjacent values run along the depth."""
+    tiles = TILES if is_along_depth else TILES | _ACROSS_DEPTH
+    return choose_among(Tiling("product", tiles, _SPLITS, _local_bytes), product, target)
 
 
 def _local_bytes(tile: Tile) -> int:
