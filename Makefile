@@ -50,7 +50,7 @@ test-compilers: build
 	$(RUN) -m pytest $(PARALLEL) -rs $(WITH_SLOW) $(COMPILER_TESTS)
 
 test-newest: build newest-jax
-	PYTHONPATH=$(CURDIR) $(NEWEST)/bin/python -m pytest $(PARALLEL) -rs $(WITH_SLOW) tests/graph
+	PYTHONPATH=$(CURDIR) $(NEWEST)/bin/python -m pytest $(PARALLEL) -rs $(WITH_SLOW) tests/graph tests/device
 
 test-peers: build $(VENV)/peers.installed
 	$(RUN) -m pytest $(PARALLEL) -m peers

@@ -217,7 +217,7 @@ def start_platforms(*names: str) -> None:
 
 @_private_names()
 def only_device(compile_options: bytes) -> tuple[int, bytes]:
-    """The number of the one device that a program is compiled for, and its serialized assignment."""
+    """The number of the one device that a program is for, and its serialized assignment."""
     from jax._src.lib import xla_client
 
     assignment = xla_client.CompileOptions.ParseFromString(compile_options).device_assignment
@@ -268,4 +268,4 @@ def lower_callbacks_with(platform: str, emit: Callable[..., Any]) -> None:
 
     for primitive in debugging.debug_callback_p, debugging.debug_print_p, checkify.check_p:
         rules[platform][primitive] = rules["cpu"][primitive]
-    callback.emit_python_callback = emit_any
+    vars(callback)["emit_python_callback"] = emit_any

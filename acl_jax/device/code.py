@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -92,11 +91,9 @@ class Code:
 
     def run_on_host(self, work: HostWork, number: int, operands: Sequence[Place]) -> list[Place]:
         """`number` is the one under which the runtime will ask for it."""
-        results, sizes = (
-            [Place() for _ in work.outputs],
-            [x.nbytes for x in (*work.inputs, *work.outputs)],
-        )
-        places = list(itertools.chain(*zip([*operands, *results], sizes, strict=True)))
+        results, places = [Place() for _ in work.outputs], list[int | Place]()
+        for slot, x in zip([*operands, *results], [*work.inputs, *work.outputs], strict=True):
+            places += slot, x.nbytes
         self.add(Op.HOST, [number, len(operands)], places)
         self.host_work.append(work)
         self.free(operands)

@@ -1,4 +1,4 @@
-"""Compiles a whole jaxpr for the device: regions, the loops and branches around them, and the rest."""
+"""Compiles a whole jaxpr for the device: regions, loops, branches and the host's steps."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class _Writer:
         last |= dict.fromkeys(schedule.outputs)
 
         def take(variables: Sequence[Variable], user: _Part | None) -> list[Place]:
-            """Empties the slots that are not needed again, so that their arrays can be overwritten."""
+            """Empties the slots that are not needed again, so their arrays can be overwritten."""
             held = [
                 slots.get(x) or self.code.table(np.asarray(x.value, x.dtype)) for x in variables
             ]

@@ -89,22 +89,19 @@ class HostWork:
 
     def run(self, addresses: Sequence[int]) -> None:
         """`addresses` are those of the inputs, and then those of the outputs."""
-        arrays = [
-            np.frombuffer((ctypes.c_char * x.nbytes).from_address(addresses[i]), x.dtype).reshape(
-                x.shape
-            )
-            for i, x in enumerate((*self.inputs, *self.outputs))
-        ]
-        results = self.function(*(x.copy() for x in arrays[: len(self.inputs)]))
-        for target, result in zip(
-            arrays[len(self.inputs) :], map(np.asarray, results), strict=True
-        ):
-            if (result.shape, jax.dtypes.canonicalize_dtype(result.dtype)) != (
-                target.shape,
-                target.dtype,
-            ) and (result.shape, result.dtype) != (target.shape, target.dtype):
+        arrays = [_array_at(addresses[i], x) for i, x in enumerate((*self.inputs, *self.outputs))]
+        inputs, outputs = arrays[: len(self.inputs)], arrays[len(self.inputs) :]
+        for target, given in zip(outputs, self.function(*map(np.copy, inputs)), strict=True):
+            result = np.asarray(given)
+            dtypes = result.dtype, jax.dtypes.canonicalize_dtype(result.dtype)
+            if result.shape != target.shape or target.dtype not in dtypes:
                 raise BackendError(
                     f"a callback returned {result.dtype}{list(result.shape)} "
                     f"in place of {target.dtype}{list(target.shape)}"
                 )
             target[...] = result
+
+
+def _array_at(address: int, x: Variable) -> np.ndarray:
+    memory = memoryview((ctypes.c_char * x.nbytes).from_address(address))
+    return np.frombuffer(memory, x.dtype).reshape(x.shape)

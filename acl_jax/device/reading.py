@@ -100,7 +100,7 @@ class Reader:
         if name == "manual_computation":
             return self._run(blocks[0], values, operands)
         if name == "while":
-            return self._loop(*blocks, values, operands)
+            return self._loop(blocks[0], blocks[1], values, operands)
         if name in ("case", "if"):
             return self._branch(blocks[::-1] if name == "if" else blocks, values, *operands)
         if name == "custom_call":
@@ -110,7 +110,7 @@ class Reader:
         if name == "constant":
             return _repeated(constant(op), types[0].shape)
         if name == "broadcast_in_dim":
-            return _broadcast(*operands, attribute(op, "broadcast_dimensions"), types[0].shape)
+            return _broadcast(operands[0], attribute(op, "broadcast_dimensions"), types[0].shape)
         if function := broadcasting(name, op):
             return _repeated(function(*map(_compact, operands)), types[0].shape)
         if name in OPERATIONS:

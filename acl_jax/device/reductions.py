@@ -60,7 +60,9 @@ def _changes_nothing(name: str, start: Any) -> bool:
     if jnp.issubdtype(start.dtype, jnp.integer):
         lowest, highest = jnp.iinfo(start.dtype).min, jnp.iinfo(start.dtype).max
     ignored = {"add": 0, "or": 0, "multiply": 1, "maximum": lowest, "minimum": highest}
-    return bool(start.item() == ignored[name] if name in ignored else name == "and" and not ~start)
+    return bool(
+        start.item() == ignored[name] if name in ignored else name == "and" and not np.invert(start)
+    )
 
 
 def _combine(body: Body, first: Arrays, second: Arrays) -> list[jax.Array]:

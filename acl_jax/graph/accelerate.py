@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from acl_jax.core.backend import choose, has_regions, use_choice
+from acl_jax.core.backend import choose, default_platform, has_regions, use_choice
 from acl_jax.core.choice import Choice
 from acl_jax.core.fallbacks import Fallbacks
 from acl_jax.errors import ValidationError
@@ -46,7 +46,10 @@ class Settings:
     fallbacks: Fallbacks = dataclasses.field(default_factory=Fallbacks)
 
     def choice(self) -> Choice:
-        return choose(self.backend).lenient()._replace(fallbacks=self.fallbacks)
+        choice = choose(self.backend)
+        if choice.name == "auto" and default_platform() == "opencl":
+            choice = choose("opencl")  # so that weights are packed while they are still constants
+        return choice.lenient()._replace(fallbacks=self.fallbacks)
 
     def request(self) -> Request:
         choice = self.choice()

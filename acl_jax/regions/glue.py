@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from acl_jax.core.job import Buffer, JobBackend, Launch
 from acl_jax.regions.formula import Formula
@@ -18,7 +19,7 @@ class GlueKernels(abc.ABC):
     """Makes the glue launches of one region, and appends them to `launches`."""
 
     def __init__(self, launches: list[Launch]) -> None:
-        self.launches = launches
+        self.launches: list[Any] = launches
 
     @abc.abstractmethod
     def translate(self, step: Step, operands: Sequence[Formula]) -> list[Formula]:

@@ -20,7 +20,7 @@ def device(request):
 
 @pytest.fixture
 def agrees(device):
-    """`agrees(function, *args)` checks that the device, without the host, gives the CPU's results."""
+    """`agrees(function, *args)` checks that the device alone gives the CPU's results."""
 
     def check(function, *args, tolerance=1e-5, on_host=False):
         expected = jax.jit(function)(*args)

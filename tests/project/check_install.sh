@@ -49,6 +49,7 @@ cp "$checkout/tests/project/smoke.py" .
 for environment in oldest newest; do
   "$environment/bin/python" -m acl_jax
   "$environment/bin/python" smoke.py
+  test -f "$environment"/lib/*/site-packages/jax_plugins/acl_jax_opencl.py
 done
 
 for language in opencl gles; do

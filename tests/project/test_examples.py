@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.conftest import require
 from tests.support import ROOT, random
 
 
@@ -68,8 +69,10 @@ def test_five_operators(tmp_path, opencl):
 
 
 @pytest.mark.slow
-def test_train_digits(tmp_path):
-    lines = run("train_digits.py", "--epochs", "3", cwd=tmp_path).splitlines()
+@pytest.mark.parametrize("device", [None, "opencl"])
+def test_train_digits(tmp_path, device):
+    options = ["--device", require(device)] if device else []
+    lines = run("train_digits.py", "--epochs", "3", *options, cwd=tmp_path).splitlines()
     accuracies = [float(line.split("accuracy ")[1].split("%")[0]) for line in lines[:2]]
     assert min(accuracies) > 75
 

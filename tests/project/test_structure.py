@@ -20,6 +20,7 @@ BELOW = {
     "ops": {"tensor", "ir", "core", "regions"},
     "backends": {"storage", "tensor", "ir", "core", "regions"},
     "graph": {"storage", "tensor", "ir", "core", "regions", "ops", "backends"},
+    "device": {"tensor", "ir", "core", "regions", "backends", "graph"},
 }
 FOR_ALL = {"errors", "compat"}
 MOST_FILES = 22

@@ -37,7 +37,8 @@ if ! (sanitized tests/sanitize/overrun.py 2>&1 || true) | grep heap-buffer-overf
   exit 1
 fi
 sanitized -m tests.fuzz --seed 1 --count $cases --backends $(printf 'cpu:%s ' $isas) | tail -n 5
+# A report goes to the file descriptor, which pytest must not hold when the process stops.
+sanitized -m pytest -q --capture=sys tests/device/test_runtime.py -k 'not Processes'
 if [ "$slice" != quick ]; then
-  # A report goes to the file descriptor, which pytest must not hold when the process stops.
   sanitized -m pytest --capture=sys -k 'not opencl and not gles and not xla' "$@"
 fi

@@ -24,7 +24,7 @@ _Mode = lax.GatherScatterMode
 class _Start(NamedTuple):
     """Where a slice starts along one axis."""
 
-    index: Formula
+    asked: Formula  # the index
     last: int  # the largest index at which the slice fits
     stride: int
 
@@ -72,7 +72,7 @@ def _corner(
     known: Sequence[Variable],
     indices: Sequence[Formula],
 ) -> tuple[list[int], Formula | None]:
-    """Where a slice of `x` starts: along the axes with a known index, and an offset for the rest."""
+    """Where a slice of `x` starts: along axes with a known index, and an offset for the rest."""
     fixed, starts = [], []
     for axis, (variable, index) in enumerate(zip(known, indices, strict=True)):
         last = x.shape[axis] - shape[axis]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -37,7 +36,7 @@ class Kernels(GlueKernels):
     """Makes launches of `glue.cl`'s kernels."""
 
     def __init__(
-        self, backend: GpuBackend, device: str, launches: list[Any], interprets: bool
+        self, backend: GpuBackend, device: str, launches: list[job.Launch], interprets: bool
     ) -> None:
         super().__init__(launches)
         self.interprets = interprets

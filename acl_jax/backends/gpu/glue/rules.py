@@ -60,7 +60,7 @@ def identity_of(name: str, dtype: np.dtype) -> float:
     """The number that the operation `name` ignores."""
     if dtype in spellings.FLOATS:
         lowest, highest, ones = -math.inf, math.inf, 1
-    elif dtype == bool:
+    elif dtype.kind == "b":
         lowest, highest, ones = 0, 1, 1
     else:
         lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
