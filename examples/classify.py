@@ -72,6 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     contenders = {"jax.jit": plain, "acl.accelerate": fast}
     if options.int8:
         calibration = acl.calibrate(predict, map(preprocess, photos.for_calibration()))
+        print(calibration)
         in_int8 = acl.accelerate(predict, calibration=calibration, **where)
         fast = contenders["in int8"] = jax.jit(in_int8)
 

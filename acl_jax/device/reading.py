@@ -22,8 +22,8 @@ from acl_jax.device.reductions import WITH_BODY
 from acl_jax.errors import BackendError
 
 _Values = dict[ir.Value, Any]
-# Custom calls that say how to place or shard their operand.
-_ANNOTATIONS = ("Sharding", "annotate_device_placement", "LayoutConstraint")
+# Custom calls that say how to place, shard or keep their operand.
+_ANNOTATIONS = ("Sharding", "annotate_device_placement", "LayoutConstraint", "dce_sink")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Reader:
     def _custom_call(self, op: ir.Operation, types: Sequence[Type], operands: list[Any]) -> Any:
         target = attribute(op, "call_target_name")
         if target in _ANNOTATIONS:
-            return operands
+            return operands[: len(types)]
         if target not in (kept.TARGET, kept.CALLBACK_TARGET):
             raise BackendError(
                 f"the OpenCL device cannot run the custom call {target!r}; use JAX's CPU device"

@@ -113,7 +113,7 @@ def accelerate(
     is which. A `backend` that leaves work to another gives one `FallbackWarning` for each cause.
 
     With a `calibration` from `calibrate`, layers run in int8 and have no derivatives. Those that
-    `keep_float` names, as `explain` does, stay in float32.
+    `keep_float` gives, by the names or scopes that `explain` shows or by globs, stay in float32.
 
     On `opencl`, under `jax.jit`, the layers and what lies between them run as one call to the
     device. There, `storage="float16"` halves the weights and the tensors between layers; arithmetic

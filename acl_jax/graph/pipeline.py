@@ -75,17 +75,17 @@ def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
     """`declined` are the positions of the equations from which no layer may be made."""
     finds_all = scope in (Scope.ALL, Scope.CPU)
 
-    def beyond_calibration(*passes: Pass) -> Sequence[Pass]:
-        return passes if finds_all else ()
+    def for_transformers(*passes: Pass) -> Sequence[Pass]:
+        return passes if finds_all or scope is Scope.CALIBRATED else ()
 
     passes: Sequence[Pass] = (
-        *beyond_calibration(hiding(declined, find_attention)),
+        *for_transformers(hiding(declined, find_attention)),
         hiding(declined, find_resampling),
-        *beyond_calibration(hiding(declined, find_projections)),
+        *for_transformers(hiding(declined, find_projections)),
         hiding(declined, functools.partial(find_convolutions, scope=scope)),
-        *beyond_calibration(hiding(declined, find_products)),
+        *[hiding(declined, find_products)] * finds_all,
         keep_one_layout,
-        *beyond_calibration(
+        *for_transformers(
             hiding(declined, find_standardizations),
             settle_layout_again,
             hiding(declined, find_softmaxes),
@@ -93,7 +93,7 @@ def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
         hiding(declined, find_windows),
         functools.partial(fuse, widely=finds_all),
         hiding(declined, fuse_normalization),
-        *beyond_calibration(fuse_into_standardizations, ready_attention_operands),
+        *for_transformers(fuse_into_standardizations, ready_attention_operands),
     )
     graph = keep_exact(apply_passes(graph, passes))
     return apply_passes(graph, [hiding(declined, find_rescalings)]) if scope is Scope.CPU else graph

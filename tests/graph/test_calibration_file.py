@@ -80,8 +80,8 @@ def test_an_editor_may_save_it_again(calibration, path, resave):
         (lambda text: text.replace('"input"', '"in"'), "damaged .*'input' is missing"),
         (lambda text: text.replace('"weights":[', '"weights":[null,'), "other than numbers"),
         (lambda text: text.replace('"shares":', '"shares":null,"x":'), "'shares' cannot be null"),
-        (lambda text: text.replace('"version": 1', '"version": "x"'), "damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, which is newer"),
+        (lambda text: text.replace('"version": 2', '"version": "x"'), "damaged"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3, which is newer"),
         (lambda text: "[1]", "is not a calibration"),
     ],
 )
@@ -129,3 +129,10 @@ def test_a_new_file_follows_the_umask(calibration, tmp_path):
     finally:
         os.umask(previous)
     assert (tmp_path / "new.json").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_file_of_version_1_is_saved_as_it_was(tmp_path):
+    calibration = acl.Calibration.load(VERSION_1)
+    calibration.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
+    assert calibration.error is None

@@ -17,7 +17,7 @@ from acl_jax.storage import write_atomically
 from acl_jax.tensor.arguments import entry_point
 
 FORMAT = "acl_jax calibration"
-VERSION = 1
+VERSION = 2
 _NUMBER = (int, float)
 
 
@@ -51,6 +51,15 @@ class LayerRecord:
         return dataclasses.replace(self, output=None, before_activation=None)
 
 
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """The layers that do not run in the fastest way, because that would cost too much accuracy."""
+
+    float_results: tuple[str, ...] = ()
+    by_row: tuple[str, ...] = ()  # which find a range for each row as they run, and give floats
+    in_float: tuple[str, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Calibration:
     """The measurements that let `accelerate` run one model in int8. `calibrate` makes them."""
@@ -58,6 +67,11 @@ class Calibration:
     fingerprint: str
     batches: int
     layers: Mapping[str, LayerRecord] = dataclasses.field(hash=False)
+    # Version 1 has none of what follows, and knows fewer of a model's layers.
+    version: int = 1
+    error: float | None = None  # of the whole model's result: the RMS difference over its spread
+    choices: Choices = Choices()
+    scopes: tuple[str, ...] = ()  # of the layers, in the order of their sorted names
 
     @property
     def errors(self) -> dict[str, float]:
@@ -67,13 +81,14 @@ class Calibration:
 
     def __repr__(self) -> str:
         worst = ", ".join(f"{name} {error:.1%}" for name, error in list(self.errors.items())[:3])
-        return f"<Calibration of {len(self.layers)} layers; largest errors: {worst}>"
+        whole = "" if self.error is None else f"; error {self.error:.1%}"
+        return f"<Calibration of {len(self.layers)} layers{whole}; largest errors: {worst}>"
 
     @entry_point
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON. If that fails, a file that was already there is left as it was."""
-        fields = {"format": FORMAT, "version": VERSION, "checksum": self._checksum()}
-        fields |= {"fingerprint": self.fingerprint, "batches": self.batches}
+        fields = {"format": FORMAT, "version": self.version, "checksum": self._checksum()}
+        fields |= {"fingerprint": self.fingerprint, "batches": self.batches} | self._later_fields()
         head = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in fields.items())
         rows = ",\n".join(f'  "{name}": {_json(layer)}' for name, layer in self.layers.items())
         try:
@@ -107,13 +122,22 @@ class Calibration:
 
     @classmethod
     def _parse(cls, fields: dict[str, Any]) -> Calibration:
-        if fields["version"] != VERSION:
+        if fields["version"] not in (1, VERSION):
             raise ValueError(f"there is no format version {fields['version']!r}")
         listed = _field(fields, "layers", dict)
         layers = {name: _layer(_field(listed, name, dict)) for name in listed}
         calibration = cls(
             str(fields["fingerprint"]), int(_field(fields, "batches", _NUMBER)), layers
         )
+        if fields["version"] > 1:
+            chosen = _field(fields, "choices", dict)
+            calibration = dataclasses.replace(
+                calibration,
+                version=VERSION,
+                error=float(_field(fields, "error", _NUMBER)),
+                choices=Choices(**{key: _texts(chosen, key) for key in vars(Choices())}),
+                scopes=_texts(fields, "scopes"),
+            )
         if calibration._checksum() != fields["checksum"]:
             raise ValueError("its values do not match its checksum")
         return calibration
@@ -121,7 +145,11 @@ class Calibration:
     def _checksum(self) -> str:
         """A digest of the values, not of the text, which an editor may lay out differently."""
         layers = sorted((name, _json(layer)) for name, layer in self.layers.items())
-        return digest([self.fingerprint, self.batches, layers])
+        return digest([self.fingerprint, self.batches, layers, *self._later_fields().values()])
+
+    def _later_fields(self) -> dict[str, Any]:
+        fields = {"error": self.error, "choices": vars(self.choices), "scopes": self.scopes}
+        return fields if self.version > 1 else {}
 
 
 def digest(values: Any) -> str:
@@ -165,6 +193,10 @@ def _numbers(fields: dict[str, Any], key: str) -> tuple[float, ...]:
     if not all(isinstance(value, _NUMBER) for value in _field(fields, key, list)):
         raise ValueError(f"{key!r} holds something other than numbers")
     return round_as_stored(fields[key])
+
+
+def _texts(fields: dict[str, Any], key: str) -> tuple[str, ...]:
+    return tuple(map(str, _field(fields, key, list)))
 
 
 def _field(fields: dict[str, Any], key: str, kind: Any) -> Any:

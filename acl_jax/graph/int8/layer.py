@@ -97,10 +97,10 @@ def convert_layer(
         result.quantization if result else None,
         record.error,
     )
-    return int8, _constant(stored), _constant(sums)
+    return int8, constant(stored), constant(sums)
 
 
-def _constant(array: np.ndarray) -> Value:
+def constant(array: np.ndarray) -> Value:
     recipe = Recipe(array.shape, array.dtype, array)
     return Value(array.shape, array.dtype, known=recipe, held=Constant.of(array))
 

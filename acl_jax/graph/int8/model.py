@@ -8,10 +8,11 @@ import functools
 from acl_jax.core.geometry import Geometry
 from acl_jax.errors import ValidationError
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.int8.calibration import Calibration, LayerRecord, digest
+from acl_jax.graph.int8.calibration import VERSION, Calibration, LayerRecord, digest
 from acl_jax.graph.int8.signature import Signature
 from acl_jax.graph.layers import Convolution, Pool
 from acl_jax.graph.nodes import Graph, Node
+from acl_jax.graph.passes.convolutions import Scope
 from acl_jax.graph.pipeline import fuse_layers
 from acl_jax.ir.primitives import CUSTOM_DERIVATIVES
 
@@ -22,8 +23,9 @@ class Model:
     layers: dict[str, Node]  # those that can run in int8
 
     @classmethod
-    def of(cls, read: Graph) -> Model:
-        graph = fuse_layers(_open_calls(read))
+    def of(cls, read: Graph, version: int = VERSION) -> Model:
+        """With the layers that a calibration of this version knows."""
+        graph = fuse_layers(_open_calls(read), Scope.MOST if version == 1 else Scope.CALIBRATED)
         convolutions = [node for node in graph.nodes if isinstance(node.op, Convolution)]
         layers = {node.name: node for node in convolutions if node.operands[1].known}
         if not layers:

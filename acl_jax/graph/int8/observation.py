@@ -13,7 +13,7 @@ import numpy as np
 
 from acl_jax.core.choice import Choice
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.int8.calibration import LayerRecord
+from acl_jax.graph.int8.calibration import Choices, LayerRecord
 from acl_jax.graph.int8.model import Model, has_fixed_bias
 from acl_jax.graph.int8.rewrite import Int8Builder
 from acl_jax.graph.int8.statistics import Summary, summarize
@@ -92,10 +92,14 @@ def _tap_sums(node: Node, x: jax.Array, backend: Choice) -> jax.Array:
 
 
 def layer_errors(
-    model: Model, records: Mapping[str, LayerRecord], arrays: Sequence[Any], backend: Choice
+    model: Model,
+    records: Mapping[str, LayerRecord],
+    choices: Choices,
+    arrays: Sequence[Any],
+    backend: Choice,
 ) -> dict[str, float]:
     """How far each int8 layer is from the float one, when both get the float model's tensors."""
-    builder = Int8Builder(model.graph, {node: records[name] for name, node in model.layers.items()})
+    builder = Int8Builder(model, records, choices)
     errors = {}
     for node in builder.visit(model.graph):
         builder.keep(node)

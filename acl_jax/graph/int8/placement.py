@@ -22,6 +22,7 @@ from acl_jax.ir.primitives import NUMPY_MOVEMENT
 from acl_jax.tensor.taps import Taps
 
 _UNBOUNDED = (-math.inf, math.inf)
+_SMALLEST_SHARE = 2**-12  # for a branch that was silent, or nearly
 
 
 class Placement:
@@ -34,7 +35,9 @@ class Placement:
         for value in [*self.stored, *(node.operands[0] for node in records)]:
             if value not in self.encodings:
                 path = self._find_path(value)
-                self.encodings |= dict.fromkeys(path, self._encoding(path))
+                self.encodings |= self._joined(path, graph) or dict.fromkeys(
+                    path, self._encoding(path)
+                )
 
     def _is_carrier(self, node: Node | None) -> bool:
         if node is None or node in self._records:
@@ -50,6 +53,39 @@ class Placement:
                     pending += {*node.operands, node.output} - found
                     found |= {*node.operands, node.output}
         return found
+
+    def _joined(self, path: set[Value], graph: Graph) -> dict[Value, Encoding] | None:
+        """Where channels are concatenated, each keeps the step that its own layer needs."""
+        nodes = {self._producers[value] for value in path & self.stored}
+        carriers = nodes - self._records.keys()
+        is_added = any(
+            n in self._records and n.inputs[3] in path for x in path for n in self._users[x]
+        )
+        if is_added or not any(map(_joins_channels, carriers)):
+            return None
+        if not all(_joins_channels(node) or _keeps_channels(node) for node in carriers):
+            return None
+        own = {node: seen for node in nodes - carriers if (seen := self._records[node].output)}
+        spans = {
+            node: (
+                max(seen.low, min(_bounds(node)[0], 0)),
+                min(seen.high, max(_bounds(node)[1], 0)),
+            )
+            for node, seen in own.items()
+        }
+        low, high = min(x for x, _ in spans.values()), max(x for _, x in spans.values())
+        shares: dict[Value, np.ndarray] = {}
+        for node in (node for node in graph.nodes if node in nodes):
+            if node in carriers:
+                shares[node.output] = np.concatenate([shares[x] for x in node.operands])
+                continue
+            need = max(spans[node][0] / (low or -math.inf), spans[node][1] / (high or math.inf))
+            share = np.float32(own[node].shares or 1) * np.float32(max(need, _SMALLEST_SHARE))
+            shares[node.output] = np.full(
+                node.output.shape[-1], share if _takes_shares(node) else 1, "f4"
+            )
+        whole = Encoding.from_bounds(low, high).quantization
+        return {value: Encoding(whole, shares[value]) for value in path}
 
     def _encoding(self, path: set[Value]) -> Encoding:
         producers = [self._producers[value] for value in path & self.stored]
@@ -98,6 +134,10 @@ def _can_carry(node: Node) -> bool:
 
 def _is_average(taps: Taps) -> bool:
     return bool(taps.weights.min() >= 0 and np.allclose(taps.weights.sum(1), 1, atol=1e-4))
+
+
+def _joins_channels(node: Node) -> bool:
+    return node.kind == "concatenate" and node.params["dimension"] == node.output.ndim - 1
 
 
 def _keeps_channels(node: Node) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import fnmatch
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -12,11 +13,12 @@ from jax.typing import DTypeLike
 
 from acl_jax.errors import ValidationError
 from acl_jax.graph.builder import Builder
-from acl_jax.graph.int8.calibration import Calibration, LayerRecord
+from acl_jax.graph.int8.calibration import Calibration, Choices, LayerRecord
 from acl_jax.graph.int8.encoding import dequantize, quantize, remainder
 from acl_jax.graph.int8.layer import convert_layer
 from acl_jax.graph.int8.model import Model, has_fixed_bias
 from acl_jax.graph.int8.placement import Placement
+from acl_jax.graph.int8.rows import convert_by_row
 from acl_jax.graph.layers import Convolution, Pad, Pool
 from acl_jax.graph.nodes import Equation, Graph, Node, Op, Value
 from acl_jax.graph.pipeline import fuse_layers
@@ -31,34 +33,56 @@ def parse_keep_float(calibration: object, keep_float: Any) -> frozenset[str]:
             f"got {type(calibration).__name__}"
         )
     is_many = isinstance(keep_float, Iterable) and not isinstance(keep_float, str)
-    names = list(keep_float) if is_many else [keep_float]
-    for name in names:
+    patterns, names = list(keep_float) if is_many else [keep_float], set[str]()
+    for pattern in patterns:
         if calibration is None:
             raise ValidationError("keep_float needs a calibration; without one all is float")
-        if not isinstance(name, str) or name not in calibration.layers:
+        if not (found := isinstance(pattern, str) and _layers_matching(calibration, pattern)):
             raise ValidationError(
-                f"keep_float has {name!r}, but takes names of layers as acl.explain shows them: "
-                + ", ".join(calibration.layers)
+                f"keep_float has {pattern!r}, but takes names of layers as acl.explain shows them, "
+                f"their scopes, or globs of either: {', '.join(calibration.layers)}"
             )
+        names.update(found)
     return frozenset(names)
+
+
+def _layers_matching(calibration: Calibration, pattern: str) -> list[str]:
+    """A name means only its own layer. A scope may be any whole part of a layer's."""
+    if pattern in calibration.layers or not pattern:
+        return [pattern] * bool(pattern)
+    scopes = dict(zip(sorted(calibration.layers), calibration.scopes, strict=False))
+
+    def is_in(scope: str) -> bool:
+        return f"/{pattern}/" in scope or fnmatch.fnmatchcase(scope, f"*/{pattern}/*")
+
+    by_name = [name for name in calibration.layers if fnmatch.fnmatchcase(name, pattern)]
+    return [*by_name, *(name for name, scope in scopes.items() if is_in(f"/{scope}/"))]
 
 
 def rewrite_in_int8(read: Graph, calibration: Calibration, keep_float: Collection[str]) -> Graph:
     """Finds and fuses the layers as `fuse_layers` does, and converts the calibrated ones."""
     if read.inputs and not any(value.size for value in read.inputs):
         return fuse_layers(read)  # an empty batch has no layers to recognize the model by
-    model = Model.of(read)
-    fitted = model.fit_records(calibration)
-    chosen = {name: node for name, node in model.layers.items() if name not in keep_float}
-    records = {node: fitted[name] for name, node in chosen.items()}
-    builder = Int8Builder(model.graph, records)
+    model = Model.of(read, calibration.version)
+    return convert_layers(model, model.fit_records(calibration), calibration.choices, keep_float)
+
+
+def convert_layers(
+    model: Model,
+    records: Mapping[str, LayerRecord],
+    choices: Choices,
+    keep_float: Collection[str] = (),
+) -> Graph:
+    reasons = dict.fromkeys(choices.in_float, "int8 here would exceed max_error")
+    reasons |= dict.fromkeys(keep_float, "keep_float names it")
+    builder = Int8Builder(model, {n: records[n] for n in model.layers if n not in reasons}, choices)
     for node in builder.visit(model.graph):
-        if node in records:
+        if node in builder.records:
             builder.deliver(node.output, builder.layer(node))
         elif not builder.placement.stored.isdisjoint(node.outputs):
             builder.deliver(node.output, builder.carry(node))
         elif isinstance(node.op, Convolution):
-            reason = "keep_float names it" if node.name in keep_float else "its weights are traced"
+            reason = reasons.get(node.name, "its weights are traced")
             builder.keep(node.replace(note=f"float, since {reason}"))
         else:
             builder.keep(node)
@@ -68,9 +92,19 @@ def rewrite_in_int8(read: Graph, calibration: Calibration, keep_float: Collectio
 class Int8Builder(Builder):
     """Builds a graph with each tensor in bytes and in floats. The unread form is pruned."""
 
-    def __init__(self, graph: Graph, records: Mapping[Node, LayerRecord]) -> None:
+    def __init__(self, model: Model, records: Mapping[str, LayerRecord], choices: Choices) -> None:
         super().__init__()
-        self.records, self.placement = records, Placement(graph, records)
+        self.choices, self.records = (
+            choices,
+            {
+                model.layers[name]: record.without_result()
+                if name in choices.float_results
+                else record
+                for name, record in records.items()
+            },
+        )
+        fixed = {node: x for node, x in self.records.items() if node.name not in choices.by_row}
+        self.placement = Placement(model.graph, fixed)
         self._bytes: dict[Value, Value] = {}
 
     def as_bytes(self, value: Value) -> Value:
@@ -93,6 +127,14 @@ class Int8Builder(Builder):
         self.replace(original, self.as_floats(original, result))
 
     def layer(self, node: Node) -> Value:
+        if node.name in self.choices.by_row:
+            by_row, w = convert_by_row(node, self.records[node])
+            return self._replace_node(
+                node, by_row, (node.inputs[0], w, *node.inputs[2:4]), np.float32
+            )
+        record = self.records[node]
+        if node.name in self.choices.float_results:
+            node = node.replace(note="gives floats, which keeps the residual stream accurate")
         x, (bias, residual), placement = node.operands[0], node.inputs[2:4], self.placement
         added, result = (
             placement.encodings[value] if value in placement.stored else None
@@ -102,9 +144,7 @@ class Int8Builder(Builder):
             shape = node.output.shape
             bias = self.broadcast(self.reshape(bias, (1,) * (len(shape) - 1) + shape[-1:]), shape)
             residual, added = self.arithmetic(lax.add, residual, bias) if residual else bias, None
-        op, *weights = convert_layer(
-            node, self.records[node], placement.encodings[x], added, result
-        )
+        op, *weights = convert_layer(node, record, placement.encodings[x], added, result)
         inputs = (
             self.as_bytes(x),
             *weights,

@@ -37,7 +37,7 @@ class Convolution(Layer):
     geometry: Geometry
     window: Shape
     is_dense: bool = False
-    is_projection: bool = False  # a dense layer that calibrations do not know
+    is_projection: bool = False  # a dense layer that calibrations of version 1 do not know
     declared_dtype: DTypeLike = np.float32  # the dtype of the user's convolution
     absorbed: tuple[str, ...] = ()  # what was folded or fused, in order
     activation: Activation | None = None

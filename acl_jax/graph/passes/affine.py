@@ -98,6 +98,8 @@ def scale_and_bias(builder: Builder, steps: Sequence[Step]) -> tuple[Value | Non
         if kind in SCALINGS:
             scale = apply(scale or number(1, np.float32), vector)
             bias = bias and apply(bias, vector)
+        elif bias is None and kind == "add":
+            bias = vector
         else:
             bias = apply(bias or number(0, np.float32), vector)
     return scale, bias

@@ -32,7 +32,8 @@ class Scope(enum.Enum):
     """Which layers are worth taking from XLA."""
 
     ALL = enum.auto()  # in a region, even the products at which XLA is as fast
-    MOST = enum.auto()  # those that a calibration knows, as plain convolutions
+    MOST = enum.auto()  # those that a calibration of version 1 knows, as plain convolutions
+    CALIBRATED = enum.auto()  # those, and a transformer's
     CPU = enum.auto()  # those, and the special cases that the CPU has kernels for
     DEPTHWISE = enum.auto()  # an NVIDIA GPU's tensor cores run the rest, at the user's precision
 
