@@ -1,4 +1,4 @@
-"""Measures what int8 does to a model's result, and chooses how each layer runs to keep that small."""
+"""Measures what int8 does to a model's result, and chooses how layers run to keep that small."""
 
 from __future__ import annotations
 

@@ -58,9 +58,7 @@ class Placement:
         """Where channels are concatenated, each keeps the step that its own layer needs."""
         nodes = {self._producers[value] for value in path & self.stored}
         carriers = nodes - self._records.keys()
-        is_added = any(
-            n in self._records and n.inputs[3] in path for x in path for n in self._users[x]
-        )
+        is_added = any(node.inputs[3] in path for node in self._records)
         if is_added or not any(map(_joins_channels, carriers)):
             return None
         if not all(_joins_channels(node) or _keeps_channels(node) for node in carriers):
@@ -80,7 +78,7 @@ class Placement:
                 shares[node.output] = np.concatenate([shares[x] for x in node.operands])
                 continue
             need = max(spans[node][0] / (low or -math.inf), spans[node][1] / (high or math.inf))
-            share = np.float32(own[node].shares or 1) * np.float32(max(need, _SMALLEST_SHARE))
+            share = np.multiply(own[node].shares or 1, max(need, _SMALLEST_SHARE))
             shares[node.output] = np.full(
                 node.output.shape[-1], share if _takes_shares(node) else 1, "f4"
             )

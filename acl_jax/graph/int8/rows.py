@@ -78,7 +78,7 @@ class RowConvolution(Layer):
 def convert_by_row(node: Node, record: LayerRecord) -> tuple[RowConvolution, Value]:
     """The layer, and its weights."""
     w = evaluate_constant(node.operands[1])[0, 0]
-    shares = np.broadcast_to(np.float32(record.input.shares or 1), len(w))
+    shares = np.full(len(w), record.input.shares or 1, np.float32)
     shared = w * shares[:, None]
     scales = np.maximum(np.abs(shared).max(0) / 127, np.float32(1e-20))
     stored = np.rint(shared / scales)
