@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -18,6 +19,7 @@ from acl_jax.core.job import Buffer
 
 Shape = tuple[int, ...]
 INDEX = np.dtype(np.int32)
+_HALVES = np.dtype(np.float16), np.dtype(jax.dtypes.bfloat16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,9 @@ class Access:
 @dataclasses.dataclass(frozen=True)
 class Number:
     dtype: np.dtype
-    bits: bytes | None  # of a float32, an int32 or an int64; None where any number will do
+    bits: (
+        bytes | None
+    )  # of a float or an integer of at least 32 bits; None where any number will do
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +69,9 @@ class Formula:
 
     @classmethod
     def number(cls, value: Any, dtype: DTypeLike, shape: Shape = ()) -> Formula:
-        wide = f"i{max(4, np.dtype(dtype).itemsize)}" if np.dtype(dtype).kind in "biu" else "f4"
+        wide = ("i" if np.dtype(dtype).kind in "biu" else "f") + str(
+            max(4, np.dtype(dtype).itemsize)
+        )
         bits = None if value is None else np.asarray(value, dtype).astype(wide).tobytes()
         return cls(shape, (Number(np.dtype(dtype), bits),))
 
@@ -106,7 +112,7 @@ class Formula:
         if self.is_undefined:
             return Formula.number(None, dtype, self.shape)
         is_widened = self.dtype == np.float32 and getattr(last, "name", "") == "convert"
-        if is_widened and self.terms[-2].dtype == dtype and np.dtype(dtype).kind not in "biu":
+        if is_widened and self.terms[-2].dtype == dtype and dtype in _HALVES:
             return Formula(self.shape, self.terms[:-1])
         return apply_elementwise("convert", dtype, self)
 

@@ -10,6 +10,7 @@ from jax import lax
 
 import acl_jax as acl
 from acl_jax.backends.gpu.glue import interpreter
+from acl_jax.backends.opencl import devices
 
 rng = np.random.default_rng(0)
 X = rng.standard_normal((5, 6, 7), np.float32)
@@ -45,6 +46,19 @@ def test_float_arithmetic(agrees, both_ways):
     ]
     agrees(lambda x: [getattr(lax, name)(x) for name in names], np.append(X[0, 0], ODD[:-1]))
     agrees(lambda x, y: [x / y, jnp.maximum(x, y), x < y, x % 2, x**3], ODD, ODD[::-1])
+
+
+@pytest.mark.optimized
+def test_float64(agrees, device):
+    def function(x, odd):
+        narrowed = x.astype(np.float32).astype(x.dtype) - x
+        casts = [(odd * 1e3).astype(dtype) for dtype in ("int8", "uint32", "int64", "uint64")]
+        return narrowed * 1e8, jnp.exp(x @ x.T) ** 0.3, x.cumsum(1).max(0), jnp.sort(odd), casts
+
+    if not devices.session(str(device.id)).has_doubles:
+        pytest.skip("the device has no float64")
+    with jax.enable_x64():
+        agrees(function, X[0] / np.float64(3), ODD.astype(float), tolerance=1e-12)
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import checkify, io_callback
 
 import acl_jax as acl
-from acl_jax.backends.opencl import programs
+from acl_jax.backends.opencl import devices, programs
 from tests.support.processes import run_python
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
@@ -90,8 +90,13 @@ def test_the_host_runs_what_has_no_kernel_and_says_so_once(device, agrees):
         jnp.linalg.eigvalsh(matrix[:2, :2])
     square = X[0, :, :3] + 9 * np.eye(3, dtype=np.float32)
     agrees(lambda a: (jnp.linalg.inv(a) + 1, abs(jnp.fft.fft(a))), square, on_host=True)
-    with jax.enable_x64():
-        agrees(lambda x: jnp.sqrt(x + 1e-12), X.astype(float), on_host=True, tolerance=1e-14)
+
+
+def test_float64_on_a_device_without_it(device, monkeypatch):
+    monkeypatch.setattr(devices.session(str(device.id)), "has_doubles", False)
+    with jax.enable_x64(), pytest.warns(acl.FallbackWarning, match="has no float64"):
+        found = jnp.sqrt(jax.device_put(X + np.float64(1e-12), device))
+    np.testing.assert_array_equal(found, np.sqrt(X + np.float64(1e-12)))
 
 
 def test_callbacks_run_in_order(device, capsys):

@@ -7,6 +7,8 @@ import optax
 import pytest
 from flax import nnx
 
+import acl_jax as acl
+
 rng = np.random.default_rng(0)
 IMAGES, LABELS = rng.standard_normal((4, 8, 8, 3), np.float32), np.int32([0, 2, 1, 2])
 
@@ -56,6 +58,23 @@ def test_a_step_of_adamw(agrees, launches, model, expected):
 
     agrees(step, jax.jit(model.init)(jax.random.key(0), IMAGES), jax.random.key(1), tolerance=1e-4)
     assert expected <= {launch.program.file for launch in launches}
+
+
+@pytest.mark.slow
+def test_an_accelerated_step_is_one_region(opencl):
+    model, optimizer = Convolutional(), optax.adamw(1e-3)
+
+    def step(variables, state, key):
+        def loss(params):
+            given = variables | {"params": params}
+            logits, _ = model.apply(given, IMAGES, rngs=key, mutable="batch_stats")
+            return optax.softmax_cross_entropy_with_integer_labels(logits, LABELS).mean()
+
+        return optimizer.update(jax.grad(loss)(variables["params"]), state, variables["params"])
+
+    variables = jax.jit(model.init)(jax.random.key(0), IMAGES)
+    given = variables, optimizer.init(variables["params"]), jax.random.key(1)
+    assert len(acl.explain(acl.accelerate(step, backend=opencl), *given).regions) == 1
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ import pytest
 from jax import lax
 
 import acl_jax as acl
+from acl_jax.backends.opencl import devices
 from acl_jax.backends.opencl.backend import OPENCL
 from acl_jax.regions.plain import plain_lax
 from tests.conftest import require
@@ -283,8 +284,9 @@ def test_a_plain_operator_has_derivatives_and_batches():
     assert_same(slopes("opencl"), slopes("xla"))
 
 
-def test_empty_arrays_work_and_float64_is_refused(x64):
+def test_empty_arrays_work_and_float64_needs_a_device_that_has_it(x64, monkeypatch):
     assert_same(acl.quantize(X, BYTES, backend="opencl").values, acl.quantize(X, BYTES).values)
     assert acl.add(X[:0], X[:0], backend="opencl").shape == (0, 3, 5, 4)
-    with pytest.raises(acl.BackendError, match="cannot run add: it has no kernels for float64"):
+    monkeypatch.setattr(devices.session("0"), "has_doubles", False)
+    with pytest.raises(acl.BackendError, match="cannot run add: the device has no float64"):
         acl.add(np.ones(2), np.ones(2), backend="opencl")

@@ -32,6 +32,9 @@ _IN_HOST_MEMORY = -1  # in place of a slot of the arena
 
 class _OpenCL(GpuBackend, GlueBackend):
     def why_not_glue(self, step: Step) -> str | None:
+        has_doubles = any(x.dtype == np.float64 for x in (*step.inputs, *step.outputs))
+        if has_doubles and not trusted_session(step.request.backend.device).has_doubles:
+            return "the device has no float64"
         return translation.why_not_glue(step)
 
     def glue_kernels(

@@ -150,6 +150,7 @@ class Session:
         self.identity = identify(device)
         self.key = digest(self.identity, index)
         self.shares_host_memory = bool(device.host_unified_memory)
+        self.has_doubles = "cl_khr_fp64" in device.extensions.split()
         self.target = Target(
             units=device.max_compute_units,
             largest_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),

@@ -36,10 +36,12 @@ from acl_jax.ops.activation import (
 )
 from acl_jax.ops.conv.convolution import FUSED_ACTIVATIONS
 from acl_jax.ops.conv.weights import Weights, parse_weights, rearrange, with_dtype
+from acl_jax.ops.matmul.quantized import multiply_quantized
 from acl_jax.ops.operands import accumulator_dtype, parse_floats
 from acl_jax.tensor.arguments import entry_point
 from acl_jax.tensor.arrays import Shaped
 from acl_jax.tensor.factors import Factors
+from acl_jax.tensor.quantization import QTensor, QuantizationInfo
 
 
 @entry_point
@@ -49,14 +51,26 @@ def matmul(
     *,
     bias: Any = None,
     activation: str | Activation | None = None,
+    out_quantization: QuantizationInfo | None = None,
     backend: str | None = None,
-) -> jax.Array:
+) -> Any:
     """`activation(a @ b + bias)`, with the shapes of `jnp.matmul`.
 
     The last two axes are matrices and the others broadcast; a vector is one row of `a` or one
     column of `b`. `bias` broadcasts to the result. Sums are float32 for float16 and bfloat16 too.
     A single matrix `b` that is known while tracing is packed once.
+
+    Two 8-bit `QTensor`s are summed exactly, and the rest is as in `fully_connected`.
     """
+    if isinstance(a, QTensor) and isinstance(b, QTensor):
+        ending = {"activation": activation, "out_quantization": out_quantization}
+        return multiply_quantized(
+            a, b, bias, _product_shape(a.shape, b.shape), **ending, backend=backend
+        )
+    if isinstance(a, QTensor) or isinstance(b, QTensor) or out_quantization is not None:
+        raise ValidationError(
+            "a and b must both be QTensors, or be floats with no out_quantization"
+        )
     left, right = parse_weights("a", a), parse_weights("b", b)
     shape = _product_shape(left.shape, right.shape)
     addend = None if bias is None else _parse_bias(bias, shape)

@@ -46,6 +46,13 @@ PACK_OF(INT8)
 PACK_OF(UINT8)
 PACK_OF(BOOL)
 
+#if DOUBLES
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+EXACT_DTYPE(FLOAT64, double, double)
+PACK_OF(FLOAT64)
+#define BITS_AS_double(bits) as_double(bits)
+#endif
+
 #define SOURCE(dtype, i) __global const STORED(dtype)*restrict source##i,
 #define LOAD(dtype, i) \
   const PACK(dtype) pack##i = *(__global const PACK(dtype)*)(source##i + at[i]);

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from acl_jax.backends.gpu.glue.indexing import take_along, why_too_large
 from acl_jax.backends.gpu.glue.kernels import Kernels
 from acl_jax.backends.gpu.glue.programs import RANKS
 from acl_jax.backends.gpu.glue.rules import apply, convert_to, rule
-from acl_jax.backends.gpu.glue.spellings import FLOATS
-from acl_jax.regions.formula import Formula
+from acl_jax.backends.gpu.glue.spellings import DOUBLE
+from acl_jax.regions.formula import Formula, Shape
 from acl_jax.regions.steps import Step
 
 
@@ -20,14 +21,18 @@ def _reinterpret(kernels: Kernels, step: Step, x: Formula) -> Formula:
     (result,) = step.outputs
     is_plain = all(dtype == np.float32 or dtype.kind in "iu" for dtype in (x.dtype, result.dtype))
     if not is_plain or x.dtype.itemsize != result.dtype.itemsize:
-        buffer = kernels.store(x).buffer
-        assert buffer is not None
-        return Formula.dense(buffer, result.shape, result.dtype)
+        return _read_again(kernels, x, result.shape, result.dtype)
     if x.dtype == np.float32:
         x = apply(kernels, "bits", np.uint32, x)
     if result.dtype == np.float32:
         return apply(kernels, "from_bits", np.float32, convert_to(kernels, x, np.uint32))
     return convert_to(kernels, x, result.dtype)
+
+
+def _read_again(kernels: Kernels, x: Formula, shape: Shape, dtype: DTypeLike) -> Formula:
+    buffer = kernels.store(x).buffer
+    assert buffer is not None
+    return Formula.dense(buffer, shape, dtype)
 
 
 @rule("threefry2x32")
@@ -40,18 +45,21 @@ def _threefry(kernels: Kernels, step: Step, *operands: Formula) -> list[Formula]
 def _key(kernels: Kernels, x: Formula) -> Formula:
     """Unsigned numbers in the order of `x`. Floats go from -NaN by way of -0 and 0 to NaN."""
     compute = functools.partial(apply, kernels)
-    if x.dtype in FLOATS:
-        bits = compute("bits", np.uint32, convert_to(kernels, x, np.float32))
-        sign = compute("shift_right_arithmetic", np.uint32, bits, Formula.number(31, np.uint32))
-        flipped = compute("or", np.uint32, sign, Formula.number(2**31, np.uint32))
-        x = compute("xor", np.uint32, bits, flipped)
+    if x.dtype.kind not in "biu":
+        if x.dtype == DOUBLE:
+            bits = _read_again(kernels, x, x.shape, np.uint64)
+        else:
+            bits = compute("bits", np.uint32, convert_to(kernels, x, np.float32))
+        dtype, top = bits.dtype, 8 * bits.dtype.itemsize - 1
+        sign = compute("shift_right_arithmetic", dtype, bits, Formula.number(top, dtype))
+        x = compute("xor", dtype, bits, compute("or", dtype, sign, Formula.number(2**top, dtype)))
     wide = convert_to(kernels, x, np.uint64)
     is_signed = x.dtype.kind == "i"
     return compute("xor", np.uint64, wide, Formula.number(2**63, np.uint64)) if is_signed else wide
 
 
 def _with_one_zero_and_nan(kernels: Kernels, x: Formula) -> Formula:
-    if x.dtype not in FLOATS:
+    if x.dtype.kind in "biu":
         return x
     compute = functools.partial(apply, kernels)
     zero, nan = Formula.number(0, x.dtype), Formula.number(np.nan, x.dtype)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from acl_jax.backends.gpu.glue.spellings import computed_as, spell
+from acl_jax.backends.gpu.glue.spellings import DOUBLE, computed_as, spell
 from acl_jax.backends.gpu.program import Program, divisor, element
 from acl_jax.regions.formula import (
     Access,
@@ -116,6 +116,7 @@ def generate(
     source = Program.of(
         "glue",
         max([formula.size, *sizes]),
+        DOUBLES=any(term.dtype == DOUBLE for term in formula.terms),
         RANK=rank,
         LANES=LANES if packed else 1,
         ACCESSES=walkers,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax.typing import DTypeLike
 
-from acl_jax.backends.gpu.glue import spellings
 from acl_jax.backends.gpu.glue.kernels import Kernels
 from acl_jax.backends.gpu.glue.programs import fits
 from acl_jax.regions.formula import Formula, Shape, apply_elementwise
@@ -58,7 +57,7 @@ def reshape_to(kernels: Kernels, x: Formula, shape: Shape) -> Formula:
 
 def identity_of(name: str, dtype: np.dtype) -> float:
     """The number that the operation `name` ignores."""
-    if dtype in spellings.FLOATS:
+    if dtype.kind not in "biu":
         lowest, highest, ones = -math.inf, math.inf, 1
     elif dtype.kind == "b":
         lowest, highest, ones = 0, 1, 1

@@ -10,8 +10,14 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-FLOATS = tuple(map(np.dtype, (np.float32, np.float16, jnp.bfloat16)))
-DTYPES = (*FLOATS, np.dtype(bool), *(np.dtype(f"{kind}{n}") for n in (1, 2, 4, 8) for kind in "iu"))
+FLOATS = tuple(map(np.dtype, (np.float32, np.float16, jnp.bfloat16)))  # computed in float32
+DOUBLE = np.dtype(np.float64)  # which not every device has
+DTYPES = (
+    *FLOATS,
+    DOUBLE,
+    np.dtype(bool),
+    *(np.dtype(f"{kind}{n}") for n in (1, 2, 4, 8) for kind in "iu"),
+)
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ARITHMETIC = {"add": "+", "add_any": "+", "sub": "-", "mul": "*"}
@@ -35,7 +41,7 @@ _FLOAT = _ANY | {
     "min": "{0} < {1} || isnan({0}) ? {0} : {1}",
     "div": "{0} / {1}",
     "rem": "fmod({0}, {1})",
-    "pow": "pow({0}, (float){1})",
+    "pow": "pow({0}, ({F}){1})",
     "atan2": "atan2({0}, {1})",
     "neg": "-{0}",
     "abs": "fabs({0})",
@@ -101,6 +107,7 @@ def spell(name: str, operands: Sequence[str], source: np.dtype, result: np.dtype
     bits, is_long = 8 * source.itemsize, source.itemsize == 8
     return _BY_KIND.get(source.kind, _FLOAT)[name].format(
         *operands,
+        F="double" if is_long else "float",
         S="long" if is_long else "int",
         U="ulong" if is_long else "uint",
         bits=bits,
@@ -112,8 +119,13 @@ def spell(name: str, operands: Sequence[str], source: np.dtype, result: np.dtype
 def _conversion(source: np.dtype, result: np.dtype) -> str:
     if result.kind == "b":
         return "{0} != 0"
-    if source not in FLOATS or result in FLOATS:
+    if source.kind in "biu" or result.kind not in "iu":
         return "{0}"
+    if source == DOUBLE:
+        kind, limits = computed_as(result), np.iinfo(result)
+        low, high = f"({kind})({limits.min + 1}l - 1)", f"({kind}){limits.max}ul"
+        inside = f"isnan({{0}}) ? 0 : ({kind}){{0}}"
+        return f"{{0}} <= {low} ? {low} : {{0}} >= {high} ? {high} : {inside}"
     if computed_as(result) != "int":
         return f"saturated_{computed_as(result)}({{0}})"
     return f"saturated({{0}}, {np.iinfo(result).min + 1} - 1, {np.iinfo(result).max})"
@@ -122,4 +134,6 @@ def _conversion(source: np.dtype, result: np.dtype) -> str:
 def computed_as(dtype: np.dtype) -> str:
     if dtype in FLOATS:
         return "float"
-    return {"uint32": "uint", "int64": "long", "uint64": "ulong"}.get(dtype.name, "int")
+    return {"float64": "double", "uint32": "uint", "int64": "long", "uint64": "ulong"}.get(
+        dtype.name, "int"
+    )
