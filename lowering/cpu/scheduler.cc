@@ -15,8 +15,9 @@ constexpr int kMaxThreads = 128;
 constexpr int kTeams = 16;  // kernels that can be spread at once; any more run on their caller
 
 // A sleeping thread takes longer to wake than a small layer takes to run, so helpers wait this
-// long for the next kernel before they go back to the pool.
-constexpr std::chrono::microseconds kLinger(60);
+// long for the next kernel before they go back to the pool. They wait longer while a job that
+// has used them goes on, since its narrow kernels leave most of a large team idle.
+constexpr std::chrono::microseconds kLinger(60), kLingerInJob(1000);
 
 class ThreadScratch {
  public:
@@ -50,6 +51,8 @@ struct Work {
 class Team {
  public:
   bool try_take() { return !taken_.exchange(true, std::memory_order_acquire); }
+
+  std::atomic<int> jobs;  // that have used it, and have not ended
 
   void run(const Work& work, Index items, void* scratch, const Scheduler::Submit& submit) {
     work_ = work;
@@ -90,7 +93,8 @@ class Team {
     using Clock = std::chrono::steady_clock;
     const FlushDenormals flush;
     std::uint64_t served = 0;
-    for (auto deadline = Clock::now() + kLinger; Clock::now() < deadline; spin_pause()) {
+    const auto patience = [this] { return jobs.load() ? kLingerInJob : kLinger; };
+    for (auto idle = Clock::now(); Clock::now() < idle + patience(); spin_pause()) {
       const std::uint64_t round = round_.load();
       if (round % 2 == 0 || round == served) continue;
       served = round;
@@ -103,7 +107,7 @@ class Team {
       working_.fetch_sub(1);
       for (int spins = 0; needed && round_.load() == round && spins < 1 << 14; ++spins)
         spin_pause();
-      if (needed) deadline = Clock::now() + kLinger;
+      if (needed) idle = Clock::now();
     }
     seats_[seat].occupied.store(false);
   }
@@ -123,11 +127,13 @@ Scheduler::Scheduler(void* const* buffers, int threads, Submit submit)
     : Context{buffers, std::clamp(threads, 1, kMaxThreads), spread_items},
       submit_(std::move(submit)) {}
 
-Scheduler Scheduler::inside_item() {
-  Scheduler scheduler(nullptr, 1, nullptr);
-  scheduler.is_inside_item_ = true;
-  return scheduler;
+Scheduler::Scheduler() : Scheduler(nullptr, 1, nullptr) { is_inside_item_ = true; }
+
+Scheduler::~Scheduler() {
+  for (int i = 0; teams_ >> i; ++i) teams[i].jobs -= teams_ >> i & 1;
 }
+
+Scheduler Scheduler::inside_item() { return {}; }
 
 void Scheduler::spread_items(Context& context, Index items, Index scratch_bytes, Task task,
                              const void* closure) {
@@ -139,6 +145,7 @@ void Scheduler::spread_items(Context& context, Index items, Index scratch_bytes,
   const int threads = std::min<Index>(self.threads, items);
   for (int i = 0; threads > 1 && i < kTeams; ++i) {
     if (teams[i].try_take()) {
+      if (!(self.teams_ >> i & 1)) ++teams[i].jobs, self.teams_ |= 1u << i;
       return teams[i].run({task, closure, scratch_bytes, threads}, items, scratch, self.submit_);
     }
   }

@@ -16,6 +16,8 @@ class Scheduler : public Context {
   using Submit = std::function<void(std::function<void()>)>;
 
   Scheduler(void* const* buffers, int threads, Submit submit);
+  Scheduler(const Scheduler&) = delete;
+  ~Scheduler();
 
   // For kernels that an item of another scheduler runs. They get that item's thread alone, and
   // scratch memory apart from the item's.
@@ -25,10 +27,13 @@ class Scheduler : public Context {
   bool out_of_memory() const { return out_of_memory_; }
 
  private:
+  Scheduler();
+
   static void spread_items(Context& self, Index items, Index scratch_bytes, Task task,
                            const void* closure);
 
   Submit submit_;
+  unsigned teams_ = 0;  // a bit for each that it has used
   bool is_inside_item_ = false;
   bool out_of_memory_ = false;
 };

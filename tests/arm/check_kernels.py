@@ -269,10 +269,10 @@ def softmax():
 
 @case("conv", "winograd", "depthwise", "depthwise_weight_adjoint")
 def volumes():
-    x = random((1, 3, 8, 8, 18))
-    for channels, stride in (18, 1), (18, 2), (1, 1):
-        layer = given(acl.conv3d, stride=stride, padding=1, groups=18 // channels)
-        yield with_gradients(layer), x, random((3, 3, 3, channels, 18), seed=1)
+    x = random((1, 3, 12, 12, 34))
+    for channels, stride in (34, 1), (34, 2), (1, 1):
+        layer = given(acl.conv3d, stride=stride, padding=1, groups=34 // channels)
+        yield with_gradients(layer), x, random((3, 3, 3, channels, 34), seed=1)
 
 
 @pytest.fixture(params=[WITH_DOT, WITHOUT_DOT])

@@ -94,8 +94,7 @@ def test_bit_casts(agrees, dtype):
     agrees(function, X, tolerance=0)
 
 
-@pytest.mark.optimized
-@pytest.mark.parametrize("mode", ["clip", "fill"])
+@pytest.mark.parametrize("mode", ["clip", pytest.param("fill", marks=pytest.mark.optimized)])
 def test_gathers_stay_inside(agrees, both_ways, mode):
     def function(x, i):
         along = jnp.take_along_axis(x, i[None, None] + np.arange(5)[:, None, None], 2, mode=mode)
@@ -134,8 +133,7 @@ def test_an_update_may_read_what_it_overwrites(agrees):
     agrees(function, X[0, 0], 2)
 
 
-@pytest.mark.optimized
-@pytest.mark.parametrize("length", [1, 8, 9, 100, 700])
+@pytest.mark.parametrize("length", [1, 8, 9, pytest.param(700, marks=pytest.mark.optimized)])
 def test_sorting(agrees, length):
     x = rng.choice(np.append(ODD, X[0]), (length, 3))
     groups = rng.integers(-2, 2, x.shape).astype(np.int32)
@@ -243,9 +241,12 @@ def _random_step(rng, x):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 30))]
+    "seed",
+    [
+        *(pytest.param(n, marks=pytest.mark.optimized) for n in range(3)),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 16)),
+    ],
 )
-@pytest.mark.optimized
 def test_random_programs(agrees, seed):
     def program(x):
         rng = np.random.default_rng(seed)

@@ -5,9 +5,9 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import acl_jax as acl
+from tests.support.models import flax_nnx
 
 rng = np.random.default_rng(0)
 IMAGES, LABELS = rng.standard_normal((4, 8, 8, 3), np.float32), np.int32([0, 2, 1, 2])
@@ -79,6 +79,8 @@ def test_an_accelerated_step_is_one_region(opencl):
 
 @pytest.mark.slow
 def test_nnx_trains_eagerly_and_under_jit(device):
+    nnx = flax_nnx()
+
     def train():
         model = nnx.Linear(192, 3, rngs=nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
