@@ -99,10 +99,10 @@ class _Assembly:
         buffer, given = first.buffer, self.joiner.input_in(first.buffer)
         can_return = given and given.dtype == result.dtype and result in self.outputs
         is_kept = self.joiner.is_given(buffer) and not can_return
-        if buffer is None or is_kept or any(_reads(x, buffer) for x in self.live.values()):
+        if buffer is None or is_kept or any(buffer in x.reads for x in self.live.values()):
             return [self.kernels.copy(first), *others]
         self.overwritten.add(buffer)
-        return [first, *(self.kernels.copy(x) if _reads(x, buffer) else x for x in others)]
+        return [first, *(self.kernels.copy(x) if buffer in x.reads else x for x in others)]
 
     def _add_job(
         self, job: Job, operands: list[Formula], outputs: Sequence[Variable]
@@ -110,7 +110,7 @@ class _Assembly:
         for index in job.aliases:
             others = [*self.live.values(), *operands[:index], *operands[index + 1 :]]
             buffer = operands[index].buffer
-            is_read = any(_reads(other, buffer) for other in others)
+            is_read = any(buffer in other.reads for other in others)
             if is_read or self.joiner.is_given(buffer):
                 operands[index] = self.kernels.copy(operands[index])
         buffers = self.joiner.append(job, list(map(_buffer, operands)))
@@ -120,10 +120,6 @@ class _Assembly:
 def _buffer(stored: Formula) -> Buffer:
     assert stored.buffer is not None
     return stored.buffer
-
-
-def _reads(formula: Formula, buffer: Buffer | None) -> bool:
-    return any(access.buffer is buffer for access in formula.accesses)
 
 
 def _large_reads(formula: Formula) -> int:

@@ -93,6 +93,11 @@ class Formula:
         return [term for term in self.terms if isinstance(term, Access)]
 
     @property
+    def reads(self) -> list[Buffer]:
+        """The buffer of each access that has one, in order."""
+        return [access.buffer for access in self.accesses if access.buffer]
+
+    @property
     def buffer(self) -> Buffer | None:
         """The buffer that holds exactly this tensor, if there is one."""
         first = self.terms[0]

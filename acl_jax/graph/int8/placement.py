@@ -58,8 +58,9 @@ class Placement:
         """Where channels are concatenated, each keeps the step that its own layer needs."""
         nodes = {self._producers[value] for value in path & self.stored}
         carriers = nodes - self._records.keys()
-        is_added = any(node.inputs[3] in path for node in self._records)
-        if is_added or not any(map(_joins_channels, carriers)):
+        if not any(map(_joins_channels, carriers)):
+            return None
+        if any(node.inputs[3] in path for node in self._records):  # it is added as a residual
             return None
         if not all(_joins_channels(node) or _keeps_channels(node) for node in carriers):
             return None

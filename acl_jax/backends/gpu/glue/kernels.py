@@ -25,7 +25,7 @@ from acl_jax.backends.gpu.glue.spellings import FLOATS, computed_as, spell
 from acl_jax.backends.gpu.launch import Launch
 from acl_jax.backends.gpu.program import Program, divisor, element
 from acl_jax.core import job
-from acl_jax.regions.formula import Access, Formula, merge_axes
+from acl_jax.regions.formula import Formula, merge_axes
 from acl_jax.regions.glue import GlueKernels
 
 _LONGEST_TURN = 256  # updates that one item scatters in order, where it has another way
@@ -49,7 +49,7 @@ class Kernels(GlueKernels):
 
     def _put_off(self, formula: Formula, result: Formula, how: Reduction | None = None) -> Formula:
         """Leaves a task among the launches, for `finish`."""
-        self.launches.append(Task(dict.fromkeys(_buffers(result.accesses), formula), how))
+        self.launches.append(Task(dict.fromkeys(result.reads, formula), how))
         return result
 
     def finish(self, outputs: Collection[job.Buffer]) -> None:
@@ -64,7 +64,7 @@ class Kernels(GlueKernels):
         return self._map(task.formula, view, list(task.formulas))
 
     def write(self, formula: Formula, view: Formula) -> None:
-        self.launches.append(self._map(formula, view, _buffers(view.accesses)))
+        self.launches.append(self._map(formula, view, view.reads))
 
     def _map(self, formula: Formula, view: Formula, results: Sequence[job.Buffer]) -> Launch:
         """Each result is written where `view` is in its own buffer."""
@@ -75,7 +75,7 @@ class Kernels(GlueKernels):
         packed = [is_packed(access, index, axes) for index, access in enumerate(accesses)]
         lanes = LANES if packed[-1] and formula.size >= LARGE else 1
         source, plan = generate(formula, accesses, axes, packed if lanes > 1 else None)
-        items, buffers = formula.size // lanes, [*_buffers(formula.accesses), *results]
+        items, buffers = formula.size // lanes, [*formula.reads, *results]
         return self._with_group(Launch(source, "map", items, buffers, {"items": items, **plan}))
 
     def scatter(
@@ -102,7 +102,7 @@ class Kernels(GlueKernels):
         axes = merge_axes(pair.shape, [access.strides for access in accesses])
         source, plan = generate(pair, accesses, axes, None, **macros)
         plan |= {"items": items, "count": view.size // items}
-        self._add(Launch(source, "scatter", items, _buffers(accesses), plan))
+        self._add(Launch(source, "scatter", items, [*pair.reads, *view.reads], plan))
 
     def sort(self, keys: Formula) -> Formula:
         """The positions that sort the last axis, stably. The first axis counts keys of uint64."""
@@ -112,7 +112,7 @@ class Kernels(GlueKernels):
             earlier, order = order, Formula.fresh(order.shape, order.dtype)
             plan = {"items": order.size, "keys": count, "length": divisor(length)}
             plan |= {"run": divisor(run), "runs": _MERGED_RUNS}
-            buffers = _buffers([*stored.accesses, *earlier.accesses, *order.accesses])
+            buffers = [*stored.reads, *earlier.reads, *order.reads]
             self._add(
                 Launch(Program.of("sort", keys.size), "merge_runs", order.size, buffers, plan)
             )
@@ -154,7 +154,7 @@ class Kernels(GlueKernels):
             LARGEST_GROUP=LARGEST_GROUP,
             **{"COMBINE(a, b)": f"({spell(how.name, ['(a)', '(b)'], wide, wide)})"},
         )
-        launch = Launch(source, "reduce", 1, [*_buffers(accesses), *task.formulas], {})
+        launch = Launch(source, "reduce", 1, [*formula.reads, *task.formulas], {})
         limit = min(LARGEST_GROUP, self.backend.largest_group(self.device, launch))
         group = 1 << (limit.bit_length() - 1)
         team = min(how.team, group)
@@ -169,7 +169,3 @@ class Kernels(GlueKernels):
         }
         items = ceil_div(how.parts * how.outputs, group // team) * group
         return launch.replace(items=items, plan=plan, group=group)
-
-
-def _buffers(accesses: Sequence[Access]) -> list[job.Buffer]:
-    return [access.buffer for access in accesses if access.buffer]

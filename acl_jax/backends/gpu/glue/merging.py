@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Collection, Hashable, Sequence
 
 from acl_jax.backends.gpu.glue.programs import fits_together, together
@@ -50,10 +51,6 @@ def merge(work: Sequence[Launch | Task], outputs: Collection[Buffer]) -> list[La
     return [placed[position] for position in sorted(placed)]
 
 
-def _reads(formula: Formula) -> list[Buffer]:
-    return [access.buffer for access in formula.accesses if access.buffer]
-
-
 class _Merger:
     def __init__(self) -> None:
         self.tasks: list[Task] = []
@@ -82,7 +79,7 @@ class _Merger:
         others = [*writers, *(x for link in links for x in list(self.related[link])[-_CANDIDATES:])]
         home = next((x for x in dict.fromkeys(others) if self._join(x, task)), task)
         self.tasks += [task] * (home is task)
-        for buffer in _reads(home.formulas[result]):
+        for buffer in home.formulas[result].reads:
             self.readers[buffer].append(home)
             if buffer in self.writers:
                 self.writers[buffer].can_wait = False
@@ -93,7 +90,7 @@ class _Merger:
     def _join(self, home: Task, task: Task) -> bool:
         """Adds the task to an earlier one, which waits for it if it has to and can."""
         ((result, given),) = task.formulas.items()
-        is_alike = home.reduction == task.reduction and given.size == home.formula.size
+        is_alike = home.reduction == task.reduction and given.size == math.prod(home.shape)
         if not is_alike or not (formula := given.reshape(home.shape)):
             return False
         if not task.reduction:
@@ -101,7 +98,7 @@ class _Merger:
             formula = formula.without_reading(current)
         elif len(home.formulas) == _MOST_REDUCED:
             return False
-        reads, joint = _reads(formula), [*home.formulas.values(), formula]
+        reads, joint = formula.reads, [*home.formulas.values(), formula]
         ready = (
             self.writers[x].position if x in self.writers else self.touched.get(x, -1)
             for x in reads
