@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import acl_jax as acl
 from acl_jax.graph import cost
 from tests.support import assert_close, random
 from tests.support.graphs import cases, check, conv, with_gradient
+from tests.support.models import flax_nnx
 
 IMAGES = random((2, 3, 5, 8)) + 1
 GAMMA, BETA = random((8,), seed=1), random((8,), seed=2)
@@ -24,6 +24,7 @@ def linen(module):
 
 
 def from_nnx(x, gamma, beta):
+    nnx = flax_nnx()
     module = nnx.LayerNorm(8, rngs=nnx.Rngs(0))
     module.scale[...], module.bias[...] = gamma, beta
     return module(x)
