@@ -81,6 +81,7 @@ class Moments:
         self.nodes: list[Node] = []  # those whose results have terms, in order
         self.spread: Spread | None = None
         self.root_node: Node | None = None
+        self._reads_barrier = False
 
         pending, seen = list[tuple[int, Node]](), set[Node]()
 
@@ -142,9 +143,16 @@ class Moments:
         )
 
     def _term(self, value: Value) -> Term | None:
-        return None if value is self._barrier else self.terms.get(value)
+        return None if value is self._barrier and not self._reads_barrier else self.terms.get(value)
+
+    def _multiplies_leaf(self, node: Node) -> bool:
+        """Newer JAX differentiates a division by multiplying the cotangent by its result."""
+        terms = (self.terms.get(x) for x in node.operands if x is not self._barrier)
+        has_leaf = any(term and all(map(leaves_of, term.polynomial.terms)) for term in terms)
+        return node.kind == "mul" and has_leaf
 
     def _evaluate(self, node: Node) -> Term | None:
+        self._reads_barrier = self._barrier in node.operands and self._multiplies_leaf(node)
         if node.output.dtype not in (np.float32, self.x.value.dtype):
             return None
         if is_view(node) and (term := self._term(node.operands[0])):
