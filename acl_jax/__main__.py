@@ -6,6 +6,7 @@ import sys
 import jax
 
 import acl_jax
+from acl_jax.backends.cpu import isa, matrix_units
 from acl_jax.check import check_devices
 from acl_jax.core.backend import backends
 
@@ -18,6 +19,7 @@ def list_devices() -> None:
         except acl_jax.BackendError as error:
             print(f"  {name:<14}not available: {error}")
     print(f"  {'xla':<14}plain lax, on any JAX device (now {jax.default_backend()})")
+    print("On the CPU:", *matrix_units.summary(isa.load(isa.resolve(""))), sep="\n  ")
 
 
 def main() -> None:

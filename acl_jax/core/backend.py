@@ -13,9 +13,10 @@ import jax
 from jax.extend.backend import backends as jax_backends
 
 from acl_jax.core.call import Call, Operand
-from acl_jax.core.choice import Choice
+from acl_jax.core.choice import PRECISIONS, Choice
 from acl_jax.core.fallbacks import Fallbacks
 from acl_jax.errors import BackendError, ValidationError
+from acl_jax.tensor.arguments import one_of
 
 NO_KERNEL = "it has no kernel for this operator"
 Planner = Callable[..., Any]  # takes the call, and whatever else its back end gives it
@@ -141,6 +142,16 @@ def choose(keyword: str | Choice | None) -> Choice:
     if keyword is not None:
         return _parse(keyword, "backend")._replace(strict=True)
     return _ambient.value or _parse(os.environ.get("ACL_JAX_BACKEND") or "auto", "ACL_JAX_BACKEND")
+
+
+def parse_precision(keyword: object) -> str:
+    return one_of("precision", keyword, PRECISIONS, {"highest": "float32"})
+
+
+def with_precision(backend: str | Choice | None, precision: str | None) -> Choice:
+    """The choice that an operator's `backend=` and `precision=` make together."""
+    choice = choose(backend)
+    return choice if precision is None else choice._replace(precision=parse_precision(precision))
 
 
 @contextlib.contextmanager

@@ -84,6 +84,7 @@ class Call:
     device: str
     # Keeps an object alive until the executable is compiled. None if the plan must stand alone.
     keep: Callable[[Any], None] | None = None
+    precision: str | None = None  # the lowest that products may use
 
     @property
     def result(self) -> Operand:

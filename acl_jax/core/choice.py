@@ -7,6 +7,9 @@ from typing import NamedTuple
 from acl_jax.core.fallbacks import Fallbacks
 
 
+PRECISIONS = ("float32", "bfloat16_3x", "bfloat16")
+
+
 class Choice(NamedTuple):
     """A resolved `backend=`. A strict choice runs the operator or raises."""
 
@@ -14,6 +17,7 @@ class Choice(NamedTuple):
     device: str = ""
     strict: bool = False
     fallbacks: Fallbacks = Fallbacks()  # this one serves whatever has none of its own
+    precision: str | None = None  # the lowest that products may use; by default, their operands'
 
     @property
     def is_named(self) -> bool:

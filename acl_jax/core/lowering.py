@@ -16,6 +16,7 @@ from jax.interpreters import mlir
 
 from acl_jax.core.backend import Selection, select, warn_if_elsewhere
 from acl_jax.core.call import Call, Operand, Shaped
+from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Constant, Invocation, as_list, into_slots, materialize
 from acl_jax.core.sharding import run_partitioned
 from acl_jax.ir.jaxprs import no_mesh
@@ -109,7 +110,7 @@ def emit_operator(
         return as_list(invocation.operator.definition(*operands, **invocation.keywords))
     if _must_widen(selection, invocation, args):
         slots, wide = into_slots([_widen(operand) for operand in invocation.operands(args)])
-        computed = run(invocation.replace(slots=slots), wide)
+        computed = run(invocation.replace(slots=slots, backend=_with_own_precision(invocation, results)), wide)
         return [value.astype(r.dtype) for value, r in zip(computed, results, strict=True)]
     call = _describe(invocation, args, results, selection)
     return as_list((selection.run or selection.backend.run)(selection.implementation, call))
@@ -180,6 +181,13 @@ def _must_widen(selection: Selection, invocation: Invocation, args: Sequence[jax
     return selection.implementation.widen and any(operand.dtype in _HALVES for operand in operands)
 
 
+def _with_own_precision(invocation: Invocation, results: Sequence[Shaped]) -> Choice:
+    """Operands that came as bfloat16 may be multiplied as such."""
+    choice = invocation.backend
+    is_permitted = results[0].dtype == jnp.bfloat16 and choice.precision != "float32"
+    return choice._replace(precision="bfloat16") if is_permitted else choice
+
+
 def _widen(operand: Any) -> Any:
     if operand is None or operand.dtype not in _HALVES:
         return operand
@@ -214,4 +222,5 @@ def _describe(
         invocation.options,
         selection.device,
         selection.keep,
+        invocation.backend.precision,
     )

@@ -133,7 +133,12 @@ def run_partitioned(
             tuple(map(split.sharding, split.inputs)),
         )
 
-    whole = jax.jit(lambda *arrays: tuple(run(invocation, arrays)))  # jit holds the constants
+    def run_whole(*arrays: Any) -> tuple[Any, ...]:
+        return tuple(run(invocation, arrays))
+
+    # The name reaches the cache's key, where the whole's plan may not show what a shard's can do.
+    run_whole.__name__ = invocation.backend.precision or "whole"
+    whole = jax.jit(run_whole)  # jit holds the constants
     call = custom_partitioning(lambda *arrays: whole(*arrays))
     rule, sizes = _sharding_rule(invocation, args)
     call.def_partition(partition=partition, sharding_rule=rule, **sizes)

@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from acl_jax.core.backend import choose, default_platform, has_regions, use_choice
+from acl_jax.core.backend import choose, default_platform, has_regions, parse_precision, use_choice
 from acl_jax.core.choice import Choice
 from acl_jax.core.fallbacks import Fallbacks
 from acl_jax.errors import ValidationError
@@ -43,13 +43,15 @@ class Settings:
     calibration: Calibration | None = None
     keep_float: frozenset[str] = frozenset()
     storage: str = "float32"
+    precision: str = "float32"
     fallbacks: Fallbacks = dataclasses.field(default_factory=Fallbacks)
 
     def choice(self) -> Choice:
         choice = choose(self.backend)
         if choice.name == "auto" and default_platform() == "opencl":
             choice = choose("opencl")  # so that weights are packed while they are still constants
-        return choice.lenient()._replace(fallbacks=self.fallbacks)
+        permitted = choice.precision if self.precision == "float32" else self.precision
+        return choice.lenient()._replace(fallbacks=self.fallbacks, precision=permitted)
 
     def request(self) -> Request:
         choice = self.choice()
@@ -62,7 +64,8 @@ class Settings:
 
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
         choice = self.choice()
-        with use_choice(choice) if self.backend or choice.is_named else contextlib.nullcontext():
+        is_own = self.backend or choice.is_named or choice.precision
+        with use_choice(choice) if is_own else contextlib.nullcontext():
             return trace(self.fn, args, kwargs)
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -104,6 +107,7 @@ def accelerate(
     calibration: Calibration | None = None,
     keep_float: str | Iterable[str] = (),
     storage: str = "float32",
+    precision: str = "float32",
 ) -> Callable[_P, _R]:
     """`fn`, with its convolutions, dense layers, pooling, resizing and padding on our kernels.
 
@@ -111,6 +115,10 @@ def accelerate(
     arguments are traced and all others are static. Weights that `fn` closes over are folded and
     packed once per compilation. Whatever is not recognized is left to XLA: `explain` shows which
     is which. A `backend` that leaves work to another gives one `FallbackWarning` for each cause.
+
+    `precision` permits products in `"bfloat16"`, or as three of those in `"bfloat16_3x"`, where the
+    CPU is faster so. Sums, arguments and results stay as they are, and so does a layer that says
+    `Precision.HIGHEST`. A model whose arrays are bfloat16 needs no permission.
 
     With a `calibration` from `calibrate`, layers run in int8 and have no derivatives. Those that
     `keep_float` gives, by the names or scopes that `explain` shows or by globs, stay in float32.
@@ -123,7 +131,7 @@ def accelerate(
     kept = parse_keep_float(calibration, keep_float)
     if calibration and (earlier := _find_settings(fn)):  # `calibrate` looked inside it too
         fn, backend = earlier.fn, backend or earlier.backend
-    settings = Settings(fn, backend, calibration, kept, one_of("storage", storage, _STORAGES))
+    settings = Settings(fn, backend, calibration, kept, one_of("storage", storage, _STORAGES), parse_precision(precision))
     # A bad name is refused now. The ambient back end may yet change.
     settings.request() if backend else settings.choice()
 

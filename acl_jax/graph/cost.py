@@ -20,6 +20,7 @@ from acl_jax.backends.cpu import isa
 from acl_jax.backends.cpu.backend import threads
 from acl_jax.backends.cpu.conv.forward import MOST_STREAMED_ROWS
 from acl_jax.backends.cpu.conv.problem import runs_along_rows
+from acl_jax.backends.cpu.matrix_units import fastest_arithmetic
 from acl_jax.core.geometry import Geometry
 from acl_jax.graph.nodes import Node, Value
 from acl_jax.tensor.taps import Taps
@@ -41,7 +42,6 @@ _CACHED_BYTES = 1 << 20  # of weights that stay in one core's second-level cache
 _XLA_LIBRARY = 800.0  # a call to XLA's matrix product
 _XLA_PRODUCT = 1.1  # its arithmetic, over ours
 _XLA_LOOPED = 0.9  # the same in a loop, where each step waits for the threads of the one before
-_XLA_BFLOAT16 = 1 / 6  # its bfloat16 arithmetic over its float32, at best, which is with AMX
 _ROW, _XLA_ROW = 4.0, 1.5  # starting and finishing one row of a product
 _XLA_LARGE_ROW = 1.2  # XLA's time over ours, for one row by weights that outgrow that cache
 _XLA_WINDOWS = 1.5  # the arithmetic of XLA's convolutions, over ours
@@ -75,6 +75,7 @@ class Site(NamedTuple):
     # and whether only glue reads the result.
     from_glue: Collection[Value] = ()
     to_glue: bool = False
+    precision: str | None = None  # the lowest that the layer may use
 
     def count(self, value: Value) -> int:
         """The elements of an image, over all samples."""
@@ -87,6 +88,11 @@ class Site(NamedTuple):
 
 def lanes() -> int:
     return isa.load(isa.resolve("")).lanes
+
+
+def _time_in(precision: str | None) -> float:
+    """A product's, over its time in float32. XLA has the same instructions for bfloat16 arrays."""
+    return fastest_arithmetic(isa.load(isa.resolve("")), precision).time
 
 
 def stream(value: Value) -> float:
@@ -111,7 +117,7 @@ def dense(site: Site, has_epilogue: bool = False) -> Times:
     (x, w), result = site.node.operands[:2], site.node.output
     rows, is_large = site.count(x) // x.shape[-1], 4 * w.size > _CACHED_BYTES
     products, weights = arithmetic(rows, x.shape[-1], result.shape[-1]), stream(w)
-    ours = max(products, weights) + _ROW * rows
+    ours = max(products * _time_in(site.precision), weights) + _ROW * rows
     if not w.known and (rows > MOST_STREAMED_ROWS or not is_large):
         ours += weights  # to pack them
 
@@ -121,7 +127,7 @@ def dense(site: Site, has_epilogue: bool = False) -> Times:
         ours += weights * (not w.known and (w in site.from_glue or site.is_looped))
     else:  # it calls a library, which packs large weights on every call
         if site.written.kind == "dot_general" and site.written.operands[0].dtype == jnp.bfloat16:
-            products *= _XLA_BFLOAT16
+            products *= _time_in("bfloat16")
             ours += 2 * weights * (not w.known)  # to widen them
         xla = max(products, weights) * (_XLA_LOOPED if site.is_looped else _XLA_PRODUCT)
         xla += _XLA_LIBRARY + _XLA_ROW * rows + weights * is_large
@@ -135,7 +141,8 @@ def product(site: Site, rows: int, depth: int, columns: int) -> Times:
     moved = site.stream(*site.node.operands, site.node.output)
     xla = arithmetic(rows, depth, columns) * (_XLA_LOOPED if site.is_looped else _XLA_PRODUCT)
     if site.written.operands[0].dtype == jnp.bfloat16:
-        xla *= _XLA_BFLOAT16
+        xla *= _time_in("bfloat16")
+    products *= _time_in(site.precision)
     return Times(products + moved + _ROW * rows, xla + moved + _XLA_LIBRARY + _XLA_ROW * rows)
 
 

@@ -24,6 +24,7 @@ from acl_jax.graph.passes.joint_projections import join_projections
 from acl_jax.graph.passes.layout import keep_one_layout
 from acl_jax.graph.passes.normalization import fuse_normalization
 from acl_jax.graph.passes.packing import pack_weights
+from acl_jax.graph.passes.precision import skip_bfloat16_casts
 from acl_jax.graph.passes.products import find_products
 from acl_jax.graph.passes.projections import find_projections
 from acl_jax.graph.passes.resampling import find_resampling
@@ -46,7 +47,7 @@ def rewrite_in_floats(graph: Graph, choice: Choice, mapped: Mapped) -> Graph:
     if has_regions(choice):
         return fuse_layers(graph, Scope.ALL)
     if is_for_cpu(choice):
-        return _fuse_layers_that_pay(graph, mapped)
+        return _fuse_layers_that_pay(graph, mapped, choice)
     if choice.name != "auto":
         return fuse_layers(graph)
     return fuse_layers(graph, Scope.DEPTHWISE) if default_platform() == "cuda" else graph
@@ -61,12 +62,12 @@ def fuse_layers(graph: Graph, scope: Scope = Scope.MOST) -> Graph:
     return _name_layers(_fuse(graph, scope, ()), {})
 
 
-def _fuse_layers_that_pay(graph: Graph, mapped: Mapped) -> Graph:
+def _fuse_layers_that_pay(graph: Graph, mapped: Mapped, choice: Choice) -> Graph:
     """`fuse_layers`, without those at which XLA is as fast. The others keep their names."""
     declined, names = set[int](), _Names()
     while True:
         fused = _name_layers(_fuse(graph, Scope.CPU, declined), names)
-        if not (losers := find_losers(graph, fused, mapped) - declined):
+        if not (losers := find_losers(graph, fused, mapped, choice) - declined):
             return fused
         declined |= losers
 
@@ -96,7 +97,7 @@ def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
         *for_transformers(fuse_into_standardizations, ready_attention_operands),
     )
     graph = keep_exact(apply_passes(graph, passes))
-    return apply_passes(graph, [hiding(declined, find_rescalings)]) if scope is Scope.CPU else graph
+    return apply_passes(graph, [hiding(declined, find_rescalings), skip_bfloat16_casts]) if scope is Scope.CPU else graph
 
 
 def place(graph: Graph, request: Request) -> Graph:
@@ -105,7 +106,7 @@ def place(graph: Graph, request: Request) -> Graph:
     concatenate = functools.partial(concatenate_in_place, has_glue=has_regions(request.backend))
     graph = apply_passes(packed, (concatenate,))
     if is_for_cpu(request.backend):
-        losers = find_losers(packed, graph, Mapped(), Concatenation)
+        losers = find_losers(packed, graph, Mapped(), request.backend, Concatenation)
         graph = apply_passes(packed, (hiding(losers, concatenate),)) if losers else graph
     if has_regions(request.backend):
         return enclose_operators(graph, request)

@@ -33,7 +33,7 @@ class Machine:
         patch.delenv("ACL_JAX_ISA", raising=False)
         for name in "built", "supported":
             patch.setattr(isa, name, lambda: ("portable", "neon"))
-        patch.setattr(isa, "_cpu_has", lambda feature: feature in self.processor.features)
+        patch.setattr(isa, "cpu_has", lambda feature: feature in self.processor.features)
         patch.setattr(isa, "load", self.load)
         patch.setattr(jax.ffi, "ffi_call", self.ffi_call)
         patch.setattr(support, "custom_calls", self.custom_calls)

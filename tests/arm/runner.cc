@@ -108,7 +108,7 @@ int main(int count, char** arguments) {
   std::printf("%d %d", find<int()>(arguments[1], "acl_vector_bytes")(),
               find<int()>(arguments[1], "acl_vector_registers")());
   const auto cpu_has = find<int(const char*)>(arguments[2], "acl_cpu_has");
-  for (const char* feature : {"neon", "neon_dotprod", "avx2", "avx512"}) {
+  for (const char* feature : {"neon", "neon_dotprod", "neon_i8mm", "neon_bf16", "avx2", "avx512"}) {
     if (cpu_has(feature)) std::printf(" %s", feature);
   }
   std::printf("\n");

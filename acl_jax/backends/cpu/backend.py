@@ -10,7 +10,7 @@ import ctypes
 import itertools
 import os
 import platform
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -49,6 +49,15 @@ class _Cpu(JobBackend):
         "rescale",
     )
 
+    def __init__(self) -> None:
+        super().__init__("cpu", platform="cpu")
+        self._refinements: list[Callable[[Job], Job]] = []
+
+    def refines_jobs(self, refine: Callable[[Job], Job]) -> Callable[[Job], Job]:
+        """Registers a rewrite that needs to see all the launches of a call."""
+        self._refinements.append(refine)
+        return refine
+
     def devices(self) -> list[Device]:
         return [
             Device(f"cpu:{name}", f"{platform.machine()}, {threads()} threads, {name}", "cpu")
@@ -74,6 +83,8 @@ class _Cpu(JobBackend):
     def emit(
         self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep
     ) -> list[jax.Array]:
+        for refine in self._refinements:
+            job = refine(job)
         arguments, types, digests = list(arrays), list(results), list[int]()
         locations = {
             id(buffer): Location(owner, number, 0, buffer.nbytes)
@@ -124,7 +135,7 @@ def _gather_tables(
     return constants
 
 
-CPU = _Cpu("cpu", platform="cpu")
+CPU = _Cpu()
 native.register_targets(
     [f"acl_cpu_{name}" for name in (*isa.kernel_names(), Banded.kernel, _SEVERAL)],
     instantiate="acl_cpu_instantiate",

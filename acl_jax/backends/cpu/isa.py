@@ -32,10 +32,10 @@ class Isa:
 
     def has(self, extension: str) -> bool:
         """Whether the kernels may use an optional part of this instruction set, such as VNNI."""
-        return _cpu_has(f"{self.name}_{extension}")
+        return cpu_has(f"{self.name}_{extension}")
 
 
-def _cpu_has(feature: str) -> bool:
+def cpu_has(feature: str) -> bool:
     return bool(native.handlers().acl_cpu_has(feature.encode()))
 
 
@@ -47,7 +47,7 @@ def built() -> tuple[str, ...]:
 
 @functools.cache
 def supported() -> tuple[str, ...]:
-    return tuple(name for name in built() if name == "portable" or _cpu_has(name))
+    return tuple(name for name in built() if name == "portable" or cpu_has(name))
 
 
 def allowed() -> tuple[str, ...]:

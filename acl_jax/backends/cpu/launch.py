@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from acl_jax.backends.abi.declarations import Fields
+from acl_jax.backends.cpu.matrix_units import FLOAT32, Arithmetic
 from acl_jax.core.call import Operand
 from acl_jax.core.job import Buffer
 
@@ -23,6 +24,7 @@ class Launch:
     kernel: str
     plan: Fields
     buffers: Sequence[Memory]
+    arithmetic: Arithmetic = FLOAT32  # as the plan has it, for reports
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from acl_jax.backends.cpu.matrix_units import FLOAT32
 from acl_jax.compat import AnyJaxpr
 from acl_jax.core.backend import backends, default_platform, select, why_cannot_run
 from acl_jax.core.call import Shaped
@@ -69,6 +70,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         regions=tuple(survey.regions),
         splits=tuple(survey.splits),
         is_accelerated=is_accelerated(fn) or _has_our_calls(traced.jaxpr),
+        precision=settings.precision,
     )
 
 
@@ -137,6 +139,8 @@ def _kernel(invocation: Invocation, types: Sequence[Shaped]) -> tuple[str, str]:
     if selection.backend.name == "cpu":
         jobs = trace_jobs(selection, invocation, types)[1]
         words += [job.launches[-1].kernel for job in jobs[-1:]]
+        used = (getattr(each, "arithmetic", FLOAT32) for job in jobs for each in job.launches)
+        words += [f"({each})" for each in set(used) - {FLOAT32}]
     return " ".join(words), note
 
 

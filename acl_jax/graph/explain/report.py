@@ -62,6 +62,7 @@ class Report:
     regions: tuple[RegionRow, ...] = ()
     splits: tuple[SplitRow, ...] = ()
     is_accelerated: bool = True  # False if the function, as it is, runs nothing of ours
+    precision: str = "float32"  # what was permitted
 
     def __repr__(self) -> str:
         layers = [
@@ -104,6 +105,12 @@ class Report:
                 f"{_size(self.repacked_bytes)} of weights are arguments, and are packed on every "
                 "call.\nFor inference, close over them instead, which also lets every batch norm "
                 "be folded:\n    acl.accelerate(lambda x: model.apply(variables, x))"
+            )
+        if self.precision != "float32":
+            count = sum(f"({self.precision} " in row.kernel for row in self.layers)
+            sections.append(
+                f'precision="{self.precision}" is used by {count} of the layers. The others compute '
+                "in float32" + ", since this device has nothing faster for them" * (not count) + "."
             )
         if not self.is_accelerated:
             sections.append(_NOT_ACCELERATED)

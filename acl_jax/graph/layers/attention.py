@@ -41,6 +41,7 @@ class Attention(Layer):
     scoring: Scoring
     heads: Heads | None = None
     saves: bool = False
+    precision: str | None = None
     kind = "attention"
     has_weights = False
 
@@ -53,11 +54,12 @@ class Attention(Layer):
     def apply(
         self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
     ) -> jax.Array:
+        backend = self.multiplying_on(backend)
         return attend(*_as_arrays(inputs), scoring=self.scoring, heads=self.heads, backend=backend)
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         if self.saves:
-            return list(attend_and_save(_as_arrays(inputs), self.scoring, backend))
+            return list(attend_and_save(_as_arrays(inputs), self.scoring, self.multiplying_on(backend)))
         return super().run(inputs, backend)
 
 
@@ -67,6 +69,7 @@ class AttentionGradients(Layer):
 
     scoring: Scoring
     wanted: tuple[int, ...]
+    precision: str | None = None
     kind = "attention_gradient"
     has_weights = False
 
@@ -77,7 +80,7 @@ class AttentionGradients(Layer):
         return "gradient of " + Attention(self.scoring).describe()
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
-        return attention_gradients(_as_arrays(inputs), self.wanted, self.scoring, backend)
+        return attention_gradients(_as_arrays(inputs), self.wanted, self.scoring, self.multiplying_on(backend))
 
 
 def _as_arrays(inputs: Sequence[Any]) -> list[Any]:

@@ -43,6 +43,7 @@ class Convolution(Layer):
     activation: Activation | None = None
     written_activation: Graph | None = None
     is_exact: bool = False  # whether it must sum its products as they are, without Winograd
+    precision: str | None = None
     reads_views = True
 
     @property
@@ -85,8 +86,8 @@ class Convolution(Layer):
     ) -> jax.Array:
         return self._convolve(inputs, activation=self.activation, out=out, backend=backend)
 
-    def _convolve(self, inputs: Sequence[Any], **options: Any) -> jax.Array:
-        winograd = False if self.is_exact else None
+    def _convolve(self, inputs: Sequence[Any], backend: Choice, **options: Any) -> jax.Array:
+        winograd, options["backend"] = False if self.is_exact else None, self.multiplying_on(backend)
         return convolve(*inputs[:4], geometry=self.geometry, winograd=winograd, **options)
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
@@ -112,6 +113,7 @@ class Product(Layer):
 
     is_transposed: bool
     series: str = "product"
+    precision: str | None = None
     kind = "product"
     xla_transposes_too = False
 
@@ -136,7 +138,7 @@ class Product(Layer):
     def apply(
         self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
     ) -> jax.Array:
-        x, w = inputs
+        (x, w), backend = inputs, self.multiplying_on(backend)
         if self.is_transposed:
             return multiply_by_transpose(x, w, backend)
         return convolve(x, w, geometry=Geometry(), backend=backend)
@@ -175,6 +177,7 @@ class WeightGradient(Layer):
 
     geometry: Geometry
     window: Shape
+    precision: str | None = None
     kind = "conv_gradient"
 
     def estimate(self, site: cost.Site) -> cost.Times:
@@ -187,7 +190,7 @@ class WeightGradient(Layer):
     def apply(
         self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
     ) -> jax.Array:
-        x, cotangent = map(jnp.asarray, inputs)
+        (x, cotangent), backend = map(jnp.asarray, inputs), self.multiplying_on(backend)
         return weight_gradient(x, cotangent, self.window, geometry=self.geometry, backend=backend)
 
 

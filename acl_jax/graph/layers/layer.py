@@ -19,6 +19,7 @@ class Layer(Op):
     """An operation on our kernels, with one result. If `writes_views`, `apply` takes `out`."""
 
     is_ours = True
+    precision: str | None = None  # what its own equations say, in the words of `precision=`
     has_weights: ClassVar[bool] = True  # whether a `vmap` over its second input makes a loop of it
     reads_views: ClassVar[bool] = False  # whether `apply` takes a view as its first input
     # The fields with one entry for each axis, and the entry that leaves an axis alone.
@@ -41,6 +42,11 @@ class Layer(Op):
     def estimate(self, site: cost.Site) -> cost.Times:
         """Its time on the CPU, and XLA's for what it replaces."""
         raise NotImplementedError
+
+    def multiplying_on(self, backend: Choice) -> Choice:
+        """The choice with this layer's precision. Three bfloat16 products still need permission."""
+        is_stated = self.precision and (self.precision != "bfloat16_3x" or backend.precision)
+        return backend._replace(precision=self.precision) if is_stated else backend
 
     def describe(self) -> str:
         return self.kind

@@ -20,6 +20,7 @@ from acl_jax.tensor.view import SubTensor
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matmul(Layer):
     factors: Factors
+    precision: str | None = None
     kind = "matmul"
     has_weights = False
 
@@ -37,4 +38,4 @@ class Matmul(Layer):
         self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
     ) -> jax.Array:
         a, b = map(jnp.asarray, inputs)
-        return multiply(a, b, factors=self.factors, backend=backend)
+        return multiply(a, b, factors=self.factors, backend=self.multiplying_on(backend))

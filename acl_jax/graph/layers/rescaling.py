@@ -125,6 +125,7 @@ class RescaledConvolution(Layer):
             _, scale, shift, residual = own[self.after][:4]
             options |= {"after": (scale, shift), "activation": self.after.op_as(Rescale).activation}
         options["winograd"] = False if layer.is_exact else None
+        backend = layer.multiplying_on(backend)
         return convolve_rescaled(inputs[0], w, bias, residual, out=out, backend=backend, **options)
 
 

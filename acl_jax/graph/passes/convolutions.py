@@ -21,6 +21,7 @@ from acl_jax.graph.nodes import Graph, Node, Shape, Value
 from acl_jax.graph.passes.exactness import needs_exact_sums
 from acl_jax.graph.passes.limits import has_own_algorithm, why_unsupported
 from acl_jax.graph.passes.patches import find_patch_order
+from acl_jax.graph.passes.precision import stated_precision
 from acl_jax.ops.movement.patches import Patching
 
 _PRODUCTS = ("conv_general_dilated", "dot_general")
@@ -135,7 +136,7 @@ def _convolution(builder: Builder, node: Node, producers: dict[Value, Node], sco
         return _patches(builder, node, x, axes, window, geometry, order)
     is_exact = needs_exact_sums(params["precision"], weights)
     layer = Convolution(
-        geometry, window, declared_dtype=node.output.dtype, absorbed=absorbed, is_exact=is_exact
+        geometry, window, declared_dtype=node.output.dtype, absorbed=absorbed, is_exact=is_exact, precision=stated_precision(node)
     )
     operands = builder.arrange(x, axes), weights, None, None
     return _add_layer(builder, layer, operands, node.output, _image_axes(*result_spec))
@@ -222,7 +223,7 @@ def _weight_gradient(builder: Builder, node: Node, written: Geometry) -> Value:
         padding=tuple(padding),
         groups=params["batch_group_count"],
     )
-    layer = WeightGradient(geometry, window)
+    layer = WeightGradient(geometry, window, stated_precision(node))
     return _add_layer(builder, layer, (x, cotangent), node.output, axes)
 
 
@@ -273,9 +274,9 @@ def _dense(builder: Builder, node: Node, producers: dict[Value, Node], scope: Sc
         w, w_axis = maker.operands[0], 1 - w_axis
     if scope is Scope.CPU and not w.known and (has_few_rows or w_axis == 1):
         # It keeps the name that a calibration would give it, if it would give one.
-        product = Product(w_axis == 1, "product" if are_traced_matrices else "dense")
+        product = Product(w_axis == 1, "product" if are_traced_matrices else "dense", stated_precision(node))
         operands = pixels, builder.arrange(w, (None, None, 0, 1))
         return _add_layer(builder, product, operands, node.output, axes)
     weights = builder.arrange(w, (None, None, w_axis, 1 - w_axis))
-    layer = Convolution(Geometry(), (1, 1), is_dense=True, declared_dtype=node.output.dtype)
+    layer = Convolution(Geometry(), (1, 1), is_dense=True, declared_dtype=node.output.dtype, precision=stated_precision(node))
     return _add_layer(builder, layer, (pixels, weights, None, None), node.output, axes)

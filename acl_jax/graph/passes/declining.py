@@ -65,12 +65,12 @@ def hiding(positions: Collection[int], find: Callable[[Graph], Graph]) -> Callab
     return rewrite if positions else find
 
 
-def find_losers(read: Graph, made: Graph, mapped: Mapped, judged: type[Op] = Layer) -> set[int]:
+def find_losers(read: Graph, made: Graph, mapped: Mapped, backend: Choice, judged: type[Op] = Layer) -> set[int]:
     """The positions of the layers of class `judged` that do not pay in `made`, from `read`."""
     if cost.every_layer_pays:
         return set()
     written = {node.origin.position: node for node in read.walk()}
-    judges = (_Judge(*each, written, judged) for each in _graphs(made, mapped, False))
+    judges = (_Judge(*each, written, backend, judged) for each in _graphs(made, mapped, False))
     return {node.origin.position for judge in judges for node in judge.losers()}
 
 
@@ -95,9 +95,10 @@ class _Judge:
         mapped: Mapped,
         is_looped: bool,
         written: Mapping[int, Node],
+        backend: Choice,
         judged: type[Op],
     ) -> None:
-        self.producers, self.users = graph.producers(), graph.users()
+        self.producers, self.users, self.backend = graph.producers(), graph.users(), backend
         self.written, self.mapped, self.is_looped = written, mapped, is_looped
         self.gains = {node: self._gain(node) for node in graph.nodes if isinstance(node.op, judged)}
 
@@ -159,6 +160,7 @@ class _Judge:
             self.is_looped,
             from_glue=[x for x in node.operands if _is_glue(self._maker(x))],
             to_glue=all(map(_is_glue, readers)),
+            precision=layer.multiplying_on(self.backend).precision,
         )
         times = layer.estimate(site)
         gain = repeats * (times.xla - times.ours) - (repeats - 1) * cost.MEMBER

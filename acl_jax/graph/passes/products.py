@@ -17,6 +17,7 @@ from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.convolutions import has_matrix
 from acl_jax.graph.passes.limits import has_own_algorithm, suits_kernels
+from acl_jax.graph.passes.precision import stated_precision
 from acl_jax.tensor.factors import Factors
 
 _Groups = list[Sequence[int]]  # an operand's axes, in runs that are each merged into one
@@ -87,7 +88,7 @@ def _emit_layer(builder: Builder, product: Node, matcher: Matcher) -> Value:
 
     operands = [_merge(builder, x, each) for x, each in zip((a, b), groups, strict=False)]
     shape = [_size(result, group) for group in (*groups[2], columns)]
-    made = builder.convert(builder.add(Matmul(factors), operands, shape), result.dtype)
+    made = builder.convert(builder.add(Matmul(factors, stated_precision(product)), operands, shape), result.dtype)
     order = (*range(batch), *rows, *columns)
     made = builder.reshape(made, arranged_type(result, order)[0])
     return builder.arrange(made, inverse(order, result.ndim))

@@ -10,6 +10,7 @@ import numpy as np
 
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant
+from acl_jax.core.backend import with_precision
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.convolution import allows_winograd, convolve
@@ -43,6 +44,7 @@ def conv2d(
     winograd: bool | None = None,
     out_quantization: QuantizationInfo | None = None,
     out: SubTensor | None = None,
+    precision: str | None = None,
     backend: str | None = None,
 ) -> Any:
     """`activation(conv(x, w) + bias + residual)`, where `w` is `[kh, kw, C / groups, filters]`.
@@ -50,6 +52,9 @@ def conv2d(
     Weights that are known while tracing are packed once. A 3x3 window may run as Winograd's
     algorithm, which rounds differently; `winograd=False` or `ACL_JAX_WINOGRAD=0` rules that out.
     With `out`, the result is written into that view and its parent is returned.
+
+    `precision` permits products in `"bfloat16"` or `"bfloat16_3x"`, where the CPU is faster so.
+    Sums stay float32. By default it is that of the operands, or of an enclosing `accelerate`.
 
     `x` and `w` may both be `QTensor`s of int8 or uint8, and `w` may have a scale for each filter.
     `bias` is then int32, in units of `x.scale * w.scale`. The result is a `QTensor` in
@@ -65,7 +70,7 @@ def conv2d(
         "geometry": geometry,
         "activation": activation,
         "winograd": winograd,
-        "backend": backend,
+        "backend": with_precision(backend, precision),
     }
     return _convolve_in_layout(
         source, weights, bias, residual, layout, out_quantization, out, **options
@@ -86,6 +91,7 @@ def depthwise_conv2d(
     layout: str = "NHWC",
     out_quantization: QuantizationInfo | None = None,
     out: SubTensor | None = None,
+    precision: str | None = None,
     backend: str | None = None,
 ) -> Any:
     """Convolves each channel alone. Filter `c * multiplier + m` of `w` reads channel `c`.
@@ -102,7 +108,7 @@ def depthwise_conv2d(
         )
     size = hwc(source.shape, layout)[:2]
     geometry = parse_geometry(size, hwio.shape[:2], stride, padding, dilation, channels)
-    options = {"geometry": geometry, "activation": activation, "backend": backend}
+    options = {"geometry": geometry, "activation": activation, "backend": with_precision(backend, precision)}
     return _convolve_in_layout(
         source, weights, bias, residual, layout, out_quantization, out, **options
     )
@@ -124,6 +130,7 @@ def conv2d_transpose(
     winograd: bool | None = None,
     out_quantization: QuantizationInfo | None = None,
     out: SubTensor | None = None,
+    precision: str | None = None,
     backend: str | None = None,
 ) -> Any:
     """PyTorch's transposed convolution, where `w` is `[kh, kw, C, filters / groups]`.
@@ -142,7 +149,7 @@ def conv2d_transpose(
         "geometry": geometry,
         "activation": activation,
         "winograd": winograd,
-        "backend": backend,
+        "backend": with_precision(backend, precision),
     }
     return _convolve_in_layout(
         source, weights, bias, None, layout, out_quantization, out, **options
@@ -157,6 +164,7 @@ def fully_connected(
     *,
     activation: str | Activation | None = None,
     out_quantization: QuantizationInfo | None = None,
+    precision: str | None = None,
     backend: str | None = None,
 ) -> Any:
     """`activation(x @ w + bias)`, where `x` is `[..., inputs]` and `w` is `[inputs, outputs]`.
@@ -171,7 +179,7 @@ def fully_connected(
             "flatten an image into its last axis first"
         )
     pixels = Parts(jnp.expand_dims(values.dense(), (-3, -2)), None, values.quantization)
-    options = {"geometry": Geometry(), "activation": activation, "backend": backend}
+    options = {"geometry": Geometry(), "activation": activation, "backend": with_precision(backend, precision)}
     result = _convolve(pixels, weights, bias, None, out_quantization, None, **options)
     return jax.tree.map(lambda array: array.squeeze((-3, -2)), result)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from acl_jax.core.backend import choose, default_platform, select
+from acl_jax.core.backend import default_platform, select, with_precision
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant, materialize
@@ -54,11 +54,12 @@ def prepare(w: Any, op: Callable[..., Any] = conv2d, **options: Any) -> Any:
     weights = dataclasses.replace(Operand.of(value), value=value)
     winograd = allows_winograd(options.get("winograd")) and not prepared.is_exact
     settings = {"geometry": geometry, "winograd": winograd}
-    call = Call("conv2d", (weights, weights), (), settings, "")
+    choice = with_precision(options.get("backend"), options.get("precision"))
+    call = Call("conv2d", (weights, weights), (), settings, "", precision=choice.precision)
     if isinstance(hwio, QTensor):
         settings = {"geometry": geometry, "zero_points": (0, hwio.quantization.zero_point)}
         call = dataclasses.replace(call, name="quantized_conv2d", options=settings)
-    selection = select(choose(options.get("backend")), call, default_platform())
+    selection = select(choice, call, default_platform())
     found = selection and selection.implementation.pack(
         dataclasses.replace(call, device=selection.device)
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from acl_jax.core.backend import with_precision
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.convolution import allows_winograd, convolve
@@ -34,6 +35,7 @@ def conv3d(
     layout: str = "NDHWC",
     winograd: bool | None = None,
     out: SubTensor | None = None,
+    precision: str | None = None,
     backend: str | None = None,
 ) -> jax.Array:
     """`conv2d` for volumes of floats, where `w` is `[kd, kh, kw, C / groups, filters]`.
@@ -48,7 +50,7 @@ def conv3d(
     if residual is not None and layout == "NCDHW":
         values = parse_floats("residual", residual).dense()
         residual = channels_last(values[(None,) * (4 - values.ndim)], layout, backend)
-    options = {"geometry": geometry, "activation": activation, "backend": backend}
+    options = {"geometry": geometry, "activation": activation, "backend": with_precision(backend, precision)}
     return _convolve(source, weights, bias, residual, layout, winograd, out, **options)
 
 
@@ -67,6 +69,7 @@ def conv3d_transpose(
     layout: str = "NDHWC",
     winograd: bool | None = None,
     out: SubTensor | None = None,
+    precision: str | None = None,
     backend: str | None = None,
 ) -> jax.Array:
     """`conv2d_transpose` for volumes of floats. `w` is `[kd, kh, kw, C, filters / groups]`."""
@@ -75,7 +78,7 @@ def conv3d_transpose(
     geometry = parse_transposed_geometry(
         source.shape[-4:-1], weights.shape[:3], stride, padding, output_padding, dilation, groups
     )
-    options = {"geometry": geometry, "activation": activation, "backend": backend}
+    options = {"geometry": geometry, "activation": activation, "backend": with_precision(backend, precision)}
     return _convolve(source, weights, bias, None, layout, winograd, out, **options)
 
 

@@ -15,6 +15,7 @@ from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.joint import JointDerivative
 from acl_jax.core.operator import Operator
+from acl_jax.core.backend import with_precision
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import accumulator_dtype, parse_floats
 from acl_jax.tensor.arguments import entry_point, flag, real
@@ -36,6 +37,7 @@ def attention(
     mask: Any = None,
     scale: float | None = None,
     is_causal: bool = False,
+    precision: str | None = None,
     backend: str | None = None,
 ) -> jax.Array:
     """`softmax(q . k * scale + bias) @ v` for each head, as `jax.nn.dot_product_attention`.
@@ -46,6 +48,7 @@ def attention(
     query `i` attends to keys 0 to `i`. A query with no key left gets the mean of all the values.
 
     `scale` defaults to `1 / sqrt(features)`. Memory is linear in the tokens, in the gradient too.
+    `precision` is as in `conv2d`.
     """
     q, k, v = (parse_floats(name, x).dense() for name, x in zip("qkv", (q, k, v), strict=True))
     if min(q.ndim, k.ndim, v.ndim) < _RANK:
@@ -59,7 +62,7 @@ def attention(
         raise ValidationError(f"mask must hold booleans, got {mask.dtype}; add floats as bias=")
     factor = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else real("scale", scale)
     scoring = Scoring(factor, flag("is_causal", is_causal))
-    return attend(q, k, v, bias, mask, scoring=scoring, backend=backend)
+    return attend(q, k, v, bias, mask, scoring=scoring, backend=with_precision(backend, precision))
 
 
 def attend(

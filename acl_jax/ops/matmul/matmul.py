@@ -27,6 +27,7 @@ from acl_jax.core.axes import Batch
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Invocation, Struct, materialize
 from acl_jax.core.operator import Operator
+from acl_jax.core.backend import with_precision
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import (
     Activation,
@@ -52,16 +53,18 @@ def matmul(
     bias: Any = None,
     activation: str | Activation | None = None,
     out_quantization: QuantizationInfo | None = None,
+    precision: str | None = None,
     backend: str | None = None,
 ) -> Any:
     """`activation(a @ b + bias)`, with the shapes of `jnp.matmul`.
 
     The last two axes are matrices and the others broadcast; a vector is one row of `a` or one
     column of `b`. `bias` broadcasts to the result. Sums are float32 for float16 and bfloat16 too.
-    A single matrix `b` that is known while tracing is packed once.
+    A single matrix `b` that is known while tracing is packed once. `precision` is as in `conv2d`.
 
     Two 8-bit `QTensor`s are summed exactly, and the rest is as in `fully_connected`.
     """
+    choice = with_precision(backend, precision)
     if isinstance(a, QTensor) and isinstance(b, QTensor):
         ending = {"activation": activation, "out_quantization": out_quantization}
         return multiply_quantized(
@@ -91,7 +94,7 @@ def matmul(
         row = addend
     elif addend is not None:
         residual = jnp.broadcast_to(addend, shape).reshape(full)
-    options: dict[str, Any] = {"activation": parse_activation(activation), "backend": backend}
+    options: dict[str, Any] = {"activation": parse_activation(activation), "backend": choice}
     return multiply(materialize(left), right, row, residual, factors=factors, **options).reshape(
         shape
     )

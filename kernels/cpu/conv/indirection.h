@@ -8,27 +8,28 @@
 
 namespace acl {
 
-class Indirection {
+template <class T>
+class IndirectionOf {
  public:
   // Takes room for `max_pixels` outputs from the arena.
-  Indirection(const Image& input, const FilterBank& bank, const Planes& planes, bool merges_row,
+  IndirectionOf(const Image& input, const FilterBank& bank, const Planes& planes, bool merges_row,
               Index max_pixels, Arena& arena)
       : input_(input),
         planes_(planes),
         row_taps_(merges_row ? bank.w : 1),
         stride_(max_pixels),
-        table_(arena.take<const float*>(bank.h * bank.w / row_taps_ * max_pixels)),
-        zeros_(arena.take<float>(row_taps_ * input.c)),
-        patches_(arena.take<float>(merges_row ? bank.h * bank.w * input.c * max_pixels : 0)) {}
+        table_(arena.take<const T*>(bank.h * bank.w / row_taps_ * max_pixels)),
+        zeros_(arena.take<T>(row_taps_ * input.c)),
+        patches_(arena.take<T>(merges_row ? bank.h * bank.w * input.c * max_pixels : 0)) {}
 
-  const float* const* segment(Index index) const { return table_ + index * stride_; }
+  const T* const* segment(Index index) const { return table_ + index * stride_; }
   Index stride() const { return stride_; }
   Index taps_per_segment() const { return row_taps_; }
 
-  void build(const float* data, const Phase& rows, const Phase& columns, Range pixels) {
+  void build(const T* data, const Phase& rows, const Phase& columns, Range pixels) {
     ACL_ASSERT(pixels.size() <= stride_ && input_.c_stride == 1);
     ACL_ASSERT(row_taps_ == 1 || input_.w_stride == input_.c);
-    float* patch = patches_;
+    T* patch = patches_;
     bool has_zeros = false;
     const Index per_row = columns.taps / row_taps_, step = columns.stride * input_.w_stride;
     for (Index tx = 0; tx < per_row; ++tx) {
@@ -39,7 +40,7 @@ class Indirection {
         const Index end = std::clamp(inside.end, begin, xs.end);
         for (Index row = 0, tz = 0, ty = 0; row < planes_.phase.taps * rows.taps; ++row, ++ty) {
           if (ty == rows.taps) ty = 0, ++tz;
-          const float** entries = table_ + (row * per_row + tx) * stride_ + first;
+          const T** entries = table_ + (row * per_row + tx) * stride_ + first;
           const Index plane = planes_.input(image, tz), input_y = rows.input(y, ty);
           const bool is_padding = plane < 0 || input_y < 0 || input_y >= input_.h;
           has_zeros |= is_padding || end - begin < xs.size();
@@ -47,7 +48,7 @@ class Indirection {
             std::fill_n(entries, xs.size(), zeros_);
             continue;
           }
-          const float* line = data + input_.at(plane, input_y, 0);
+          const T* line = data + input_.at(plane, input_y, 0);
           const auto edge = [&](Index x) {
             return row_taps_ > 1 ? pad(patch, line, columns.input(x, 0)) : zeros_;
           };
@@ -58,29 +59,31 @@ class Indirection {
         }
       });
     }
-    if (has_zeros) std::fill_n(zeros_, row_taps_ * input_.c, 0.f);
+    if (has_zeros) std::fill_n(zeros_, row_taps_ * input_.c, T(0));
   }
 
   // Makes the only segment a copy of the pixels, which are `stride` apart.
-  void point_at_copy(const float* copy, Index stride, Index pixels) {
+  void point_at_copy(const T* copy, Index stride, Index pixels) {
     for (Index i = 0; i < pixels; ++i) table_[i] = copy + i * stride;
   }
 
  private:
   // Copies a row of the window that hangs over the image's side, with its zeros.
-  const float* pad(float*& patch, const float* line, Index first_x) const {
+  const T* pad(T*& patch, const T* line, Index first_x) const {
     const Index begin = first_x * input_.c, count = row_taps_ * input_.c;
     for (Index i = begin; i < begin + count; ++i)
-      *patch++ = i >= 0 && i < input_.w * input_.c ? line[i] : 0;
+      *patch++ = i >= 0 && i < input_.w * input_.c ? line[i] : T(0);
     return patch - count;
   }
 
   const Image& input_;
   const Planes& planes_;
   Index row_taps_, stride_;
-  const float** table_;
-  float *zeros_, *patches_;
+  const T** table_;
+  T *zeros_, *patches_;
 };
+
+using Indirection = IndirectionOf<float>;
 
 // Points at the unpacked weights of one filter for each tap of a share, and counts the taps.
 inline Index point_at_taps(const float** taps, const Context& context, const Layer& layer,

@@ -3,6 +3,7 @@
 #include "kernels/cpu/conv/indirection.h"
 #include "kernels/cpu/conv/panels.h"
 #include "kernels/cpu/conv/slabs.h"
+#include "kernels/cpu/gemm/bfloat16.h"
 #include "kernels/cpu/gemm/gemm.h"
 
 namespace acl {
@@ -12,69 +13,122 @@ struct WeightAdjointPlan {
   Image input;
   FilterBank bank;  // dense HWIO; the cotangent is dense too
   Planes planes;
+  Arithmetic arithmetic;
   Index merges_row, block_columns, chunk_pixels;
   Index slabs, depth_pieces, block_pieces;
 };
 
-struct Workspace {
-  Indirection indirection;
-  float* panel;
-  float** targets;
+// An item has a slab of the pixels, some rows of each segment, and some blocks of filters.
+class GradientItem {
+ public:
+  GradientItem(const WeightAdjointPlan& plan, const Context& context, Arena& arena)
+      : plan_(plan),
+        context_(context),
+        filters_(plan.bank.groups * plan.bank.filters),
+        depth_((plan.merges_row ? plan.bank.w : 1) * plan.bank.channels),
+        segments_(plan.bank.h * plan.bank.w * plan.bank.channels / depth_),
+        max_rows_(ceil_div(depth_, plan.depth_pieces)),
+        max_steps_(plan.arithmetic.steps(plan.chunk_pixels)),
+        indirection_(plan.input, plan.bank, plan.planes, plan.merges_row, plan.chunk_pixels, arena),
+        panel_(arena.take<float>(2 * max_steps_ * plan.block_columns)),
+        targets_(arena.take<float*>(max_rows_)),
+        left_(take_left(arena, plan.arithmetic, segments_ * max_rows_, max_steps_)) {}
 
-  Workspace(const WeightAdjointPlan& plan, Index max_rows, Arena& arena)
-      : indirection(plan.input, plan.bank, plan.planes, plan.merges_row, plan.chunk_pixels, arena),
-        panel(arena.take<float>(plan.chunk_pixels * plan.block_columns)),
-        targets(arena.take<float*>(max_rows)) {}
+  Index size() const { return segments_ * depth_ * filters_; }
+
+  void run(Index item) {
+    const UnitScope scope(plan_.arithmetic.unit);
+    const Phase* phases = buffer<const Phase>(context_, kWindowPhases);
+    const Index pieces = plan_.depth_pieces * plan_.block_pieces;
+    const Index total = plan_.planes.images(plan_.input) * phases[0].outputs * phases[1].outputs;
+    const Range pixels = piece_of(total, plan_.slabs, item / pieces);
+    const Range blocks = piece_of(Block::count(plan_.bank, plan_.block_columns), plan_.block_pieces,
+                                  item % pieces / plan_.depth_pieces);
+    rows_ = piece_of(depth_, plan_.depth_pieces, item % plan_.depth_pieces);
+    float* sum = slab_sum(context_, item / pieces, size());
+    for (Index r = 0; r < rows_.size(); ++r) targets_[r] = sum + (rows_.begin + r) * filters_;
+
+    for_each_chunk(pixels, plan_.chunk_pixels, [&](Range part) {
+      indirection_.build(buffer<const float>(context_, kImages), phases[0], phases[1], part);
+      for (Index index = blocks.begin; index < blocks.end; ++index) {
+        const Block block(plan_.bank, plan_.block_columns, index);
+        const Lines cotangent = {
+            buffer<const float>(context_, kCotangent) + part.begin * filters_ + block.output_channel,
+            filters_, part.size(), block.columns};
+        const bool adds = part.begin > pixels.begin;
+        if (plan_.arithmetic.parts == 0) {
+          multiply_floats(block, cotangent, adds);
+          continue;
+        }
+        if (index == blocks.begin || block.first == 0) round_input(block, part.size());
+        multiply_bfloat16(block, cotangent, adds);
+      }
+    });
+  }
+
+ private:
+  Index first_channel(const Block& block) const {
+    return block.group * plan_.bank.channels + rows_.begin;
+  }
+
+  Index offset_of(Index segment, const Block& block) const {
+    return segment * depth_ * filters_ + block.output_channel;
+  }
+
+  void multiply_floats(const Block& block, Lines cotangent, bool adds) const {
+    for (Index p = 0; p < cotangent.count; ++p)
+      pack_row(panel_ + p * block.width, cotangent[p], block.columns);
+    Product product = {};
+    product.panels = &panel_, product.start = kZeroRow;
+    product.rows = rows_.size(), product.columns = block.columns, product.depth = cotangent.count;
+    product.targets = targets_, product.addends = adds ? targets_ : nullptr;
+    product.input_offset = first_channel(block);
+    for (Index segment = 0; segment < segments_; ++segment) {
+      product.inputs = indirection_.segment(segment);
+      product.addend_offset = product.target_offset = offset_of(segment, block);
+      multiply_transposed(product);
+    }
+  }
+
+  void round_input(const Block& block, Index pixels) const {
+    for (Index segment = 0; segment < segments_; ++segment) {
+      const Lines lines = {nullptr, first_channel(block), pixels, rows_.size(),
+                           indirection_.segment(segment)};
+      round_factor(plan_.arithmetic, kLeftFactor, left_.at(segment * rows_.size(), 0), lines, false);
+    }
+  }
+
+  void multiply_bfloat16(const Block& block, Lines cotangent, bool adds) const {
+    const Index steps = plan_.arithmetic.steps(cotangent.count);
+    const Rounded panel = {reinterpret_cast<Word*>(panel_), block.width, block.width * steps};
+    round_factor(plan_.arithmetic, kRightFactor, panel, cotangent, false);
+    const unsigned rows = rows_.size();
+    multiply_and_finish(plan_.arithmetic, left_, panel, segments_ * rows, steps,
+                        Ending::none(block.columns), nullptr, [&](unsigned row) {
+                          float* target = targets_[row % rows] + offset_of(row / rows, block);
+                          return RowEnd{target, adds ? target : nullptr};
+                        });
+  }
+
+  const WeightAdjointPlan& plan_;
+  const Context& context_;
+  Index filters_, depth_, segments_, max_rows_, max_steps_;
+  Indirection indirection_;
+  float* panel_;
+  float** targets_;
+  Rounded left_;
+  Range rows_ = {};
 };
 
 void conv_weight_adjoint(const WeightAdjointPlan& plan, Context& context) {
-  const FilterBank& bank = plan.bank;
-  const Phase* phases = buffer<const Phase>(context, kWindowPhases);
-  const Index filters = bank.groups * bank.filters;
-  const Index depth = (plan.merges_row ? bank.w : 1) * bank.channels;
-  const Index segments = bank.h * bank.w * bank.channels / depth, size = segments * depth * filters;
-  const Index max_rows = ceil_div(depth, plan.depth_pieces);
   Arena sizing(nullptr);
-  const Workspace measured(plan, max_rows, sizing);
-
-  const Index pieces = plan.depth_pieces * plan.block_pieces;
-  parallel_for(context, plan.slabs * pieces, sizing.used(), [&](Index item, void* scratch) {
+  const GradientItem measured(plan, context, sizing);
+  const Index items = plan.slabs * plan.depth_pieces * plan.block_pieces;
+  parallel_for(context, items, sizing.used(), [&](Index item, void* scratch) {
     Arena arena(scratch);
-    Workspace space(plan, max_rows, arena);
-    const Range pixels =
-        piece_of(plan.planes.images(plan.input) * phases[0].outputs * phases[1].outputs, plan.slabs,
-                 item / pieces);
-    const Range rows = piece_of(depth, plan.depth_pieces, item % plan.depth_pieces);
-    const Range blocks = piece_of(Block::count(bank, plan.block_columns), plan.block_pieces,
-                                  item % pieces / plan.depth_pieces);
-    float* sum = slab_sum(context, item / pieces, size);
-    for (Index r = 0; r < rows.size(); ++r) space.targets[r] = sum + (rows.begin + r) * filters;
-
-    Product product = {};
-    product.panels = &space.panel, product.rows = rows.size();
-    product.start = kZeroRow, product.targets = space.targets;
-    for_each_chunk(pixels, plan.chunk_pixels, [&](Range part) {
-      product.depth = part.size();
-      space.indirection.build(buffer<const float>(context, kImages), phases[0], phases[1], part);
-      for (Index index = blocks.begin; index < blocks.end; ++index) {
-        const Block block(bank, plan.block_columns, index);
-        const float* cotangent =
-            buffer<const float>(context, kCotangent) + part.begin * filters + block.output_channel;
-        for (Index p = 0; p < part.size(); ++p)
-          pack_row(space.panel + p * block.width, cotangent + p * filters, block.columns);
-        product.columns = block.columns;
-        product.input_offset = block.group * bank.channels + rows.begin;
-        for (Index segment = 0; segment < segments; ++segment) {
-          product.inputs = space.indirection.segment(segment);
-          product.addend_offset = product.target_offset =
-              segment * depth * filters + block.output_channel;
-          multiply_transposed(product);
-        }
-      }
-      product.addends = space.targets;
-    });
+    GradientItem(plan, context, arena).run(item);
   });
-  add_slabs(context, plan.slabs, size);
+  add_slabs(context, plan.slabs, measured.size());
 }
 ACL_KERNEL(conv_weight_adjoint);
 

@@ -45,10 +45,7 @@ __attribute__((noinline)) void multiply_tile(const StridedProduct& product, Inde
   }
 }
 
-}  // namespace
-
-void multiply_strided(const StridedProduct& product) {
-  ACL_ASSERT(product.rows > 0 && product.columns > 0 && product.depth >= 0);
+void multiply_floats(const StridedProduct& product) {
   for_each_even_tile<kMostVectors>(ceil_div(product.columns, kLanes), [&](Range block) {
     with_constant<1, kMostVectors>(block.size(), [&](auto vectors) {
       constexpr int kVectors = decltype(vectors)::value, kMostRows = most_rows(kVectors);
@@ -57,6 +54,36 @@ void multiply_strided(const StridedProduct& product) {
           multiply_tile<decltype(rows)::value, kVectors>(product, tile.begin, block.begin * kLanes);
         });
       });
+    });
+  });
+}
+
+}  // namespace
+
+void StridedMultiplier::operator()(const StridedProduct& product) const {
+  ACL_ASSERT(product.rows > 0 && product.columns > 0 && product.depth >= 0);
+  if (arithmetic_.parts == 0 || product.depth == 0) return multiply_floats(product);
+  const LeftFactor& left = product.left;
+  for_each_chunk({0, product.depth}, kMostDepth, [&](Range depth) {
+    const Index steps = arithmetic_.steps(depth.size());
+    const bool adds = product.adds_to_target || depth.begin > 0;
+    for_each_chunk({0, product.rows}, kMostRows, [&](Range rows) {
+      round_matrix(arithmetic_, kLeftFactor, left_,
+                   left.data + rows.begin * left.row_stride + depth.begin * left.step_stride,
+                   rows.size(), left.row_stride, depth.size(), left.step_stride);
+      for (Index column = 0; column < product.columns; column += kSumColumns) {
+        const Index width = round_up(std::min<Index>(kSumColumns, product.columns - column), kLanes);
+        const Rounded panel = {panel_, width, width * steps};
+        const float* right = product.right + depth.begin * product.right_stride + column;
+        round_factor(arithmetic_, kRightFactor, panel,
+                     {right, product.right_stride, depth.size(), width}, false);
+        float* first = product.target + rows.begin * product.target_stride + column;
+        multiply_and_finish(arithmetic_, left_, panel, rows.size(), steps, Ending::none(width),
+                            nullptr, [&](Index row) {
+                              float* target = first + row * product.target_stride;
+                              return RowEnd{target, adds ? target : nullptr};
+                            });
+      }
     });
   });
 }

@@ -1,7 +1,7 @@
 // A matrix product of small blocks that are in cache, reached by strides and not through pointers.
 #pragma once
 
-#include "kernels/cpu/base/kernel.h"
+#include "kernels/cpu/gemm/bfloat16.h"
 
 namespace acl {
 
@@ -21,6 +21,23 @@ struct StridedProduct {
   bool adds_to_target;
 };
 
-void multiply_strided(const StridedProduct& product);
+// Multiplies in float32, or rounds both factors to bfloat16 each time, which costs little in cache.
+class StridedMultiplier {
+ public:
+  StridedMultiplier(Arithmetic arithmetic, Arena& arena)
+      : arithmetic_(arithmetic),
+        left_(take_left(arena, arithmetic, kMostRows, kMostDepth / 2)),
+        panel_(arena.take<Word>(arithmetic.parts * kMostDepth / 2 * kSumColumns)) {}
+
+  // Needs a UnitScope.
+  void operator()(const StridedProduct& product) const;
+
+ private:
+  static constexpr Index kMostRows = 96, kMostDepth = 128;
+
+  Arithmetic arithmetic_;
+  Rounded left_;
+  Word* panel_;
+};
 
 }  // namespace acl

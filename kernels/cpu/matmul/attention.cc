@@ -65,7 +65,7 @@ class AttentionItem {
         }
         float* tile = scorer_.score(keys, queries, strip(i).queries, attended);
         exponentiate(tile, keys.size(), queries.size(), strip(i));
-        multiply_strided({scorer_.transposed_values(), tile, kStrip, strip(i).sums, kStrip,
+        scorer_.multiply({scorer_.transposed_values(), tile, kStrip, strip(i).sums, kStrip,
                           shape_.value_features, queries.size(), keys.size(), true});
       }
     });

@@ -30,6 +30,7 @@ struct AttentionShape {
   HeadStrides q, k, v, bias, mask;
   double scale, masked_score;
   Index is_causal, zeroes_masked;
+  Arithmetic arithmetic;
 
   Index samples() const {
     Index count = 1;
@@ -81,8 +82,11 @@ class Scorer {
  public:
   enum Attended { kNoKey, kSomeKeys, kAllKeys };
 
+  const StridedMultiplier multiply;
+
   Scorer(const AttentionShape& shape, const Context& context, Arena& arena)
-      : shape_(shape),
+      : multiply(shape.arithmetic, arena),
+        shape_(shape),
         context_(context),
         key_pitch_(round_up(shape.features, kLanes)),
         value_pitch_(round_up(shape.value_features, kLanes)),
@@ -149,7 +153,7 @@ class Scorer {
   float* score(Range keys, Range queries, const float* columns, Attended attended) {
     ACL_ASSERT(keys.size() <= kBlock && queries.size() <= kStrip);
     hold_block(keys);
-    multiply_strided({{keys_, key_pitch_, 1},
+    multiply({{keys_, key_pitch_, 1},
                       columns,
                       kStrip,
                       scores_,
@@ -256,6 +260,7 @@ void run_attention_items(const Plan& plan, Context& context, Index items) {
   Arena sizing(nullptr);
   const Item measured(plan, context, sizing);
   parallel_for(context, items, sizing.used(), [&](Index item, void* scratch) {
+    const UnitScope scope(plan.shape.arithmetic.unit);
     Arena arena(scratch);
     Item(plan, context, arena).run(item);
   });

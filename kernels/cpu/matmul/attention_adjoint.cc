@@ -136,7 +136,7 @@ class AdjointItem {
       return;
     }
     float* weights = scorer_.score(keys, queries, strip.query_columns, attended);
-    multiply_strided({scorer_.values(), strip.cotangent_columns, kStrip, changes_, kStrip, rows,
+    scorer_.multiply({scorer_.values(), strip.cotangent_columns, kStrip, changes_, kStrip, rows,
                       width, shape_.value_features, false});
     differentiate_softmax(weights, rows, width, strip);
     if (attended != Scorer::kAllKeys) scorer_.replace_masked(changes_, keys, queries, 0);
@@ -144,7 +144,7 @@ class AdjointItem {
     add_to(value_sums_, keys, weights, strip.cotangent_rows, value_pitch_, width);
     add_to(key_sums_, keys, changes_, strip.query_rows, key_pitch_, width);
     if (context_.buffers[kQueryGradient]) {
-      multiply_strided({scorer_.transposed_keys(), changes_, kStrip, strip.query_gradient, kStrip,
+      scorer_.multiply({scorer_.transposed_keys(), changes_, kStrip, strip.query_gradient, kStrip,
                         shape_.features, width, rows, true});
     }
     if (context_.buffers[kBiasGradient]) {
@@ -174,10 +174,10 @@ class AdjointItem {
     }
   }
 
-  static void add_to(Sums sums, Range keys, const float* tile, const float* rows, Index pitch,
-                     Index width) {
+  void add_to(Sums sums, Range keys, const float* tile, const float* rows, Index pitch,
+                     Index width) const {
     if (!sums.data) return;
-    multiply_strided({{tile, kStrip, 1},
+    scorer_.multiply({{tile, kStrip, 1},
                       rows,
                       pitch,
                       sums.data + keys.begin * sums.stride,

@@ -4,6 +4,7 @@
 // Pairs have their zero points taken off as they are widened. Quads have no room for that, so
 //   sum((x - zx) * (w - zw)) = sum(x * w) - zx * sum(w) - zw * sum(x - zx)
 // and the last two terms go into the values that the sums start from.
+#include "kernels/cpu/gemm/steps.h"
 #include "kernels/cpu/quantized/gemm.h"
 #include "kernels/cpu/quantized/patches.h"
 
@@ -11,7 +12,8 @@ namespace acl {
 namespace {
 
 // There is a panel for each set of taps that a phase can meet, and each block. Its first row holds
-// the sum of each filter's weights. The steps follow, in the order [tap row][tap column][channel].
+// the sum of each filter's weights. The steps follow, in the order [tap row][tap column][channel],
+// and then zeros.
 struct PanelLayout {
   Index tap_step_y, tap_step_x, max_steps;
 
@@ -27,6 +29,7 @@ struct Int8ConvPlan {
   Int8Layer layer;
   PhaseGrid phases;
   PanelLayout panels;
+  MatrixUnit unit;     // all but vector dot products need patches
   Index patch_stride;  // in bytes; zero if the input's pixels are the rows as they stand
   Index pixel_pieces, max_pixels, block_pieces;
 };
@@ -40,9 +43,10 @@ class Int8ConvItem {
         pixels_{arena.take<Byte*>(plan.max_pixels), arena.take<const Byte*>(plan.max_pixels)},
         inputs_(arena.take<const Byte*>(plan.max_pixels)),
         row_sums_(arena.take<std::uint32_t>(plan.max_pixels)),
-        patches_(arena.take<Byte>(plan.max_pixels * plan.patch_stride)) {}
+        patches_(arena.take<Byte>(round_up(plan.max_pixels, granule(plan.unit)) * plan.patch_stride)) {}
 
   void run(const Share& share) {
+    const UnitScope scope(plan_.unit);
     const Phase &rows = share.rows, &columns = share.columns;
     const Range pixels = share.pixels, blocks = share.blocks;
     const Byte* data = buffer<const Byte>(context_, kInput);
@@ -95,21 +99,42 @@ class Int8ConvItem {
     const Index vectors = block.width / kLanes;
     const bool has_quads = takes_quads(layer_.dot);
     const std::uint32_t zero_point = has_quads && depth ? layer_.encoding.zero_point : 0;
-    Ints start[kBlockVectors], sums[kTileRows * kBlockVectors];
+    Ints start[kBlockVectors], sums[kMostGroupRows * kBlockVectors];
     for (int v = 0; v < vectors; ++v)
       start[v] = Ints(Words(finish.bias()[v]) - zero_point * load<Words>(panel + v));
+    const auto start_sums = [&](Range rows) {
+      for (Index r = 0; r < rows.size(); ++r) {
+        for (int v = 0; v < vectors; ++v) {
+          Words sum = Words(start[v]);
+          if (zero_points) {
+            const Words zeros = load<Words>(zero_points + block.output_channel + v * kLanes);
+            sum -= zeros * row_sums_[rows.begin + r];
+          }
+          sums[r * kBlockVectors + v] = Ints(sum);
+        }
+      }
+    };
 
-    Int8Product product{
-        inputs_, offset, panel + vectors, ceil_div(depth, has_quads ? 4 : 2), vectors, start, 0};
+    const Index steps = round_up(ceil_div(depth, has_quads ? 4 : 2), granule(plan_.unit));
+    if (plan_.unit != kVectorDots) {
+      static_assert(kBlockVectors == kSumVectors);
+      const Word* words = reinterpret_cast<const Word*>(panel + vectors);
+      Upcoming upcoming = fetch_meanwhile(plan_.unit, words + steps * block.width, vectors, count);
+      return for_each_group(plan_.unit, count, [&](Range rows) {
+        start_sums(rows);
+        finish.prefetch(pixels_ + rows.begin, rows.size());
+        multiply_steps(
+            plan_.unit, kByteSteps,
+            {inputs_[rows.begin], plan_.patch_stride, words, rows.size(), vectors, steps, sums, true},
+            upcoming);
+        finish(sums, pixels_ + rows.begin, rows.size());
+      });
+    }
+    Int8Product product{inputs_, offset, panel + vectors, steps, vectors, start, 0};
     if (zero_points) product.start = sums, product.start_stride = kBlockVectors;
     product.prefetch_next_panel(count);
     for_each_even_tile<kTileRows>(count, [&](Range rows) {
-      for (Index r = 0; zero_points && r < rows.size(); ++r) {
-        for (int v = 0; v < vectors; ++v) {
-          const Words zeros = load<Words>(zero_points + block.output_channel + v * kLanes);
-          sums[r * kBlockVectors + v] = Ints(Words(start[v]) - zeros * row_sums_[rows.begin + r]);
-        }
-      }
+      if (zero_points) start_sums(rows);
       finish.prefetch(pixels_ + rows.begin, rows.size());
       multiply_tile(layer_.dot, product, rows, sums);
       finish(sums, pixels_ + rows.begin, rows.size());
@@ -147,7 +172,8 @@ void pack_panel(Ints* panel, const Int8PackPlan& plan, const Context& context, I
   const Ints flip = splat<Ints>(plan.flip);
   Ints totals[kBlockVectors] = {};
   Index y = first_y, x = first_x, channel = 0;
-  for (Ints* row = panel + vectors; y < bank.h; row += vectors) {
+  for (Index step = 1; step <= plan.panels.max_steps; ++step) {
+    Ints* row = panel + step * vectors;
     const Byte* sources[kValues] = {};
     for (int i = 0; i < kValues && y < bank.h; ++i) {
       sources[i] = weights + bank.at(block.group, y, x, channel, block.first);
@@ -157,7 +183,7 @@ void pack_panel(Ints* panel, const Int8PackPlan& plan, const Context& context, I
       if (x >= bank.w) x = first_x, y += plan.panels.tap_step_y;
     }
     for_each_vector(block.columns, [&](Index first, Index lanes) ACL_LAMBDA {
-      Words step = {};
+      Words word = {};
       Ints total = totals[first / kLanes];
       ACL_UNROLL
       for (int i = 0; i < kValues; ++i) {
@@ -165,10 +191,10 @@ void pack_panel(Ints* panel, const Int8PackPlan& plan, const Context& context, I
         const Ints value =
             (load_as_ints(sources[i] + first, lanes) ^ flip) - load<Ints>(origins + first);
         total += value;
-        step |= (Words(value) & ((1 << kBits) - 1)) << (i * kBits);
+        word |= (Words(value) & ((1 << kBits) - 1)) << (i * kBits);
       }
       totals[first / kLanes] = total;
-      store(row + first / kLanes, step);
+      store(row + first / kLanes, word);
     });
   }
   for (int v = 0; v < vectors; ++v) store(panel + v, totals[v]);

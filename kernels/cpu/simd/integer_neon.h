@@ -8,15 +8,15 @@ namespace acl {
 constexpr Dot kDots[] = {kPairs, kSignedQuads};
 constexpr Dot kPlainestQuads = kSignedQuads;
 
-// SDOT is written as its encoding, so that the compiler cannot use the extension anywhere else: GCC
-// and clang have no directive in common that would let their assemblers take its name. These
+// SDOT and its like are written as their encodings, so that the compiler cannot use the extensions anywhere else: GCC
+// and clang have no directive in common that would let their assemblers take the names. These
 // symbols turn the name of a register into its number.
 asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
     ".set .Lacl_v\\n, \\n\n"
     ".endr");
 
 template <std::uint32_t kOpcode>
-ACL_INLINE Ints sdot(Ints sum, Ints a, Ints b) {
+ACL_INLINE Ints accumulate(Ints sum, Ints a, Ints b) {
   asm(".inst %c3 + .Lacl_%0 + (.Lacl_%1 << 5) + (.Lacl_%2 << 16)"
       : "+w"(sum)
       : "w"(a), "w"(b), "i"(kOpcode));
@@ -26,7 +26,7 @@ ACL_INLINE Ints sdot(Ints sum, Ints a, Ints b) {
 template <Dot kDot>
 ACL_INLINE Ints dot_add(Ints sum, Ints x, Ints w) {
   if constexpr (kDot == kSignedQuads) {
-    return sdot<0x4E809400>(sum, w, x);
+    return accumulate<0x4E809400>(sum, w, x);
   } else {
     const Shorts a = Shorts(x), b = Shorts(w);
     const Ints pairs =
@@ -39,7 +39,7 @@ ACL_INLINE Ints dot_add(Ints sum, Ints x, Ints w) {
 template <Dot kDot, int kLane>
 ACL_INLINE Ints dot_add(Ints sum, Ints x, std::integral_constant<int, kLane>, Ints w) {
   if constexpr (kDot == kSignedQuads) {
-    return sdot<0x4F80E000 | (kLane & 1) << 21 | (kLane >> 1) << 11>(sum, w, x);
+    return accumulate<0x4F80E000 | (kLane & 1) << 21 | (kLane >> 1) << 11>(sum, w, x);
   } else {
     // Assembly, or the compiler would broadcast the lanes into registers that a tile cannot spare.
     asm("smlal %0.4s, %1.4h, %3.h[%c4]\n\tsmlal %0.4s, %2.4h, %3.h[%c5]"

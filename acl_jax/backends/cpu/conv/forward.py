@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.backend import CPU, isa_of, threads
+from acl_jax.backends.cpu.conv import bfloat16
 from acl_jax.backends.cpu.conv import weights as conv_weights
 from acl_jax.backends.cpu.conv.problem import Problem, block_columns, pieces_for_threads
 from acl_jax.backends.cpu.conv.weights import DIRECT, Arranged
 from acl_jax.backends.cpu.epilogue import rescaling_fields
 from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.matrix_units import FLOAT32
 from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call
@@ -19,6 +21,7 @@ from acl_jax.core.call import Call
 _CHUNK = 32 << 10  # of a panel, while all of an item's pixels pass over it
 _INPUT = 64 << 10  # of an item's input, which every block reads again
 _TILES = 96 << 10  # of an item's transformed tiles, in and out
+_ROUNDED = 160 << 10  # of an item's windows in bfloat16, beside weights that outgrow the cache
 _STREAMED = 16 << 10  # of an item's input and output, if the next item's are fetched meanwhile
 _POINTERS = 32 << 10  # in an item's table of where each pixel finds each tap
 
@@ -42,7 +45,7 @@ _DEPTHWISE_TRAFFIC = 8  # an output's loads and stores cost as much as this many
 
 
 @CPU.implements(
-    "conv2d", why_unsupported=unless_dtype(*FLOATS), widen=True, pack=conv_weights.pack_ahead
+    "conv2d", why_unsupported=unless_dtype(*FLOATS), widen=True, pack=bfloat16.pack_ahead
 )
 @CPU.implements(
     "conv2d_input_adjoint",
@@ -54,9 +57,9 @@ _DEPTHWISE_TRAFFIC = 8  # an output's loads and stores cost as much as this many
 def plan_conv(call: Call) -> Launches:
     problems = Problem.each(call)
     problem = problems[0]
-    x, w, bias, residual, _ = call.operands
+    x, w, bias, residual, prepared = call.operands
     weights, lanes = Arranged(w), isa_of(call).lanes
-    winograd = call.options["winograd"]
+    winograd, arithmetic = call.options["winograd"], FLOAT32
     streams_weights = w.value is None and not call.options["packing"] and _has_few_rows(problem)
     if problem.is_one_channel:
         kernel, fields = "conv_one_channel", _one_channel_fields(problem, lanes)
@@ -72,6 +75,10 @@ def plan_conv(call: Call) -> Launches:
         weights, bank = conv_weights.make_channels_adjacent(call, w, problem.bank)
         problem = problem._replace(bank=bank)
         kernel, fields = "conv_few_filters", _few_filters_fields(problem)
+    elif layout := bfloat16.choose_panels(call, problem):
+        is_ready, arithmetic = bfloat16.is_prepared(call, layout), layout.arithmetic
+        weights = Arranged(prepared) if is_ready else bfloat16.pack(call, w, problem.bank, layout)
+        kernel, fields = bfloat16.KERNEL, _bfloat16_fields(call, problem, layout)
     else:
         tile_size, panels = _choose_method(call, problem, winograd)
         weights = panels or weights
@@ -87,7 +94,7 @@ def plan_conv(call: Call) -> Launches:
     buffers = [x, weights.buffer, bias, residual, problem.phase_table(), call.result]
     return [
         *weights.launches,
-        *(Launch(kernel, {"layer": layer, **fields}, buffers) for layer in layers),
+        *(Launch(kernel, {"layer": layer, **fields}, buffers, arithmetic) for layer in layers),
     ]
 
 
@@ -132,7 +139,7 @@ def _few_rows_fields(problem: Problem, lanes: int) -> dict[str, Any]:
 def _choose_method(call: Call, problem: Problem, winograd: bool) -> tuple[int, Arranged | None]:
     """The cheapest tile size, and its panels. The direct kernel packs traced weights itself."""
     w, prepared, packing = call.operands[1], call.operands[4], call.options["packing"]
-    ready = packing.tile_size if packing and packing.isa == call.device else None
+    ready = packing.tile_size if packing and packing[::2] == (call.device, FLOAT32) else None
     tile_size = min(
         conv_weights.tile_sizes(problem.bank, problem.geometry, winograd, problem.planes),
         key=lambda size: conv_weights.cost(
@@ -218,6 +225,25 @@ def direct_fields(call: Call, problem: Problem, is_packed: bool) -> dict[str, An
         "chunk_segments": ceil_div(segments, ceil_div(segments, max(1, chunk // depth))),
         "chunk_depth": ceil_div(depth, ceil_div(depth, chunk)),
         **split_product("pixel", pixels, most, fewest, blocks, pixels * weights, problem.is_band),
+    }
+
+
+def _bfloat16_fields(call: Call, problem: Problem, panels: bfloat16.Panels) -> dict[str, Any]:
+    isa, bank, (rows, columns) = isa_of(call), problem.bank, problem.phases()
+    pixels, steps = problem.output.n * rows[0].outputs * columns[0].outputs, panels.steps(isa)
+    size = steps * bank.filters * bank.groups
+    # Every piece reads all of the weights, so large ones call for large pieces.
+    is_near = size <= _INPUT
+    most = min(_MOST_ROWS, max(4 * isa.lanes, (_CHUNK if is_near else _ROUNDED) // steps))
+    most = max(1, min(most, _POINTERS // panels.segments, 2 * _ROUNDED // steps))
+    fewest, blocks = 4 * isa.lanes if is_near else _MANY_ROWS, ceil_div(bank.filters, bfloat16.block_columns(isa))
+    return {
+        "phases": problem.phase_grid(),
+        "panels": panels,
+        "merges_row": panels.segment_depth > bank.channels,
+        "takes_bfloat16": False,
+        "gives_bfloat16": False,
+        **split_product("pixel", pixels, most, fewest, bank.groups * blocks, pixels * size),
     }
 
 

@@ -17,7 +17,7 @@ from acl_jax.backends.cpu.norm.rescale import describe_rescaling, launch_rescale
 from acl_jax.backends.shapes.refusals import unless_dtype
 from acl_jax.core.call import Call, Operand
 
-_SCALING_KERNELS = ("conv", "winograd", "depthwise")  # those that scale their sums
+_SCALING_KERNELS = ("conv", "conv_bfloat16", "winograd", "depthwise")  # those that scale their sums
 
 
 @CPU.implements("conv2d_rescaled", why_unsupported=unless_dtype("float32"))

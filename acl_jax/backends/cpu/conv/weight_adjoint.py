@@ -10,6 +10,7 @@ from acl_jax.backends.cpu.backend import CPU, isa_of, threads
 from acl_jax.backends.cpu.conv.problem import Problem, block_columns, pieces_for_threads
 from acl_jax.backends.cpu.conv.weights import group_vectors
 from acl_jax.backends.cpu.launch import Launch, Launches, Memory
+from acl_jax.backends.cpu.matrix_units import FLOAT32, fastest_arithmetic
 from acl_jax.backends.cpu.movement.gather import plan_permutation
 from acl_jax.backends.cpu.movement.relayout import plan_transposition
 from acl_jax.backends.shapes.conv import FilterBank, Planes
@@ -24,6 +25,7 @@ _SLAB_SUMS = 2 << 20  # float32 values in the sums of all slabs
 _CHUNK_ENTRIES = 256 << 10  # pointers or copied values through which a chunk of pixels is read
 _CHUNK_PIXELS = 128  # summed in registers at once; a slab with fewer is not worth adding up
 _ITEM_ROWS, _FEWEST_DEPTH = 288, 48  # of the gradient in one item, and of those from one segment
+_MOST_ROUNDED_ROWS = 4096  # of an item in bfloat16, which copies them all to scratch memory
 
 
 def _why_unsupported(call: Call) -> str | None:
@@ -84,7 +86,8 @@ def _plan_gradient(
     else:
         kernel, plan = "conv_weight_adjoint", _dense_fields(call, problem, result.size)
     sums = Buffer((plan["slabs"] - 1) * result.nbytes)
-    return Launch(kernel, plan | {"planes": problem.planes}, [*buffers, sums])
+    plan["planes"] = problem.planes
+    return Launch(kernel, plan, [*buffers, sums], plan.get("arithmetic", FLOAT32))
 
 
 def _slabs(problem: Problem, wanted: int, size: int) -> int:
@@ -118,9 +121,12 @@ def _dense_fields(call: Call, problem: Problem, size: int) -> dict[str, Any]:
     block_pieces = ceil_div(blocks, max(1, _SUMS // (rows * width)))
     wanted = pieces_for_threads(problem.pixels * size, threads())
     slabs = _slabs(problem, ceil_div(wanted, depth_pieces * block_pieces), size)
+    arithmetic = fastest_arithmetic(isa_of(call), call.precision)
+    is_wide = min(depth, bank.filters, problem.pixels) >= isa_of(call).lanes
     return {
         "input": problem.input,
         "bank": bank,
+        "arithmetic": arithmetic if is_wide and rows <= _MOST_ROUNDED_ROWS else FLOAT32,
         "merges_row": problem.merges_row,
         "block_columns": width,
         "chunk_pixels": max(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.backend import isa_of, run_now
 from acl_jax.backends.cpu.conv.problem import Problem, block_columns
 from acl_jax.backends.cpu.launch import Launch, Memory
+from acl_jax.backends.cpu.matrix_units import FLOAT32, Arithmetic
 from acl_jax.backends.cpu.movement.gather import plan_permutation
 from acl_jax.backends.cpu.movement.relayout import plan_transposition
 from acl_jax.backends.shapes.conv import FilterBank, Planes
@@ -38,6 +39,7 @@ class Packing(NamedTuple):
 
     isa: str
     tile_size: int
+    arithmetic: Arithmetic = FLOAT32
 
 
 def tile_sizes(
@@ -139,7 +141,7 @@ def pack(call: Call, weights: Operand, bank: FilterBank, tile_size: int) -> Arra
     return Arranged(panels)
 
 
-def pack_ahead(call: Call) -> tuple[Hashable, Any] | None:
+def pack_ahead(call: Call) -> tuple[Packing, Any] | None:
     """Packs for `prepare`, which does not know the image's size. Wide layers have small images."""
     weights, geometry = call.operands[1], call.options["geometry"]
     bank = FilterBank.of(weights.shape, geometry.groups)

@@ -11,6 +11,7 @@ from acl_jax.backends.abi.declarations import Fields
 from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.backend import CPU, isa_of, threads
 from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.matrix_units import FLOAT32, Arithmetic, fastest_arithmetic
 from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.refusals import FLOATS, unless_dtype
 from acl_jax.core.call import Call, Operand
@@ -54,6 +55,13 @@ def _strides(call: Call, x: Operand | None, head_axis: int, heads: range = range
     }
 
 
+def _arithmetic(call: Call) -> Arithmetic:
+    """Rounding a tile's factors pays only if each is used for a few vectors of products."""
+    (q, k), isa = call.operands[:2], isa_of(call)
+    is_large = min(q.shape[-3], k.shape[-3], q.shape[-1]) >= 2 * isa.lanes
+    return fastest_arithmetic(isa, call.precision) if is_large else FLOAT32
+
+
 def _shape(call: Call) -> Fields:
     (q, k, v, bias, mask), heads = call.operands[:5], call.options["heads"]
     return {
@@ -70,6 +78,7 @@ def _shape(call: Call) -> Fields:
         "bias": _strides(call, bias, -3),
         "mask": _strides(call, mask, -3),
         **call.options["scoring"]._asdict(),
+        "arithmetic": _arithmetic(call),
     }
 
 
@@ -94,7 +103,7 @@ def plan_attention(call: Call) -> Launches:
     wanted = ceil_div(_ITEMS_PER_THREAD * threads(), _count_heads(call)) if threads() > 1 else 1
     plan = {"shape": _shape(call), "item_queries": _piece_size(call, wanted)}
     statistics = call.results[1] if call.options["saves"] else None
-    return [Launch("attention", plan, [*call.operands, call.result, statistics])]
+    return [Launch("attention", plan, [*call.operands, call.result, statistics], _arithmetic(call))]
 
 
 @CPU.implements("attention_adjoint", why_unsupported=_why_unsupported, views="none", widen=True)
@@ -131,4 +140,4 @@ def plan_adjoint(call: Call) -> Launches:
         "chunk_queries": chunk,
     }
     buffers = [*call.operands, *map(gradients.get, range(4))]
-    return [Launch("attention_adjoint", plan, buffers), *sums]
+    return [Launch("attention_adjoint", plan, buffers, _arithmetic(call)), *sums]

@@ -16,6 +16,7 @@ from acl_jax.backends.cpu.conv.problem import block_columns, pieces_for_threads
 from acl_jax.backends.cpu.epilogue import activation_fields
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import Launch, Launches, Memory
+from acl_jax.backends.cpu.matmul.bfloat16 import plan_in_bfloat16
 from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.backends.shapes.matmul import Matrices, MatrixProduct
@@ -63,6 +64,8 @@ def _why_unsupported(call: Call) -> str | None:
 def plan_matmul(call: Call) -> Launches:
     product, isa, activation = MatrixProduct.of(call), isa_of(call), call.options["activation"]
     a, b, bias, residual = call.operands
+    if launch := plan_in_bfloat16(call, product, _product_fields(product, activation)):
+        return [launch]
     if product.columns == 1 and product.a.column_stride != 1 and bias is None:
         product, a, b = _transpose(product), b, a
     if b.value is not None and product.columns <= isa.lanes // 2 and product.b.row_stride != 1:

@@ -19,6 +19,7 @@ from acl_jax.backends.cpu.conv.problem import Problem, pieces_for_threads
 from acl_jax.backends.cpu.conv.weights import DIRECT, Arranged
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.matrix_units import VECTORS
 from acl_jax.backends.cpu.quantized import weights as int8_weights
 from acl_jax.backends.cpu.quantized.weights import (
     Method,
@@ -118,6 +119,7 @@ def _direct_fields(
     row_bytes = 4 * layout.max_steps
     is_in_place = (
         method.dot.size == 4
+        and method.unit == VECTORS
         and dtype == method.dot.input_dtype
         and bank.h * bank.w == 1
         and bank.channels % 4 == 0
@@ -135,6 +137,7 @@ def _direct_fields(
     return {
         "phases": problem.phase_grid(),
         "panels": layout,
+        "unit": method.unit,
         # A spare cache line keeps the rows from sharing a set.
         "patch_stride": 0 if is_in_place else round_up(row_bytes, 64) + 64,
         **split_product("pixel", pixels, most, fewest, blocks, pixels * size // 4),

@@ -21,6 +21,7 @@ from acl_jax.backends.cpu.conv.weights import (
 )
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import Launch
+from acl_jax.backends.cpu.matrix_units import VECTORS, granule, unit_for_bytes
 from acl_jax.backends.shapes.conv import FilterBank, Planes
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
@@ -51,6 +52,7 @@ class Dot(enum.Enum):
 # Costs, in vector instructions that multiply: measured on Zen 4, and only counted for Arm.
 _STEP = dict.fromkeys(Dot, 1.0) | {Dot.PAIRS: 1.2, Dot.QUADS: 2.1}
 _NEON_PAIRS_STEP = 2.3
+_UNIT_STEP = {"amx": 0.25, "model_of_amx": 0.25, "arm_matrices": 0.75}  # estimates
 _FETCH = 12  # of a vector of weights from main memory, which overlaps with the products
 _TRANSFORM = 5  # of one position of one vector of a tile, on the way in or out
 _PREPARED_WINOGRAD_CHANNELS = 32  # the fewest at which it pays whatever the image's size
@@ -69,6 +71,7 @@ class Method(NamedTuple):
     dot: Dot
     tile_size: int
     tap_steps: tuple[int, ...]  # between the taps that one output meets
+    unit: str = VECTORS
 
 
 def block_columns(isa: Isa) -> int:
@@ -130,6 +133,9 @@ class Weights:
         elif self.isa.name in ("avx2", "avx512"):
             dots.append(Dot.QUADS)
         steps = tap_steps(self.geometry)
+        if (unit := unit_for_bytes(self.isa)) != VECTORS:
+            dot = Dot.SIGNED_QUADS if unit == "arm_matrices" else Dot.VNNI_QUADS
+            yield Method(self.call.device, dot, DIRECT, steps, unit)
         for size in tile_sizes(self.bank, self.geometry, True, Planes.flat(self.bank.h)):
             for dot in dots if size == DIRECT else [pairs(self.isa)]:
                 yield Method(self.call.device, dot, size, steps)
@@ -158,7 +164,8 @@ class Weights:
         """Of a direct method's panels."""
         (down, across), bank = method.tap_steps, self.bank
         depth = ceil_div(bank.h, down) * ceil_div(bank.w, across) * bank.channels
-        return PanelLayout(down, across, ceil_div(depth, method.dot.size))
+        steps = round_up(ceil_div(depth, method.dot.size), granule(method.unit, self.isa))
+        return PanelLayout(down, across, steps)
 
     def pack(self, method: Method) -> Arranged:
         """The panels: a table if the weights are known, and otherwise a kernel's result."""
@@ -213,7 +220,10 @@ def cost(problem: Problem, method: Method, isa: Isa) -> float:
     vectors, steps = ceil_div(bank.filters, isa.lanes), bank.channels / method.dot.size
     step = _NEON_PAIRS_STEP if (isa.name, method.dot) == ("neon", Dot.PAIRS) else _STEP[method.dot]
     if size == DIRECT:
-        return bank.h * bank.w * steps * vectors * max(problem.pixels * step, _FETCH)
+        whole = granule(method.unit, isa)
+        depth = round_up(math.ceil(bank.h * bank.w * steps), whole)
+        products = round_up(problem.pixels, whole) * _UNIT_STEP.get(method.unit, step)
+        return depth * vectors * max(products, _FETCH)
     tiles = problem.tiles(size)
     products = steps * vectors * max(tiles * step, _FETCH)
     transforms = _TRANSFORM * tiles * (ceil_div(bank.channels, 2 * isa.lanes) + vectors)
@@ -230,6 +240,7 @@ def pack_ahead(call: Call) -> tuple[Hashable, Any] | None:
         bank.channels >= _PREPARED_WINOGRAD_CHANNELS and bank.channels * bank.filters < WIDE_LAYER
     )
     wants_tiles &= exact_quads(weights.isa) != Dot.SIGNED_QUADS  # four times as dense as pairs
+    wants_tiles &= unit_for_bytes(weights.isa) == VECTORS
     ranked = sorted(weights.methods(), key=lambda m: (-m.tile_size, -m.dot.size))
     method = next(
         m for m in ranked if (wants_tiles or m.tile_size == DIRECT) and weights.is_exact(m)

@@ -27,6 +27,7 @@ from acl_jax.graph.passes.attention.formulas import Formula
 from acl_jax.graph.passes.attention.forward import Found, Search, Unsupported
 from acl_jax.graph.passes.attention.masks import emit_mask
 from acl_jax.graph.passes.attention.roles import choose_roles
+from acl_jax.graph.passes.precision import stated_precision
 from acl_jax.tensor.scores import Scoring
 
 
@@ -40,6 +41,7 @@ class Replacement:
             skip_views(x, search.producers, broadcasts=backward is None)
             for x in (found.q, found.k, found.v)
         )
+        self._precision = stated_precision(found.outline.first, found.outline.second.node)
         self._require_sharded_batch()
         self.roles = roles = choose_roles(found, search, self.q, self.k, self.v)
         if self._sharded and not self._sharded <= {run[0] for run in roles.batch}:
@@ -96,7 +98,7 @@ class Replacement:
             *batch, queries, heads, _ = result.value.shape
             shape, wide_dtype = (*batch, heads, 2, queries), jnp.dtype(jnp.float32)
             outputs.append(Value(shape, wide_dtype, result.value.sharded))
-        layer = Attention(self._scoring, saves=bool(self.backward))
+        layer = Attention(self._scoring, saves=bool(self.backward), precision=self._precision)
         builder.keep(Node(layer, operands, tuple(outputs), builder.origin))
         self._saved, self._origin = (*operands, *outputs), builder.origin
         return result
@@ -129,7 +131,7 @@ class Replacement:
         outputs = tuple(gradient.value for gradient in self._gradients.values())
         # With one origin, the two layers are kept or declined together.
         builder.keep(
-            Node(AttentionGradients(self._scoring, wanted), operands, outputs, self._origin)
+            Node(AttentionGradients(self._scoring, wanted, self._precision), operands, outputs, self._origin)
         )
 
 
