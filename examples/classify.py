@@ -46,6 +46,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         f"model.safetensors (default: {resnet.DEFAULT_WEIGHTS})",
     )
     parser.add_argument("--int8", action="store_true", help="also calibrate, and run in int8")
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "bfloat16_3x", "bfloat16"],
+        default="float32",
+        help="the lowest that products may use, where the CPU is faster so",
+    )
     parser.add_argument("--backend", help="such as opencl; python -m acl_jax lists them")
     parser.add_argument(
         "--storage",
@@ -67,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return model.apply(variables, images)
 
     x, plain = jax.device_put(preprocess(photo)), jax.jit(predict)
-    where = {"backend": options.backend, "storage": options.storage}
+    where = {name: vars(options)[name] for name in ("backend", "storage", "precision")}
     fast = jax.jit(acl.accelerate(predict, **where))  # the only change
     contenders = {"jax.jit": plain, "acl.accelerate": fast}
     if options.int8:
@@ -87,7 +93,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(f"\njax.jit         {before * 1e3:6.1f} ms")
     print(f"acl.accelerate  {after * 1e3:6.1f} ms: {before / after:.1f}x as fast")
     if int8:
-        speed_ups = f"{before / int8[0]:.1f}x as fast, and {after / int8[0]:.1f}x our float32"
+        speed_ups = f"{before / int8[0]:.1f}x as fast, and {after / int8[0]:.1f}x our {options.precision}"
         print(f"in int8         {int8[0] * 1e3:6.1f} ms: {speed_ups}")
         error = np.sqrt(np.mean((logits - expected) ** 2)) / expected.std()
         print(f"The logits differ by {error:.1%} of their spread.")

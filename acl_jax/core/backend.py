@@ -182,6 +182,10 @@ def default_platform() -> str:
     return "cuda" if platform == "gpu" and "cuda" in jax_backends() else platform
 
 
+def is_for_cpu(choice: Choice) -> bool:
+    return (default_platform() if choice.name == "auto" else choice.name) == "cpu"
+
+
 class Selection(NamedTuple):
     """The back end, implementation and device that `select` chose for a call."""
 

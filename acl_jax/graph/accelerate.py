@@ -13,18 +13,19 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from acl_jax.core.backend import choose, default_platform, has_regions, parse_precision, use_choice
+from acl_jax.core.backend import choose, default_platform, has_regions, is_for_cpu, parse_precision, use_choice
 from acl_jax.core.choice import Choice
 from acl_jax.core.fallbacks import Fallbacks
 from acl_jax.errors import ValidationError
 from acl_jax.graph.fallbacks import warn_of_convolutions_left
 from acl_jax.graph.int8.calibration import Calibration
+from acl_jax.graph.int8.gates import fuse_gates
 from acl_jax.graph.int8.rewrite import parse_keep_float, rewrite_in_int8
 from acl_jax.graph.layers import has_layers
 from acl_jax.graph.mapping import find_mapped, run_members
 from acl_jax.graph.nnx import with_modules
 from acl_jax.graph.nodes import Graph
-from acl_jax.graph.pipeline import is_for_cpu, join_cpu_layers, place, rewrite_in_floats
+from acl_jax.graph.pipeline import join_cpu_layers, place, rewrite_in_floats
 from acl_jax.graph.tracing import Traced, trace
 from acl_jax.regions.steps import Request
 from acl_jax.tensor.arguments import entry_point, one_of
@@ -88,9 +89,8 @@ class Settings:
     def graph(self, traced: Traced) -> Graph:
         request = self.request()
         if self.calibration:
-            return place(
-                rewrite_in_int8(traced.graph(), self.calibration, self.keep_float), request
-            )
+            graph = rewrite_in_int8(traced.graph(), self.calibration, self.keep_float)
+            return place(fuse_gates(graph) if is_for_cpu(request.backend) else graph, request)
         read = traced.graph()
         mapped = find_mapped(read, traced.arrays)
         return place(rewrite_in_floats(read, request.backend, mapped), request)

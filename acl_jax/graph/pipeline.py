@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
 
-from acl_jax.core.backend import backends, default_platform, has_regions
+from acl_jax.core.backend import backends, default_platform, has_regions, is_for_cpu
 from acl_jax.core.choice import Choice
 from acl_jax.graph.control import with_bodies
 from acl_jax.graph.enclosure import enclose_consecutive_operators, enclose_operators
@@ -51,10 +51,6 @@ def rewrite_in_floats(graph: Graph, choice: Choice, mapped: Mapped) -> Graph:
     if choice.name != "auto":
         return fuse_layers(graph)
     return fuse_layers(graph, Scope.DEPTHWISE) if default_platform() == "cuda" else graph
-
-
-def is_for_cpu(choice: Choice) -> bool:
-    return (default_platform() if choice.name == "auto" else choice.name) == "cpu"
 
 
 def fuse_layers(graph: Graph, scope: Scope = Scope.MOST) -> Graph:

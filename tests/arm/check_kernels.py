@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends.cpu import isa
+from acl_jax.backends.cpu import isa, matrix_units
 from acl_jax.backends.cpu.quantized import weights as int8_weights
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.chain import convolve_chain
@@ -18,7 +18,10 @@ from acl_jax.ops.movement.relayout import relayout
 from acl_jax.ops.norm.normalize import normalize
 from acl_jax.ops.sampling.channel_means import channel_means
 from acl_jax.ops.sampling.lax_pool import pool_as_lax
-from tests.arm.emulator import WITH_DOT, WITHOUT_DOT
+from tests.arm.emulator import WITH_DOT, WITH_MATRICES, WITHOUT_DOT
+from tests.support.matrix_units import forcing, rounded
+from acl_jax.ops.quantized import conversion
+from acl_jax.core.backend import choose, with_precision
 from tests.support import LAYOUTS, assert_close, assert_same, random, random_rois, to_layout
 
 CHANNELS = 1, 3, 6, 39  # every length of a last vector of floats, and several blocks
@@ -275,6 +278,19 @@ def volumes():
         yield with_gradients(layer), x, random((3, 3, 3, channels, 34), seed=1)
 
 
+@case("to_bytes", "rows_to_bytes", "finish_rows")
+def conversions():
+    def convert(x, factors, backend):
+        backend = choose(backend)
+        stored, ranges = conversion.rows_to_bytes(x, factors, backend=backend)
+        options = {"activation": acl.Activation("relu"), "middle": 128, "backend": backend}
+        real = conversion.finish_rows(x, ranges, factors, None, x, **options)
+        return stored, real, conversion.to_bytes(x, x[:, :1, :1], factors, zero_point=9, backend=backend)
+
+    for channels in CHANNELS:
+        yield convert, 9 * random((2, 3, 5, channels)), random(channels, seed=1)
+
+
 @pytest.fixture(params=[WITH_DOT, WITHOUT_DOT])
 def processor(request, machine):
     machine.use(request.param)
@@ -296,8 +312,41 @@ def test_both_libraries_agree(name, processor):
     assert kernels <= processor.ran
 
 
+BFLOAT16_KERNELS = {"conv_bfloat16", "pack_bfloat16", "matmul_bfloat16"}
+
+
+@pytest.mark.parametrize("name", ["dense", "products", "attention"])
+def test_bfmmla_agrees_with_float32(name, machine):
+    machine.use(WITH_MATRICES)
+    machine.processor.ran.clear()
+    with forcing("own"):
+        for function, *args in CASES[name][0]():
+
+            def both(*args, function=function):
+                lowered = with_precision("cpu:neon", "bfloat16")
+                return [function(*args, backend=each) for each in (lowered, "cpu:portable")]
+
+            for got, want in zip(*map(jax.tree.leaves, jax.jit(both)(*args)), strict=True):
+                # A relu's slope flips wherever rounding carries a sum across zero.
+                assert np.linalg.norm(got - want) <= 0.1 * np.linalg.norm(want)
+        x, w = rounded(random((2, 9, 7, 21))), rounded(random((2, 3, 21, 19), seed=1))
+        for function, b in (acl.conv2d, w), (acl.matmul, w[0, 0]):
+            got = function(x, b, precision="bfloat16", backend="cpu:neon")
+            assert_close(got, function(x, b, backend="xla"))
+    assert machine.processor.ran >= BFLOAT16_KERNELS
+
+
+def test_smmla_gives_the_same_bits(machine):
+    machine.use(WITH_MATRICES)
+    assert matrix_units.unit_for_bytes(isa.load("neon")) == "arm_matrices"
+    with forcing("own"):
+        for function, *args in int8_layers():
+            got, want = (function(*args, backend=f"cpu:{name}") for name in ("neon", "portable"))
+            jax.tree.map(assert_same, got, want)
+
+
 def test_the_cases_leave_no_kernel_out(processor):
-    covered = set().union(*(kernels for _, kernels in CASES.values()))
+    covered = BFLOAT16_KERNELS.union(*(kernels for _, kernels in CASES.values()))
     assert covered == set(processor.kernels)
     assert processor.kernels == isa.kernel_names()
 
@@ -307,7 +356,7 @@ def test_the_cases_leave_no_kernel_out(processor):
     [
         (WITHOUT_DOT, ["neon"]),
         (WITH_DOT, ["neon", "neon_dotprod"]),
-        ("max", ["neon", "neon_dotprod"]),
+        (WITH_MATRICES, ["neon", "neon_dotprod", "neon_i8mm", "neon_bf16"]),
     ],
 )
 def test_the_lowering_library_loads_and_knows_the_processor(machine, model, features):

@@ -15,7 +15,7 @@ from tests.support import ROOT
 
 COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 BUILD = Path(os.environ.get("ACL_JAX_TEST_ARM_BUILD", ROOT / "build" / "arm"))
-WITH_DOT, WITHOUT_DOT = "cortex-a76", "cortex-a53"
+WITH_MATRICES, WITH_DOT, WITHOUT_DOT = "max", "cortex-a76", "cortex-a53"
 
 
 def missing_tools():

@@ -13,7 +13,9 @@ from jax.typing import DTypeLike
 
 from acl_jax.errors import ValidationError
 from acl_jax.graph.int8.calibration import Range
-from acl_jax.ops.quantized.quantize import dequantize_values, quantize_values
+from acl_jax.ops.quantized.conversion import to_bytes_in_lax
+from acl_jax.ops.quantized.quantize import dequantize_values
+from acl_jax.tensor.output_stage import only_zero_point
 from acl_jax.tensor.quantization import QuantizationInfo, parameters
 
 _DEAD = 1e-9  # a narrower range is taken to be a tensor of zeros
@@ -49,10 +51,14 @@ class Encoding:
         shares = np.max([each.shares for each in ranges], 0).astype(np.float32)
         return cls(whole.quantization, shares)
 
+    def factors(self, channels: int) -> np.ndarray:
+        """Each channel's steps in one unit of its real values."""
+        return np.full(channels, 1 / (self.shares * parameters(self.quantization)[0]), np.float32)
+
 
 def quantize(x: jax.Array, *, encoding: Encoding) -> jax.Array:
-    steps = without_derivative(x) * _per_channel(x, 1 / encoding.shares)
-    return quantize_values(steps, encoding.quantization)
+    factors, zero_point = encoding.factors(x.shape[-1]), only_zero_point(encoding.quantization)
+    return to_bytes_in_lax(without_derivative(x), None, jnp.asarray(factors), zero_point=zero_point)
 
 
 def remainder(x: jax.Array, stored: jax.Array, *, encoding: Encoding) -> jax.Array:

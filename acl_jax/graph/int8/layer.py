@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from acl_jax.core.backend import is_for_cpu
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Constant
 from acl_jax.graph.constants import evaluate_constant
@@ -20,6 +21,8 @@ from acl_jax.graph.layers import Convolution, Layer
 from acl_jax.graph.nodes import Node, Value
 from acl_jax.ir.folding import Recipe
 from acl_jax.ops.activation import Activation
+from acl_jax.ops.conv.convolution import FUSED_ACTIVATIONS
+from acl_jax.ops.norm.rescale import rescale
 from acl_jax.ops.quantized.activation import activate_quantized
 from acl_jax.ops.quantized.convolution import convolve_quantized
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo, parameters
@@ -64,6 +67,9 @@ class Int8Convolution(Layer):
         elif residual is not None:
             residual = without_derivative(residual)
         function = self.original.activation
+        if self._ends_in_floats(residual, backend):
+            sums: Any = convolve(QTensor(x, self.x), weights, bias)
+            return rescale(sums, [None] * 3, residual, activation=function, backend=backend)
         y: Any = convolve(
             QTensor(x, self.x),
             weights,
@@ -76,6 +82,13 @@ class Int8Convolution(Layer):
         if self.before_table and self.result:
             return activate_quantized(y.values, function, self.before_table, self.result, backend)
         return y.values if self.result else y
+
+    def _ends_in_floats(self, residual: object, backend: Choice) -> bool:
+        """Whether a second kernel should do the ending, which would otherwise be left to XLA."""
+        function = self.original.activation
+        is_left = residual is not None or (function is not None and function.bounds is None)
+        has_kernel = is_for_cpu(backend) and (not function or function.name in FUSED_ACTIVATIONS)
+        return is_left and has_kernel and not (self.result or self.residual)
 
 
 def convert_layer(

@@ -15,6 +15,7 @@ from acl_jax.errors import ValidationError
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.int8.calibration import Calibration, Choices, LayerRecord
 from acl_jax.graph.int8.encoding import dequantize, quantize, remainder
+from acl_jax.graph.int8.gates import find_gate_layers
 from acl_jax.graph.int8.layer import convert_layer
 from acl_jax.graph.int8.model import Model, has_fixed_bias
 from acl_jax.graph.int8.placement import Placement
@@ -74,6 +75,7 @@ def convert_layers(
     keep_float: Collection[str] = (),
 ) -> Graph:
     reasons = dict.fromkeys(choices.in_float, "int8 here would exceed max_error")
+    reasons |= dict.fromkeys(find_gate_layers(model.graph), "int8 is slower for a gate's one pixel")
     reasons |= dict.fromkeys(keep_float, "keep_float names it")
     builder = Int8Builder(model, {n: records[n] for n in model.layers if n not in reasons}, choices)
     for node in builder.visit(model.graph):

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.choice import Choice
+from acl_jax.core.invocation import Constant
 from acl_jax.graph.constants import evaluate_constant
 from acl_jax.graph.int8.calibration import LayerRecord
 from acl_jax.graph.int8.encoding import without_derivative
@@ -18,12 +18,13 @@ from acl_jax.graph.int8.layer import constant
 from acl_jax.graph.layers import Convolution, Layer
 from acl_jax.graph.nodes import Node, Value
 from acl_jax.ops.activation import apply_activation
+from acl_jax.ops.conv.convolution import FUSED_ACTIVATIONS
+from acl_jax.ops.quantized.conversion import MIDDLE, finish_rows, rows_to_bytes
 from acl_jax.ops.quantized.convolution import convolve_quantized
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo
 from acl_jax.tensor.view import SubTensor
 
-_MIDDLE = 128
-_STEPS = QuantizationInfo(1, _MIDDLE, np.uint8)
+_STEPS = QuantizationInfo(1, MIDDLE, np.uint8)
 
 
 def can_go_by_row(node: Node) -> bool:
@@ -56,23 +57,19 @@ class RowConvolution(Layer):
         self, inputs: Sequence[Any], backend: Choice, out: SubTensor | None = None
     ) -> jax.Array:
         x, w, bias, residual = inputs
-
-        def row(values: Any) -> jax.Array:
-            return jnp.reshape(values, (1,) * (x.ndim - 1) + (-1,))
-
-        x = without_derivative(x) * row(1 / self.shares)
-        low, high = x.min(-1, keepdims=True), x.max(-1, keepdims=True)
-        step = jnp.maximum(high / 255 - low / 255, np.finfo(np.float32).tiny)
-        stored = jnp.clip((x - low) * (1 / step) + 0.5, 0, 255).astype(np.uint8)
-        sums: Any = convolve_quantized(
+        factors, activation = Constant.of(1 / self.shares), self.original.activation
+        stored, ranges = rows_to_bytes(without_derivative(x), factors, backend=backend)
+        sums = convolve_quantized(
             QTensor(stored, _STEPS),
             QTensor(w, self.w),
             geometry=self.original.geometry,
             backend=backend,
         )
-        y = sums * step + (low + _MIDDLE * step) * row(self.totals)
-        y = y if bias is None else y + row(bias)
-        return apply_activation(y if residual is None else y + residual, self.original.activation)
+        residual = residual if residual is None else without_derivative(residual)
+        fused = activation if activation and activation.name in FUSED_ACTIVATIONS else None
+        operands = sums, ranges, Constant.of(self.totals), bias, residual
+        y = finish_rows(*operands, activation=fused, middle=MIDDLE, backend=backend)
+        return apply_activation(y, None if fused else activation)
 
 
 def convert_by_row(node: Node, record: LayerRecord) -> tuple[RowConvolution, Value]:

@@ -33,6 +33,7 @@ from acl_jax.graph.passes.affine import (
 from acl_jax.ops.activation import familiar_name
 
 _FEWEST_CHANNELS = 8  # our vectors run along the channels, and XLA's do not have to
+_JOIN_LAYERS = "concatenate", "quantize"  # later passes make layers of them
 _Makers = Mapping[Value, Node]
 _Users = Mapping[Value, Sequence[Node | None]]
 
@@ -111,7 +112,7 @@ class _Finder:
         return maker is None or self._is_ours(maker)
 
     def _is_ours(self, node: Node) -> bool:
-        return isinstance(node.op, Layer) or node in self.groups or node.kind == "concatenate"
+        return isinstance(node.op, Layer) or node in self.groups or node.kind in _JOIN_LAYERS
 
     def _match_mean(self, node: Node) -> _Mean | None:
         found = self.matcher.match(_MEAN, node.output) if node.kind == "div" else None

@@ -15,7 +15,8 @@ Finisher::Finisher(const OutputStage& stage, const Context& context, Index chann
     : channel_(channel),
       columns_(columns),
       offset_(channel * stage.result_bytes()),
-      has_residual_(context.buffers[kResidual]) {
+      has_residual_(context.buffers[kResidual]),
+      has_table_(context.buffers[kActivationTable]) {
   ACL_ASSERT(0 < columns && columns <= kBlockColumns);
   ACL_ASSERT(channel + kBlockColumns <= stage.factors_stride);  // factors are read in whole blocks
   const std::int32_t* bias = buffer<const std::int32_t>(context, kBias);
@@ -28,6 +29,7 @@ Finisher::Finisher(const OutputStage& stage, const Context& context, Index chann
     factors_[v] = load<Ints>(factors + first);
     shifts_[v] = load<Ints>(factors + stage.factors_stride + first);
   }
+  if (has_table_) spread_table(table_, buffer<const Byte>(context, kActivationTable));
   residual_zero_point_ = splat<Ints>(stage.residual.zero_point - stage.residual.flip);
   residual_scale_ = splat<Floats>(stage.residual_scale);
   low_ = splat<Floats>(stage.low), high_ = splat<Floats>(stage.high);

@@ -42,8 +42,8 @@ struct Int8Layer {
 
 // The buffers up to kPhases are a float layer's. The factors are a float32 scale for each channel,
 // or a row of multipliers and a row of shifts. Only some kernels take the weights' zero points.
-// Tables have a block of padding after each row.
-enum Int8Buffer { kFactors = kPhases + 1, kWeightZeroPoints, kInt8Output };
+// Those tables have a block of padding after each row. An activation's has 256 bytes, or is null.
+enum Int8Buffer { kFactors = kPhases + 1, kWeightZeroPoints, kInt8Output, kActivationTable };
 
 // Where the results of some pixels go, and where their residuals are.
 struct Pixels {
@@ -97,8 +97,9 @@ class Finisher {
   Floats residual_scale_, low_, high_;
   Shorts zero_point_;
   Bytes lowest_, highest_, flip_;
+  Bytes table_[16];
   Index channel_, columns_, offset_;
-  bool has_residual_;
+  bool has_residual_, has_table_;
   void (*run_)(const Finisher&, const Ints*, Pixels, Index);
 };
 
@@ -124,6 +125,7 @@ class PixelFinisher {
         lowest_(shared.lowest_),
         highest_(shared.highest_),
         flip_(shared.flip_),
+        table_(shared.has_table_ ? shared.table_ : nullptr),
         columns_(shared.columns_) {
     ACL_UNROLL
     for (int v = 0; v < kVectors; ++v)
@@ -150,7 +152,8 @@ class PixelFinisher {
     if (kKind == kSums || kKind == kReal) return;
     Bytes stored = narrow(steps, zero_point_);
     if (kKind == kFixedPoint) stored = stored < highest_ ? stored : highest_;
-    store_first(target, (stored < lowest_ ? lowest_ : stored) ^ flip_, columns_);
+    stored = (stored < lowest_ ? lowest_ : stored) ^ flip_;
+    store_first(target, table_ ? look_up(table_, stored) : stored, columns_);
   }
 
  private:
@@ -158,6 +161,7 @@ class PixelFinisher {
   Floats residual_scale_, low_, high_;
   Shorts zero_point_;
   Bytes lowest_, highest_, flip_;
+  const Bytes* table_;
   Index columns_;
 };
 

@@ -15,9 +15,7 @@ constexpr Index kGrain = 1 << 15;
 // Buffers: input; output.
 void lookup(const LookupPlan& plan, Context& context) {
   Bytes rows[16];
-  for (int i = 0; i < 16 * kVectorBytes; i += 16) {
-    std::memcpy(reinterpret_cast<Byte*>(rows) + i, plan.table + i / kVectorBytes * 16, 16);
-  }
+  spread_table(rows, plan.table);
   parallel_ranges(context, plan.count, kGrain, [&](Index begin, Index end) {
     const Byte* input = buffer<const Byte>(context, 0);
     Byte* output = buffer<Byte>(context, 1);

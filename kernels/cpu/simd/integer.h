@@ -60,6 +60,12 @@ ACL_INLINE Bytes look_up(const Bytes* rows, Bytes x);
 
 namespace acl {
 
+// The rows for `look_up`, from a table of 256 bytes.
+inline void spread_table(Bytes* rows, const std::uint8_t* table) {
+  for (int i = 0; i < 16 * kVectorBytes; i += 16)
+    std::memcpy(reinterpret_cast<std::uint8_t*>(rows) + i, table + i / kVectorBytes * 16, 16);
+}
+
 // Calls body with `dot`, which is one of kDots, as a compile-time constant.
 template <int kIndex = std::size(kDots) - 1, class Body>
 ACL_INLINE void with_dot(Dot dot, const Body& body) {

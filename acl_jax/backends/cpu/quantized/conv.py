@@ -77,7 +77,7 @@ def plan_conv(call: Call) -> Launches:
         "dot": dot.name,
     }
     tables = [problem.phase_table(), factors, zero_points]
-    buffers = [x, panels.buffer, bias, residual, *tables, call.result]
+    buffers = [x, panels.buffer, bias, residual, *tables, call.result, None]
     return [*panels.launches, Launch(kernel, {"layer": layer, **fields}, buffers)]
 
 

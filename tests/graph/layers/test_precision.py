@@ -1,0 +1,130 @@
+"""`accelerate(precision=)`, and models whose own arrays are bfloat16."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import acl_jax as acl
+from acl_jax.backends.cpu import backend as cpu_backend
+from tests.support import assert_close, assert_same, custom_calls, random
+from tests.support.graphs import conv, with_gradient
+from tests.support.matrix_units import forcing, rounded
+
+X, W = random((2, 6, 7, 32)), random((3, 3, 32, 32), seed=1) / 16
+
+
+@pytest.fixture
+def tiles():
+    with forcing("model"):
+        yield
+
+
+def in_bfloat16(function, *args, **options):
+    """For each layer, whether `explain` says that it multiplies so."""
+    report = acl.explain(acl.accelerate(function, **options), *args)
+    return [row.kernel.partition("(")[2].partition(" ")[0] or "float32" for row in report.layers]
+
+
+class Block(nn.Module):
+    dtype: object = None
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.relu(nn.Conv(64, (3, 3), dtype=self.dtype)(x))
+        x = nn.max_pool(x, (2, 1), padding="SAME").reshape(len(x), -1, 64)
+        x += nn.MultiHeadDotProductAttention(2, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x))
+        return x + nn.Dense(64, dtype=self.dtype)(nn.gelu(nn.Dense(96, dtype=self.dtype)(x)))
+
+
+@pytest.fixture(scope="module")
+def variables():
+    return Block().init(jax.random.key(0), X)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 3e-2), ("bfloat16_3x", 1e-4)])
+def test_a_model_and_its_gradient(tiles, variables, precision, tolerance):
+    def model(x):
+        return Block().apply(variables, x)
+
+    assert in_bfloat16(model, X, precision=precision).count(precision) == 6
+    assert set(in_bfloat16(model, X)) == {"float32"}
+    got, want = (jax.jit(f)(X) for f in (acl.accelerate(model, precision=precision), model))
+    assert got.dtype == np.float32
+    assert_close(got, want, tolerance)
+
+    step = with_gradient(lambda w, x: jnp.tanh(conv(x, w)))
+    assert in_bfloat16(step, W, X, precision=precision) == [precision] * 3
+    assert_close(jax.jit(acl.accelerate(step, precision=precision))(W, X), step(W, X), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("stated", "permitted", "used"),
+    [
+        ("highest", "bfloat16", "float32"),
+        ("high", "bfloat16", "bfloat16_3x"),
+        ("high", "float32", "float32"),
+        ("default", "bfloat16", "bfloat16"),
+    ],
+)
+def test_a_layer_keeps_the_precision_that_it_states(tiles, stated, permitted, used):
+    def model(x):
+        with jax.default_matmul_precision(stated):
+            y = conv(x, W).reshape(2, 42, 32) @ W[0, 0]
+            y = jnp.einsum("bij,bkj->bik", y, y + 1)[:, :, None]
+            return jax.nn.dot_product_attention(y, y, y)
+
+    assert in_bfloat16(model, X, precision=permitted) == [used] * 4
+
+
+def test_operators_inside_follow_unless_they_say_otherwise(tiles):
+    def model(x):
+        return acl.conv2d(acl.conv2d(x, W), W, precision="float32")
+
+    assert in_bfloat16(model, X, precision="bfloat16") == ["bfloat16", "float32"]
+
+
+def test_a_bfloat16_model_needs_no_permission_and_is_one_call(tiles, variables):
+    def model(x):
+        return Block(jnp.bfloat16).apply(variables, x)
+
+    fast = acl.accelerate(model)
+    assert in_bfloat16(model, X).count("bfloat16") == 6
+    assert custom_calls(fast, X) == ["acl_cpu_layers"]
+    got = jax.jit(fast)(X)
+    assert got.dtype == jnp.bfloat16
+    assert_close(got, Block().apply(variables, X), 3e-2)
+
+
+def test_a_rounding_that_the_model_asks_for_stays():
+    def model(x):
+        return conv(conv(x, W).astype(jnp.bfloat16).astype(jnp.float32), np.eye(32, dtype="f4")[None, None])
+
+    got = jax.jit(acl.accelerate(model))(X)
+    assert_same(got, rounded(got))
+
+
+def test_tensors_between_products_are_stored_in_bfloat16_and_nothing_changes(tiles, monkeypatch):
+    def model(x):
+        first = jax.nn.relu(conv(x, W))  # which is added, so has to stay float32
+        return conv(jax.nn.silu(conv(conv(first, W[:1, :1]), W[..., :21])), W[:, :, :21]) + first
+
+    stored, encode = [], cpu_backend.encode_job
+
+    def note(device, launches, *args):
+        stored.extend(each.plan["gives_bfloat16"] for each in launches if "panels" in each.plan and "layer" in each.plan)
+        return encode(device, launches, *args)
+
+    monkeypatch.setattr(cpu_backend, "encode_job", note)
+    narrow = jax.jit(acl.accelerate(model, precision="bfloat16"))(X)
+    assert stored == [False, True, True, False]
+    assert_same(narrow, acl.accelerate(model, precision="bfloat16")(X))  # a call for each layer
+
+
+def test_explain_says_so_if_nothing_is_faster():
+    fast = acl.accelerate(lambda x: conv(x, W), precision="bfloat16", backend="cpu:portable")
+    assert "used by 0 of the layers" in str(acl.explain(fast, X))
+    assert_close(jax.jit(fast)(X), conv(X, W))
+    with pytest.raises(acl.ValidationError, match="precision must be one of"):
+        acl.accelerate(conv, precision="half")
