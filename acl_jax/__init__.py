@@ -11,8 +11,10 @@ from acl_jax.device.plugin import jax_device
 from acl_jax.errors import BackendError, FallbackWarning, ValidationError
 from acl_jax.graph.accelerate import accelerate
 from acl_jax.graph.explain import explain
+from acl_jax.graph.explain.profile import profile
 from acl_jax.graph.int8.calibrate import calibrate
 from acl_jax.graph.int8.calibration import Calibration
+from acl_jax.graph.keras import accelerate_keras
 from acl_jax.graph.tune import tune
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.layers import conv2d, conv2d_transpose, depthwise_conv2d, fully_connected
@@ -23,6 +25,7 @@ from acl_jax.ops.detection.nms import nms
 from acl_jax.ops.detection.proposals import generate_proposals
 from acl_jax.ops.detection.roi_align import multiscale_roi_align, roi_align
 from acl_jax.ops.detection.roi_pool import roi_pool
+from acl_jax.ops.detection.ssd import detection_post_process, prior_boxes
 from acl_jax.ops.elementwise import activation, add, batch_norm, softmax
 from acl_jax.ops.matmul.attention import attention
 from acl_jax.ops.matmul.matmul import matmul
@@ -34,9 +37,12 @@ from acl_jax.ops.norm.standardize import group_norm, instance_norm, layer_norm, 
 from acl_jax.ops.quantized.gemmlowp import gemmlowp
 from acl_jax.ops.quantized.quantize import dequantize, quantize
 from acl_jax.ops.quantized.requantize import requantize
+from acl_jax.ops.sampling.adaptive import adaptive_pool2d
+from acl_jax.ops.sampling.indexed import max_unpool2d
 from acl_jax.ops.sampling.pool import pool2d
 from acl_jax.ops.sampling.pool3d import pool3d
 from acl_jax.ops.sampling.resize import resize
+from acl_jax.ops.sampling.warp import crop_and_resize, grid_sample
 from acl_jax.tensor.info import SubTensorInfo, TensorInfo
 from acl_jax.tensor.quantization import QTensor, QuantizationInfo
 from acl_jax.tensor.view import SubTensor, sub_tensor
@@ -57,7 +63,9 @@ __all__ = [
     "TensorInfo",
     "ValidationError",
     "accelerate",
+    "accelerate_keras",
     "activation",
+    "adaptive_pool2d",
     "add",
     "all_anchors",
     "attention",
@@ -70,27 +78,33 @@ __all__ = [
     "conv2d_transpose",
     "conv3d",
     "conv3d_transpose",
+    "crop_and_resize",
     "depth_to_space",
     "depthwise_conv2d",
     "dequantize",
+    "detection_post_process",
     "devices",
     "explain",
     "fill_border",
     "fully_connected",
     "gemmlowp",
     "generate_proposals",
+    "grid_sample",
     "group_norm",
     "instance_norm",
     "jax_device",
     "layer_norm",
     "local_response_norm",
     "matmul",
+    "max_unpool2d",
     "multiscale_roi_align",
     "nms",
     "pad",
     "pool2d",
     "pool3d",
     "prepare",
+    "prior_boxes",
+    "profile",
     "quantize",
     "requantize",
     "resize",

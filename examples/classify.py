@@ -93,7 +93,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(f"\njax.jit         {before * 1e3:6.1f} ms")
     print(f"acl.accelerate  {after * 1e3:6.1f} ms: {before / after:.1f}x as fast")
     if int8:
-        speed_ups = f"{before / int8[0]:.1f}x as fast, and {after / int8[0]:.1f}x our {options.precision}"
+        speed_ups = (
+            f"{before / int8[0]:.1f}x as fast, and {after / int8[0]:.1f}x our {options.precision}"
+        )
         print(f"in int8         {int8[0] * 1e3:6.1f} ms: {speed_ups}")
         error = np.sqrt(np.mean((logits - expected) ** 2)) / expected.std()
         print(f"The logits differ by {error:.1%} of their spread.")

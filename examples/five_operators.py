@@ -76,29 +76,26 @@ def main() -> None:
     print("\nacl.validate, for a block that does not divide the image:")
     print(f"  {acl.validate(acl.space_to_batch, odd_width, BLOCK).message}")
 
-    # JAX has no ROI operator, and the lax stand-in is slow, so time the rest alone too.
-    print(f"\n{'Under jax.jit':<14}{'whole program':>22}{'without roi_pool':>22}")
-    expected, baseline = {}, []
-    for backend, label in ("xla", "plain JAX"), ("cpu", "CPU kernels"), ("opencl", "OpenCL"):
-        whole = jax.jit(functools.partial(stages, backend=backend))
-        movement = jax.jit(lambda *args, whole=whole: list(whole(*args).values())[:-1])
+    print("\nUnder jax.jit:")
+    expected: dict[str, jax.Array] = {}
+    for backend, label in ("cpu", "CPU kernels"), ("opencl", "OpenCL"):
+        program = jax.jit(functools.partial(stages, backend=backend))
         try:
-            results = whole(*arguments)
+            results = program(*arguments)
         except acl.BackendError as error:
             print(f"  {label:<12}not run: {error}")
             continue
-        times = [1e3 * seconds for seconds in median_seconds((whole, movement), *arguments)]
-        expected, baseline = expected or results, baseline or times
+        expected = expected or jax.jit(functools.partial(stages, backend="xla"))(*arguments)
         if not all(np.array_equal(results[name], expected[name]) for name in expected):
             sys.exit(f"{label} and plain JAX disagree")
+        (seconds,) = median_seconds([program], *arguments)
         device = next(d.name for d in acl.devices() if d.backend.startswith(backend))
-        cells = (f"{t:11.2f} ms{plain / t:7.1f}x" for t, plain in zip(times, baseline, strict=True))
-        print(f"  {label:<12}{''.join(cells)}   {device}")
+        print(f"  {label:<12}{1e3 * seconds:8.2f} ms   {device}")
     try:
         save(expected, options.out)
     except OSError as error:
         sys.exit(f"cannot write the pictures to {options.out}: {error}")
-    print(f"\nThe results are identical. A picture of each stage is in {options.out}/")
+    print(f"\nThe results are identical to plain JAX's. Each stage's picture is in {options.out}/")
 
 
 if __name__ == "__main__":

@@ -87,12 +87,6 @@ ResNet18 = functools.partial(ResNet, (2, 2, 2, 2), False)
 ResNet50 = functools.partial(ResNet, (3, 4, 6, 3), True)
 
 
-def classifier(variables: Mapping[str, Any]) -> tuple[jax.Array, jax.Array]:
-    """The kernel and bias that turn pooled features into logits."""
-    head = variables["params"]["fc"]
-    return head["kernel"], head["bias"]
-
-
 def load(source: str = DEFAULT_WEIGHTS) -> tuple[ResNet, dict[str, Any]]:
     """A model and its variables, from a hub name, a folder or a `.safetensors` file."""
     return from_state_dict(read_state(source))
@@ -172,12 +166,19 @@ def _download(repository: str, name: str) -> Path:
         ) from None
 
 
+def names_of_classes(source: str) -> dict[int, str]:
+    """Those in the `config.json` beside a model's weights, or none."""
+    path = Path(source).expanduser()
+    folder = path.parent if path.is_file() else path
+    try:
+        config = folder / "config.json" if path.exists() else _download(source, "config.json")
+        names = json.loads(config.read_bytes())["id2label"]
+        return {int(index): name.split(",")[0] for index, name in names.items()}
+    except (WeightsUnavailable, OSError, KeyError, ValueError):
+        return {}
+
+
 def labels(classes: int = 1000) -> list[str]:
     """ImageNet's class names from the hub, or "class 0", "class 1", ... without them."""
-    if classes == 1000:
-        try:
-            names = json.loads(_download(_LABEL_SOURCE, "config.json").read_text())["id2label"]
-            return [names[str(index)].split(",")[0] for index in range(classes)]
-        except (WeightsUnavailable, KeyError, ValueError):
-            pass
-    return [f"class {index}" for index in range(classes)]
+    names = names_of_classes(_LABEL_SOURCE) if classes == 1000 else {}
+    return [names.get(index, f"class {index}") for index in range(classes)]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from acl_jax.core.fallbacks import Fallbacks
 
-
 PRECISIONS = ("float32", "bfloat16_3x", "bfloat16")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from acl_jax.core.backend import Backend, Implementation
 from acl_jax.core.call import Call, Operand, buffer_types
+from acl_jax.core.naming import label_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +67,11 @@ class Job(Generic[_LaunchT]):
                     arrays[known[id(whole)]] = whole
             return known[id(whole)]
 
-        steps = [each.replace(buffers=list(map(resolved, each.buffers))) for each in launches]
+        label = label_for(call)
+        steps = [
+            each.replace(buffers=list(map(resolved, each.buffers)), label=label)
+            for each in launches
+        ]
         outputs = list(map(resolved, call.results))
         return cls(steps, list(arrays), outputs), list(arrays.values())
 

@@ -16,8 +16,8 @@ from jax.interpreters import mlir
 
 from acl_jax.core.backend import Selection, select, warn_if_elsewhere
 from acl_jax.core.call import Call, Operand, Shaped
-from acl_jax.core.choice import Choice
-from acl_jax.core.invocation import Constant, Invocation, as_list, into_slots, materialize
+from acl_jax.core.invocation import Constant, Invocation, Options, as_list, into_slots, materialize
+from acl_jax.core.naming import name_calls, planning
 from acl_jax.core.sharding import run_partitioned
 from acl_jax.ir.jaxprs import no_mesh
 
@@ -43,7 +43,10 @@ def lowering_rule(ctx: Any, *values: Any, invocation: Invocation) -> Any:
         run = functools.partial(
             emit_operator, selection._replace(keep=ctx.module_context.add_keepalive)
         )
-    return lower_bare(lambda *args: run(invocation, args), ctx, ctx.avals_in, values)
+    with planning(ctx.name_stack) as layer:
+        results = lower_bare(lambda *args: run(invocation, args), ctx, ctx.avals_in, values)
+    name_calls(results, values, ctx.name_stack, [layer or call.name])
+    return results
 
 
 def lower_bare(
@@ -110,7 +113,7 @@ def emit_operator(
         return as_list(invocation.operator.definition(*operands, **invocation.keywords))
     if _must_widen(selection, invocation, args):
         slots, wide = into_slots([_widen(operand) for operand in invocation.operands(args)])
-        computed = run(invocation.replace(slots=slots, backend=_with_own_precision(invocation, results)), wide)
+        computed = run(_for_widened(invocation, results[0].dtype).replace(slots=slots), wide)
         return [value.astype(r.dtype) for value, r in zip(computed, results, strict=True)]
     call = _describe(invocation, args, results, selection)
     return as_list((selection.run or selection.backend.run)(selection.implementation, call))
@@ -181,11 +184,14 @@ def _must_widen(selection: Selection, invocation: Invocation, args: Sequence[jax
     return selection.implementation.widen and any(operand.dtype in _HALVES for operand in operands)
 
 
-def _with_own_precision(invocation: Invocation, results: Sequence[Shaped]) -> Choice:
-    """Operands that came as bfloat16 may be multiplied as such."""
-    choice = invocation.backend
-    is_permitted = results[0].dtype == jnp.bfloat16 and choice.precision != "float32"
-    return choice._replace(precision="bfloat16") if is_permitted else choice
+def _for_widened(invocation: Invocation, dtype: np.dtype) -> Invocation:
+    """Operands that came as bfloat16 may be multiplied as such, and a `fill` is widened too."""
+    choice, options = invocation.backend, dict(invocation.options)
+    if dtype == jnp.bfloat16 and choice.precision != "float32":
+        choice = choice._replace(precision="bfloat16")
+    if dtype in _HALVES and options.get("fill"):
+        options["fill"] = np.frombuffer(options["fill"], dtype).astype(np.float32).tobytes()
+    return invocation.replace(backend=choice, options=Options(options))
 
 
 def _widen(operand: Any) -> Any:

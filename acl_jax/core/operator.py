@@ -185,7 +185,7 @@ def _register(name: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(_run_eagerly)
     primitive.def_abstract_eval(lambda *avals, invocation: result_avals(invocation, avals))
-    mlir.register_lowering(primitive, lowering_rule)
+    mlir.register_lowering(primitive, lowering_rule, cacheable=False)  # it reads the name stack
     batching.primitive_batchers[primitive] = batching_rule
     ad.primitive_jvps[primitive] = jvp_rule
     ad.primitive_transposes[primitive] = transpose_rule

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -13,7 +14,14 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from acl_jax.core.backend import choose, default_platform, has_regions, is_for_cpu, parse_precision, use_choice
+from acl_jax.core.backend import (
+    choose,
+    default_platform,
+    has_regions,
+    is_for_cpu,
+    parse_precision,
+    use_choice,
+)
 from acl_jax.core.choice import Choice
 from acl_jax.core.fallbacks import Fallbacks
 from acl_jax.errors import ValidationError
@@ -31,6 +39,7 @@ from acl_jax.regions.steps import Request
 from acl_jax.tensor.arguments import entry_point, one_of
 
 _STORAGES = ("float32", "float16")
+_KERAS_LOOPS = ("predict", "evaluate", "fit", "predict_on_batch", "test_on_batch", "train_on_batch")
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -131,7 +140,14 @@ def accelerate(
     kept = parse_keep_float(calibration, keep_float)
     if calibration and (earlier := _find_settings(fn)):  # `calibrate` looked inside it too
         fn, backend = earlier.fn, backend or earlier.backend
-    settings = Settings(fn, backend, calibration, kept, one_of("storage", storage, _STORAGES), parse_precision(precision))
+    settings = Settings(
+        fn,
+        backend,
+        calibration,
+        kept,
+        one_of("storage", storage, _STORAGES),
+        parse_precision(precision),
+    )
     # A bad name is refused now. The ambient back end may yet change.
     settings.request() if backend else settings.choice()
 
@@ -150,6 +166,12 @@ def require_callable(fn: Any) -> None:
         raise ValidationError(
             f"fn must be a function, such as lambda x: model.apply(variables, x); "
             f"got {type(fn).__name__}"
+        )
+    keras, method = sys.modules.get("keras"), getattr(fn, "__name__", "")
+    if keras and method in _KERAS_LOOPS and isinstance(getattr(fn, "__self__", None), keras.Model):
+        raise ValidationError(
+            f"Keras's {method} is a Python loop, which cannot be traced; "
+            f"call acl.accelerate_keras(model), and then model.{method} as before"
         )
 
 

@@ -23,6 +23,7 @@ from jax.typing import ArrayLike
 
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Constant
+from acl_jax.core.naming import PREFIX
 from acl_jax.ir.dead_code import remove_dead_code
 from acl_jax.ir.folding import Recipe
 from acl_jax.ir.jaxprs import rebind
@@ -68,6 +69,11 @@ class Op(abc.ABC):
     @abc.abstractmethod
     def kind(self) -> str:
         """A primitive's name, or a layer's kind."""
+
+    @property
+    def label(self) -> str:
+        """For a layer that has no name."""
+        return ""
 
     @property
     def has_effects(self) -> bool:
@@ -146,6 +152,19 @@ class Node:
         return self.op.kind
 
     @property
+    def label(self) -> str:
+        """What profiles and traces call a layer. It is empty for any other node."""
+        return self.name or self.op.label
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """Gives the equations that it binds its origin, and a layer's also its label."""
+        with self.origin.context(), contextlib.ExitStack() as stack:
+            if self.label:
+                stack.enter_context(jax.named_scope(PREFIX + self.label))
+            yield
+
+    @property
     def operands(self) -> tuple[Value, ...]:
         """The inputs that are given: all of an equation's, and at least a layer's first."""
         return tuple(value for value in self.inputs if value is not None)
@@ -211,7 +230,7 @@ class Graph:
             return arrays.get(value, value.held)
 
         for node in self.nodes:
-            with node.origin.context():
+            with node.context():
                 results = node.op.run([read(value) for value in node.inputs], backend)
             arrays.update(zip(node.outputs, results, strict=True))
             for value in node.operands:  # outside `jit`, these are real buffers

@@ -93,7 +93,11 @@ def _fuse(graph: Graph, scope: Scope, declined: Collection[int]) -> Graph:
         *for_transformers(fuse_into_standardizations, ready_attention_operands),
     )
     graph = keep_exact(apply_passes(graph, passes))
-    return apply_passes(graph, [hiding(declined, find_rescalings), skip_bfloat16_casts]) if scope is Scope.CPU else graph
+    return (
+        apply_passes(graph, [hiding(declined, find_rescalings), skip_bfloat16_casts])
+        if scope is Scope.CPU
+        else graph
+    )
 
 
 def place(graph: Graph, request: Request) -> Graph:

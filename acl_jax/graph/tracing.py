@@ -15,6 +15,7 @@ from acl_jax.graph.constants import recipe_of_array
 from acl_jax.graph.nodes import Graph
 from acl_jax.graph.reading import read
 from acl_jax.ir.jaxprs import with_weak_type_of
+from acl_jax.ops.conv.weights import NOT_AN_ARRAY, Prepared
 
 
 class Arrays:
@@ -75,5 +76,11 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
         return returned[0].rebuild(list(map(with_weak_type_of, arrays, jaxpr.out_avals)))
 
     flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
-    jaxpr = jax.make_jaxpr(flat)(*given.arrays)
+    try:
+        jaxpr = jax.make_jaxpr(flat)(*given.arrays)
+    except Exception as error:  # a library may stumble over their shapes before it reads them
+        leaves = jax.tree.leaves((args, kwargs), lambda node: isinstance(node, Prepared))
+        if any(isinstance(leaf, Prepared) for leaf in leaves):
+            error.add_note(f"Note that {NOT_AN_ARRAY}")
+        raise
     return Traced(jaxpr, given.arrays, finish)

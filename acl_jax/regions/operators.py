@@ -13,6 +13,7 @@ from acl_jax.core.call import Call, Shaped, buffer_types
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.job import Job, JobBackend
 from acl_jax.core.lowering import abstract_call, emit_operator, trace_bare
+from acl_jax.core.naming import planning
 from acl_jax.ir.dead_code import remove_dead_code
 from acl_jax.regions.halves import run_in_float16
 from acl_jax.regions.reading import append_steps
@@ -32,7 +33,8 @@ def plan_operators(backend: JobBackend, device: str, computation: Computation) -
         invocation = step.invocation
         selection = _select(backend, invocation, step.inputs) if invocation else None
         if invocation and selection and (selection.backend, selection.device) == (backend, device):
-            jaxpr, jobs = trace_jobs(selection, invocation, step.inputs, step.request.storage)
+            with planning(step.scope):
+                jaxpr, jobs = trace_jobs(selection, invocation, step.inputs, step.request.storage)
             own: list[Step] = []
             results = append_steps(own, jaxpr, step.inputs, step.request, step.scope, step.origin)
             steps += [_with_job(each, jobs) for each in own]

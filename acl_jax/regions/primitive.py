@@ -25,6 +25,7 @@ from acl_jax.core.inspection import UNDER_JET, Series, jet_of, register_jet_rule
 from acl_jax.core.invocation import overlay
 from acl_jax.core.job import JobBackend
 from acl_jax.core.lowering import is_partitioned, lower_bare, only_platform
+from acl_jax.core.naming import layer_in, name_calls
 from acl_jax.ir.jaxprs import dependent_results, rebind
 from acl_jax.regions.compiler import compile_regions
 from acl_jax.regions.fallbacks import NO_JIT, warn_of_splits, warn_of_transfers
@@ -218,7 +219,9 @@ def _lower(
             results = _lower_step(ctx, part, lowered)
         else:
             emit = functools.partial(part.emit, ctx.module_context.add_keepalive)
-            results = lower_bare(emit, ctx, part.inputs, list(map(read, part.inputs)))
+            results = lower_bare(emit, ctx, part.inputs, operands := list(map(read, part.inputs)))
+            layers = [name for step in part.steps if step.job and (name := layer_in(step.scope))]
+            name_calls(results, operands, "", layers or [request.operator or "region"])
         lowered.update(zip(part.outputs, results, strict=True))
     return list(map(read, schedule.outputs))
 
@@ -283,7 +286,7 @@ region_p = Primitive(REGION)
 region_p.multiple_results = True
 region_p.def_impl(_run_eagerly)
 region_p.def_abstract_eval(lambda *avals, jaxpr, request: jaxpr.out_avals)
-mlir.register_lowering(region_p, _lower)
+mlir.register_lowering(region_p, _lower, cacheable=False)  # which would lose its calls' names
 batching.primitive_batchers[region_p] = _batch
 ad.primitive_jvps[region_p] = _jvp
 ad.primitive_transposes[region_p] = _transpose

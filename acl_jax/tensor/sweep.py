@@ -46,3 +46,24 @@ class Sweep(NamedTuple):
     def taps(self, weight: np.ndarray | float = 1.0) -> Taps:
         """The sum over each window, times `weight`."""
         return Taps.from_ranges(self.inputs, self.begins(), self.begins() + self.window, weight)
+
+
+class Windows(NamedTuple):
+    """Windows whose pixels are `dilation` apart, or without a `sweep`, PyTorch's adaptive ones."""
+
+    inputs: int
+    outputs: int
+    sweep: Sweep | None = None  # its window is what the pixels span
+    dilation: int = 1
+
+    def table(self) -> np.ndarray:
+        """For each window, the first of its pixels that is in the image, and how many are."""
+        if self.sweep is None:
+            edges = np.arange(self.outputs + 1) * self.inputs
+            first, end = edges[:-1] // self.outputs, -(-edges[1:] // self.outputs)
+        else:
+            begins = self.sweep.begins()
+            first = np.where(begins < 0, begins % self.dilation, begins)
+            end = np.minimum(begins + self.sweep.window, self.inputs)
+        counts = np.maximum(-((first - end) // self.dilation), 0)
+        return np.column_stack([first * (counts > 0), counts]).astype(np.int32)

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "kernels/cpu/base/kernel.h"
+#include "lowering/common/stopwatch.h"
 
 namespace acl {
 
@@ -32,7 +33,9 @@ bool CpuJob::suits(const Library& library) const {
 }
 
 bool CpuJob::run(const Library& library, void* const* addresses, Scheduler& scheduler) const {
-  for (const Stage* stage = stages_; stage < stages_ + header_.stages; ++stage) {
+  Stopwatch watch(header_.tag);
+  for (const Stage* stage = stages_; stage < stages_ + header_.stages;
+       watch.lap(stage++ - stages_)) {
     if (stage->images == 0) {
       if (!run_list(stage->first_list, {}, library, addresses, scheduler)) return false;
       continue;

@@ -12,6 +12,7 @@
 #include "lowering/common/pages.h"
 #include "lowering/common/pins.h"
 #include "lowering/common/seal.h"
+#include "lowering/common/stopwatch.h"
 #include "lowering/cpu/scheduler.h"
 #include "lowering/opencl/transfer.h"
 
@@ -102,6 +103,10 @@ void run_job(Device& device, Scheduler& threads, ffi::RemainingArgs args,
   const Words arena = plan.list();
   std::vector<Exchanged> exchanged = read_exchanged(plan, args, results);
   const std::vector<Launch> launches = read_launches(plan);
+  Stopwatch watch(plan.word());
+  const auto lap = [&](Index part) {
+    if (watch.is_running()) check(api.finish(device.queue), "timing"), watch.lap(part);
+  };
   device.grow_arena(arena);
 
   Transfers transfers(device, threads);
@@ -122,7 +127,8 @@ void run_job(Device& device, Scheduler& threads, ffi::RemainingArgs args,
   for (std::size_t i = 1; i + 2 < held.size(); i += 2) buffers.push_back(find_held(held[i]).get());
   for (std::size_t i = 0; i < arena.size(); ++i) buffers.push_back(device.arena[i].memory.get());
 
-  for (const Launch& launch : launches) enqueue(device, launch, buffers);
+  lap(kUploads);
+  for (std::size_t i = 0; i < launches.size(); lap(i++)) enqueue(device, launches[i], buffers);
   for (const Exchanged& buffer : exchanged) {
     if (!buffer.is_result) continue;
     if (buffer.slot == kInHostMemory) {
@@ -132,6 +138,7 @@ void run_job(Device& device, Scheduler& threads, ffi::RemainingArgs args,
     }
   }
   transfers.finish();
+  lap(kDownloads);
 }
 
 ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,

@@ -12,17 +12,17 @@ import pytest
 import acl_jax as acl
 from acl_jax.backends.cpu import isa, matrix_units
 from acl_jax.backends.cpu.quantized import weights as int8_weights
+from acl_jax.core.backend import choose, with_precision
 from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.chain import convolve_chain
 from acl_jax.ops.movement.relayout import relayout
 from acl_jax.ops.norm.normalize import normalize
+from acl_jax.ops.quantized import conversion
 from acl_jax.ops.sampling.channel_means import channel_means
 from acl_jax.ops.sampling.lax_pool import pool_as_lax
 from tests.arm.emulator import WITH_DOT, WITH_MATRICES, WITHOUT_DOT
-from tests.support.matrix_units import forcing, rounded
-from acl_jax.ops.quantized import conversion
-from acl_jax.core.backend import choose, with_precision
 from tests.support import LAYOUTS, assert_close, assert_same, random, random_rois, to_layout
+from tests.support.matrix_units import forcing, rounded
 
 CHANNELS = 1, 3, 6, 39  # every length of a last vector of floats, and several blocks
 CASES = {}
@@ -192,6 +192,25 @@ def pooling():
         yield given(pool, kind="avg", layout=layout), x
 
 
+@case("indexed_max_pool", "last_writers", "take_pixels", "take_pixels_adjoint")
+def indexed_pooling():
+    def there_and_back(x, **options):
+        found = acl.pool2d(x, "max", 3, stride=2, dilation=(1, 2), return_indices=True, **options)
+        return acl.max_unpool2d(*found, (13, 21), **options)
+
+    for x, layout in images():
+        yield with_gradients(given(there_and_back, layout=layout)), x
+
+
+@case("warp", "warp_adjoint")
+def warping():
+    grid, rois = random((2, 5, 19, 2), seed=1), random_rois(5, (2, 1, 1), 1, seed=0)
+    for x, layout in images():
+        yield with_gradients(given(acl.grid_sample, padding="reflection", layout=layout)), x, grid
+    for x, layout in images(np.uint8):
+        yield given(acl.crop_and_resize, size=(3, 9), layout=layout), x, rois
+
+
 @case("global_pool")
 def global_pooling():
     for kind in "max", "avg":
@@ -285,7 +304,11 @@ def conversions():
         stored, ranges = conversion.rows_to_bytes(x, factors, backend=backend)
         options = {"activation": acl.Activation("relu"), "middle": 128, "backend": backend}
         real = conversion.finish_rows(x, ranges, factors, None, x, **options)
-        return stored, real, conversion.to_bytes(x, x[:, :1, :1], factors, zero_point=9, backend=backend)
+        return (
+            stored,
+            real,
+            conversion.to_bytes(x, x[:, :1, :1], factors, zero_point=9, backend=backend),
+        )
 
     for channels in CHANNELS:
         yield convert, 9 * random((2, 3, 5, channels)), random(channels, seed=1)
@@ -340,7 +363,7 @@ def test_smmla_gives_the_same_bits(machine):
     machine.use(WITH_MATRICES)
     assert matrix_units.unit_for_bytes(isa.load("neon")) == "arm_matrices"
     with forcing("own"):
-        for function, *args in int8_layers():
+        for function, *args in CASES["int8_layers"][0]():
             got, want = (function(*args, backend=f"cpu:{name}") for name in ("neon", "portable"))
             jax.tree.map(assert_same, got, want)
 

@@ -88,6 +88,36 @@ def pool(draw):
     return Case(acl.pool2d, {"x": x}, options, kind == "max")
 
 
+def special_pool(draw):
+    size, options = (draw.side(), draw.side()), {"layout": draw.layout}
+    x, kind = draw.image(draw.pick(*FLOATS), size=size), draw.pick("max", "max", "avg")
+    if draw.chance(0.3):
+        options |= {"kind": kind, "size": (draw.side(), draw.side())}
+        return Case(acl.adaptive_pool2d, {"x": x}, options, kind == "max")
+    if draw.chance(0.3):
+        indices = draw.rng.integers(-2, draw.huge_or(math.prod(size) + 2), x.shape, np.int32)
+        return Case(acl.max_unpool2d, {"x": x, "indices": indices}, options | {"size": size}, True)
+    window, dilation = draw.pair(1, 4), [draw.huge_or(n) for n in draw.pair(1, 3)]
+    options |= _sliding(
+        draw, size, [(k - 1) * n + 1 for k, n in zip(window, dilation, strict=True)]
+    )
+    options |= {"kind": kind, "window": window, "dilation": dilation, "ceil_mode": draw.chance()}
+    return Case(acl.pool2d, {"x": x}, options, kind == "max")
+
+
+def warp(draw):
+    images, size = draw.number(1, 3), (draw.side(), draw.side())
+    x = draw.image(draw.pick(*FLOATS, "uint8"), (images,))
+    options = {"method": draw.pick("bilinear", "bilinear", "nearest"), "layout": draw.layout}
+    if draw.chance(0.4):
+        options |= {"size": size, "constant_values": draw.pick(0, 1)}
+        return Case(acl.crop_and_resize, {"x": x, "rois": draw.rois(images, (1, 1), 1)}, options)
+    options |= {"padding": draw.pick("zeros", "border", "reflection")}
+    options |= {"align_corners": draw.chance()}
+    grid = draw.spoiled(draw.tensor((images, *size, 2), "float32"))
+    return Case(acl.grid_sample, {"x": x, "grid": grid}, options)
+
+
 def resize(draw):
     method = draw.pick("nearest", "bilinear", "bilinear", "bicubic", "area")
     dtype = draw.pick(*EVERY_DTYPE if method == "nearest" else [*FLOATS, *QUANTIZED, "uint8"])
@@ -289,5 +319,5 @@ def activation(draw):
 FAMILIES = [
     *(pad, fill_border, space_batch, reshuffle, resize, response_norm, nms, activation),
     *(transposed_convolution, product, *[pool, regions] * 2, *[convolution] * 3, matmul, attention),
-    *(norm, softmax, volume),
+    *(norm, softmax, volume, special_pool, warp),
 ]

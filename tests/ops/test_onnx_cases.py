@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -22,9 +23,11 @@ def require(condition):
         raise Inexpressible
 
 
-def padding_of(pads=None, auto_pad=b"NOTSET"):
+def padding_of(rank, pads=None, auto_pad=b"NOTSET"):
     require(auto_pad in (b"NOTSET", b"SAME_UPPER"))
-    return "SAME" if auto_pad != b"NOTSET" else np.reshape(pads or [0] * 6, (2, 3)).T.tolist()
+    return (
+        "SAME" if auto_pad != b"NOTSET" else np.reshape(pads or [0] * 2 * rank, (2, -1)).T.tolist()
+    )
 
 
 def row_norm(operator, x, gamma, beta=None, *, axis=-1, epsilon=1e-5, backend):
@@ -40,12 +43,32 @@ def group_norm(x, gamma, beta, *, num_groups=None, epsilon=1e-5, backend):
     return acl.group_norm(x, num_groups, **options, backend=backend)
 
 
-def pool(kind, x, *, kernel_shape, strides=1, dilations=(1,), backend, **options):
-    require(x.ndim == 5 and max(dilations) == 1)
+def pool(kind, x, *, kernel_shape, strides=1, dilations=(1, 1), storage_order=0, **options):
+    require(x.ndim == 4 or (x.ndim == 5 and max(dilations) == 1))
     options["exclude_padding"] = not options.pop("count_include_pad", 0)
-    padding = padding_of(options.pop("pads", None))
-    options |= {"stride": strides, "padding": padding, "layout": "NCDHW", "backend": backend}
-    return acl.pool3d(x, kind, kernel_shape, **options)
+    padding = padding_of(x.ndim - 2, options.pop("pads", None), options.pop("auto_pad", b"NOTSET"))
+    options |= {"stride": strides, "padding": padding}
+    if x.ndim == 5:
+        return acl.pool3d(x, kind, kernel_shape, layout="NCDHW", **options)
+    options |= {"dilation": dilations, "layout": "NCHW"}
+    if kind != "max":
+        return acl.pool2d(x, kind, kernel_shape, **options)
+    values, indices = acl.pool2d(x, kind, kernel_shape, return_indices=True, **options)
+    rows, columns = divmod(indices, x.shape[3])  # the cases with indices have one plane
+    return values, (columns * x.shape[2] + rows if storage_order else indices)
+
+
+def unpool(x, indices, shape=None, *, kernel_shape, strides, backend):
+    """ONNX's indices are of the size before pooling, and a larger `shape` is then padded to."""
+    size = (np.array(x.shape[2:]) - 1) * strides + kernel_shape
+    y = acl.max_unpool2d(x, np.int32(indices), size.tolist(), layout="NCHW", backend=backend)
+    return y if shape is None else jnp.pad(y, [(0, n) for n in shape - y.shape])
+
+
+def grid_sample(x, grid, *, mode=b"linear", padding_mode=b"zeros", **options):
+    require(x.ndim == 4 and mode != b"cubic")
+    options |= {"padding": padding_mode.decode(), "layout": "NCHW"}
+    return acl.grid_sample(x, grid, mode.decode(), **options)
 
 
 def conv_transpose(x, w, *, backend, **options):
@@ -80,6 +103,8 @@ OPERATORS = {
     "InstanceNormalization": group_norm,
     "MaxPool": functools.partial(pool, "max"),
     "AveragePool": functools.partial(pool, "avg"),
+    "MaxUnpool": unpool,
+    "GridSample": grid_sample,
     "ConvTranspose": conv_transpose,
     "Attention": attention,
 }
@@ -102,7 +127,7 @@ def test_node_cases(name, family):
         (node,) = case.model.graph.node
         if node.op_type != name or "expanded" in case.name:
             continue
-        inputs, (want, *_) = case.data_sets[0]
+        inputs, wanted = case.data_sets[0]
         given = iter(inputs)
         operands = [next(given) if each else None for each in node.input]
         options = {each.name: get_attribute_value(each) for each in node.attribute}
@@ -110,6 +135,8 @@ def test_node_cases(name, family):
             got = OPERATORS[name](*operands, **options, backend=family)
         except Inexpressible:
             continue
-        assert_close(got, want, max(1e-4, 4 * float(jnp.finfo(got.dtype).eps)))
+        for each, want in zip(jax.tree.leaves(got), wanted, strict=False):
+            step = 4 * float(jnp.finfo(each.dtype).eps) if each.dtype.kind in "fV" else 0
+            assert_close(each, want, max(1e-4, step))
         ran += 1
     assert ran

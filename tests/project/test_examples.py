@@ -1,4 +1,4 @@
-"""Runs the examples as a user would. Those that need trained weights get seeded ones."""
+"""Runs the examples as a user would."""
 
 import os
 import re
@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 
 from tests.conftest import require
 from tests.support import ROOT, random
@@ -31,33 +32,6 @@ def run(script, *args, cwd, code=0, **environment):
     return done.stdout + done.stderr
 
 
-@pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    """A folder with a ResNet-18 in timm's format."""
-    from safetensors.numpy import save_file
-
-    state = {"fc.weight": 0.05 * random((1000, 512)), "fc.bias": np.zeros(1000, "f4")}
-
-    def layer(conv, norm, filters, channels, size):
-        state[f"{conv}.weight"] = random((filters, channels, size, size)) / np.float32(
-            size * channels**0.5
-        )
-        for name, value in ("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1):
-            state[f"{norm}.{name}"] = np.full(filters, value, "f4")
-
-    layer("conv1", "bn1", 64, 3, 7)
-    for stage, block in np.ndindex(4, 2):
-        name, width = f"layer{stage + 1}.{block}", 64 << stage
-        channels = width // 2 if stage and not block else width
-        layer(f"{name}.conv1", f"{name}.bn1", width, channels, 3)
-        layer(f"{name}.conv2", f"{name}.bn2", width, width, 3)
-        if channels != width:
-            layer(f"{name}.downsample.0", f"{name}.downsample.1", width, channels, 1)
-    folder = tmp_path_factory.mktemp("weights")
-    save_file(state, folder / "model.safetensors")
-    return str(folder)
-
-
 @pytest.mark.slow
 def test_five_operators(tmp_path, opencl):
     Image.fromarray(random((41, 57), np.uint8)).save(tmp_path / "grey photo.png")
@@ -78,10 +52,24 @@ def test_train_digits(tmp_path, device):
 
 
 @pytest.mark.slow
-def test_detect(tmp_path, weights):
-    run("detect.py", "--weights", weights, cwd=tmp_path)
-    (picture,) = (tmp_path / "out").iterdir()
-    assert Image.open(picture).size[0] > 100
+@pytest.mark.parametrize(("photo", "wanted"), [("chelsea", "cat"), ("coffee", "cup")])
+def test_the_detector_finds_what_is_in_the_photograph(tmp_path, photo, wanted):
+    printed = run(
+        "detect.py", photo, cwd=tmp_path, HF_HUB_OFFLINE=os.environ.get("HF_HUB_OFFLINE", "0")
+    )
+    if printed.startswith("Skipping"):
+        pytest.skip(printed)
+    x1, y1, x2, y2 = map(
+        int, re.search(rf"  {wanted} (?:9\d|100)% +\[(.*)\]", printed)[1].split(",")
+    )
+    picture = Image.open(tmp_path / "out" / f"{photo}_detections.png")
+    assert x1 < picture.width / 2 < x2 and y1 < picture.height / 2 < y2
+
+
+@pytest.mark.slow
+def test_the_detector_refuses_other_weights(tmp_path):
+    save_file({"other": np.zeros(1)}, tmp_path / "model.safetensors")
+    assert "not the weights of a DETR" in run("detect.py", "--weights", ".", cwd=tmp_path, code=1)
 
 
 @pytest.mark.slow

@@ -94,6 +94,8 @@ CASES = [
     (_gradient(lambda x: acl.group_norm(x, 2, activation="relu")), {}),
     (_gradient(acl.softmax), {}),
     (acl.local_response_norm, {}),
+    (_gradient(lambda x: acl.grid_sample(x, x[..., :2])), {}),
+    (_gradient(lambda x: acl.max_unpool2d(*acl.pool2d(x, "max", 2, return_indices=True), 16)), {}),
     (lambda x: acl.resize(x, 20, "nearest"), {}),
     (lambda x: acl.resize(x.astype(jnp.bfloat16), 7), {"method": "bands"}),
     (lambda x: acl.pool2d(x, "avg"), {"method": "windows"}),

@@ -31,6 +31,8 @@ _SIGNATURES: Signatures = {
     "acl_hold": (c_void_p, c_int64, c_void_p, c_int64),
     "acl_release": (None, c_void_p),
     "acl_held_count": (c_int64,),
+    "acl_now": (c_int64,),
+    "acl_take_laps": (c_int64, c_void_p, c_int64),
     "acl_cpu_has": (c_int, c_char_p),
     "acl_cpu_install": (None, c_int, c_void_p),
     "acl_cpu_kernel_name": (c_char_p, c_int),

@@ -28,6 +28,7 @@ from acl_jax.backends.cpu.mapping import repeat_job
 from acl_jax.core.backend import Device
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.job import Job, JobBackend, Keep
+from acl_jax.core.naming import tag_for
 from acl_jax.errors import BackendError
 from acl_jax.tensor.limits import require_memory
 
@@ -109,7 +110,9 @@ class _Cpu(JobBackend):
         if sizes:
             types.append(jax.ShapeDtypeStruct((starts[-1],), np.uint8))
 
-        plan = encode_job(device, job.launches, locations, job.aliases.values())
+        plan = encode_job(
+            device, job.launches, locations, job.aliases.values(), tag_for(job.launches)
+        )
         name = _SEVERAL if job.operators > 1 else job.launches[-1].kernel
         call = jax.ffi.ffi_call(f"acl_cpu_{name}", types, input_output_aliases=job.aliases)
         pins = np.array(list(enumerate(digests)), np.int64).ravel()

@@ -33,6 +33,7 @@ def encode_job(
     launches: Sequence[Launch | Banded],
     locations: Mapping[int, Location],
     in_place: Collection[int] = (),
+    tag: int = 0,
 ) -> np.ndarray:
     """`locations` is keyed by each buffer's `id`. `in_place` lists the aliased results."""
     writer = _Writer({key: number for number, key in enumerate(locations)})
@@ -47,6 +48,7 @@ def encode_job(
     }
     header = {
         "isa": isa.NAMES.index(device),
+        "tag": tag,
         "in_place": sum(1 << number for number in in_place if number < 63),
         **{name: len(rows) for name, (_, rows) in arrays.items()},
     }

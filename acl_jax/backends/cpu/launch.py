@@ -12,6 +12,7 @@ from acl_jax.backends.abi.declarations import Fields
 from acl_jax.backends.cpu.matrix_units import FLOAT32, Arithmetic
 from acl_jax.core.call import Operand
 from acl_jax.core.job import Buffer
+from acl_jax.core.naming import Label
 
 # An operand that is neither one of the call's nor a result of it is a temporary, as a `Buffer` is.
 Memory = Operand | Buffer | np.ndarray | None
@@ -25,6 +26,7 @@ class Launch:
     plan: Fields
     buffers: Sequence[Memory]
     arithmetic: Arithmetic = FLOAT32  # as the plan has it, for reports
+    label: Label | None = None
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -59,6 +61,7 @@ class Banded:
     band_bytes: int
     buffers: Sequence[Memory]
     kernel: str = "chain"  # as reports and profiles name it
+    label: Label | None = None
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

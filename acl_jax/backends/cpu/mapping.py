@@ -45,5 +45,6 @@ def repeat_job(job: Job, mapped: Collection[Buffer], members: int, threads: int)
     items = (used[key] for key in numbers)
     buffers = [outputs.get(item, item) if isinstance(item, Buffer) else item for item in items]
     images, band_bytes = (members, band_bytes) if is_banded else (0, 0)
-    stage = Banded([launches], images, band_bytes, buffers, job.launches[-1].kernel)
+    last = job.launches[-1]
+    stage = Banded([launches], images, band_bytes, buffers, last.kernel, last.label)
     return Job([stage], job.inputs, list(outputs.values()))

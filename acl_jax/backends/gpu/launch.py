@@ -11,6 +11,7 @@ from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.gpu.program import Program, plan_structs
 from acl_jax.core.call import Operand
 from acl_jax.core.job import Buffer
+from acl_jax.core.naming import Label
 
 Argument = Operand | np.ndarray | Buffer
 
@@ -30,6 +31,7 @@ class Launch:
     buffers: Sequence[Argument]
     plan: Mapping[str, object]
     group: int | None = None
+    label: Label | None = None
 
     def replace(self, **changes: object) -> Launch:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]

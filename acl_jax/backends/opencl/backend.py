@@ -24,6 +24,7 @@ from acl_jax.backends.opencl.verdicts import known_verdict, require_trusted, tru
 from acl_jax.core import job as jobs
 from acl_jax.core.backend import Device
 from acl_jax.core.job import Buffer, Job, Keep
+from acl_jax.core.naming import tag_for
 from acl_jax.regions.glue import GlueBackend, GlueKernels
 from acl_jax.regions.steps import Request, Step
 
@@ -107,7 +108,9 @@ class _OpenCL(GpuBackend, GlueBackend):
         places = rank[temporaries:] or [_IN_HOST_MEMORY] * len(exchanged)
         outputs = [numbers[id(buffer)] for buffer in job.outputs]
         lists = [(len(each), each) for each in (arena, places, outputs)]
-        plan = encode([session.key, lists, encode_launches(job.launches, key, numbers)])
+        plan = encode(
+            [session.key, lists, encode_launches(job.launches, key, numbers), tag_for(job.launches)]
+        )
         held = memory.hold(session, resident, plan, keep) if memory.can_stay(keep) else []
         kernels = dict.fromkeys((launch.program, launch.kernel) for launch in job.launches)
         call = jax.ffi.ffi_call("acl_opencl", results, input_output_aliases=job.aliases)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,18 +22,18 @@ from acl_jax.graph.accelerate import is_accelerated, require_callable, settings_
 from acl_jax.graph.enclosure import is_operator
 from acl_jax.graph.explain.report import LayerRow, Report, XlaRow
 from acl_jax.graph.explain.survey import Survey
-from acl_jax.graph.layers import Chain, Concatenation, Layer, Standardization, has_layers
+from acl_jax.graph.explain.work import FREE, working_nodes
+from acl_jax.graph.layers import Concatenation, Layer, Standardization
 from acl_jax.graph.match.factors import size_of
 from acl_jax.graph.match.norm import find_norms
 from acl_jax.graph.nodes import Graph, Node
 from acl_jax.graph.passes.standardization import match_softmaxes
 from acl_jax.ir.jaxprs import all_equations
-from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, IDENTITIES, REDUCTIONS
+from acl_jax.ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, REDUCTIONS
 from acl_jax.regions.operators import trace_jobs
 from acl_jax.regions.reading import REGION
 from acl_jax.tensor.arguments import entry_point
 
-_FREE = ("reshape", "squeeze", "broadcast_in_dim", *IDENTITIES)
 _REASONS = {
     **dict.fromkeys(
         (*ELEMENTWISE, *CUSTOM_DERIVATIVES), "elementwise, and not part of a layer's ending"
@@ -57,9 +57,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not traced.has_fixed_shapes():
         raise ValidationError("the arguments have symbolic shapes; give fixed ones")
     graph, backend = settings.graph(traced), settings.choice()
-    nodes, survey = list(_working_nodes(graph)), Survey(graph, traced.jaxpr.in_avals, backend)
+    nodes, survey = list(working_nodes(graph)), Survey(graph, traced.jaxpr.in_avals, backend)
     ours = list(filter(is_operator, nodes))
-    others = (n for n in nodes if not is_operator(n) and (n.note or n.kind not in _FREE))
+    others = (n for n in nodes if not is_operator(n) and (n.note or n.kind not in FREE))
     left = list(filter(survey.is_in_xla, others))
     weights = {node.operands[1] for node in ours if node.kind in ("conv", "dense")}
     return Report(
@@ -76,23 +76,6 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 def _has_our_calls(jaxpr: AnyJaxpr) -> bool:
     return any(eqn.primitive.name.startswith("acl_") for eqn in all_equations(jaxpr))
-
-
-def _working_nodes(graph: Graph) -> Iterator[Node]:
-    """The nodes that do work on each call, in order."""
-    for node in graph.nodes:
-        if isinstance(node.op, Concatenation):
-            yield from (inner for inner in node.op.graph.nodes if inner.name)
-            yield node
-        elif isinstance(node.op, Chain):
-            yield from (*node.op.links, node)
-        elif node.kind in CUSTOM_DERIVATIVES and not has_layers(node.op.bodies[0]):
-            yield from _working_nodes(node.op.bodies[0])
-        elif node.op.bodies:
-            for body in node.op.bodies:
-                yield from _working_nodes(body)
-        elif node.outputs and not node.output.known:
-            yield node
 
 
 def _layer_row(node: Node, backend: Choice, regions: tuple[int, ...]) -> LayerRow:

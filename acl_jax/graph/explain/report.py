@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+
+from acl_jax.graph.explain.tables import Printable, Table
 
 _NOT_ACCELERATED = (
     "This function is not accelerated: as it is, all of it runs in XLA.\n"
@@ -52,7 +53,7 @@ class SplitRow:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class Report(Printable):
     """Print it. Its tables are `layers` and `left`, and on `opencl`, `regions` and `splits`."""
 
     layers: tuple[LayerRow, ...]
@@ -64,7 +65,7 @@ class Report:
     is_accelerated: bool = True  # False if the function, as it is, runs nothing of ours
     precision: str = "float32"  # what was permitted
 
-    def __repr__(self) -> str:
+    def _sections(self) -> list[Table | str]:
         layers = [
             (
                 r.name,
@@ -91,12 +92,13 @@ class Report:
         ]
         splits = [(str(r.after), r.primitive, r.scope, r.reason) for r in self.splits]
         header = "Layer", "Computes", "Result", "Kernel", "Region", "Error", "Scope", "Note"
-        sections = [
-            _table(header, layers) or "Nothing was replaced.",
-            _table(("Region", "Launches", "Uploads", "Downloads", "Resident"), regions),
-            _table(("After region", "Split by", "Scope", "Why"), splits),
-            _table(("Left in XLA", "Count", "Elements", "Largest in", "Why"), left)
-            or "Nothing was left in XLA.",
+        sections: list[Table | str] = [
+            Table(header, layers) if layers else "Nothing was replaced.",
+            Table(("Region", "Launches", "Uploads", "Downloads", "Resident"), regions),
+            Table(("After region", "Split by", "Scope", "Why"), splits),
+            Table(("Left in XLA", "Count", "Elements", "Largest in", "Why"), left)
+            if left
+            else "Nothing was left in XLA.",
         ]
         if self.packed_bytes and not self.regions:  # their table says what is resident
             sections.append(f"{_size(self.packed_bytes)} of weights are folded and packed once.")
@@ -109,19 +111,12 @@ class Report:
         if self.precision != "float32":
             count = sum(f"({self.precision} " in row.kernel for row in self.layers)
             sections.append(
-                f'precision="{self.precision}" is used by {count} of the layers. The others compute '
-                "in float32" + ", since this device has nothing faster for them" * (not count) + "."
+                f'precision="{self.precision}" is used by {count} of the layers. The others '
+                f"compute in float32{'' if count else ', since nothing here is faster for them'}."
             )
         if not self.is_accelerated:
             sections.append(_NOT_ACCELERATED)
-        return "\n\n".join(filter(None, sections))
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Columns that are empty in every row are left out."""
-    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
+        return sections
 
 
 def _percent(error: float | None) -> str:

@@ -68,6 +68,8 @@ def fuse_gates(graph: Graph) -> Graph:
     for node in builder.visit(graph):
         gated = makers.get(node.operands[0]) if node.kind == "quantize" else None
         if gated and isinstance(gated.op, Rescale) and gated.op.absorbed == ("gate",):
-            node = node.replace(op=GatedBytes(node.params["encoding"]), inputs=gated.operands, note="")
+            node = node.replace(
+                op=GatedBytes(node.params["encoding"]), inputs=gated.operands, note=""
+            )
         builder.keep(node)
     return builder.finish(graph.inputs, graph.outputs)

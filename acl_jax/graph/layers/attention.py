@@ -59,7 +59,9 @@ class Attention(Layer):
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
         if self.saves:
-            return list(attend_and_save(_as_arrays(inputs), self.scoring, self.multiplying_on(backend)))
+            return list(
+                attend_and_save(_as_arrays(inputs), self.scoring, self.multiplying_on(backend))
+            )
         return super().run(inputs, backend)
 
 
@@ -80,7 +82,9 @@ class AttentionGradients(Layer):
         return "gradient of " + Attention(self.scoring).describe()
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
-        return attention_gradients(_as_arrays(inputs), self.wanted, self.scoring, self.multiplying_on(backend))
+        return attention_gradients(
+            _as_arrays(inputs), self.wanted, self.scoring, self.multiplying_on(backend)
+        )
 
 
 def _as_arrays(inputs: Sequence[Any]) -> list[Any]:

@@ -74,7 +74,7 @@ class Concatenation(Layer):
             )
 
         for node in self.graph.nodes:
-            with node.origin.context():
+            with node.context():
                 if node in joins:
                     first = self.starts[node.output]
                     inside = range(first, first + node.output.shape[self.axis])

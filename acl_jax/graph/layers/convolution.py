@@ -87,7 +87,10 @@ class Convolution(Layer):
         return self._convolve(inputs, activation=self.activation, out=out, backend=backend)
 
     def _convolve(self, inputs: Sequence[Any], backend: Choice, **options: Any) -> jax.Array:
-        winograd, options["backend"] = False if self.is_exact else None, self.multiplying_on(backend)
+        winograd, options["backend"] = (
+            False if self.is_exact else None,
+            self.multiplying_on(backend),
+        )
         return convolve(*inputs[:4], geometry=self.geometry, winograd=winograd, **options)
 
     def run(self, inputs: Sequence[Any], backend: Choice) -> list[jax.Array]:
@@ -200,6 +203,10 @@ class Chain(Layer):
 
     links: tuple[Node, ...]
     kind = "chain"
+
+    @property
+    def label(self) -> str:
+        return "+".join(link.name for link in self.links)
 
     def describe(self) -> str:
         return ", ".join(link.name for link in self.links) + " together, a band of rows at a time"

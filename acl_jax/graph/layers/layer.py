@@ -30,6 +30,10 @@ class Layer(Op):
         return False
 
     @property
+    def label(self) -> str:
+        return self.kind
+
+    @property
     def series(self) -> str:
         """What its name starts with. The layers of a series are numbered together."""
         return self.kind

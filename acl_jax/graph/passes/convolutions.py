@@ -136,7 +136,12 @@ def _convolution(builder: Builder, node: Node, producers: dict[Value, Node], sco
         return _patches(builder, node, x, axes, window, geometry, order)
     is_exact = needs_exact_sums(params["precision"], weights)
     layer = Convolution(
-        geometry, window, declared_dtype=node.output.dtype, absorbed=absorbed, is_exact=is_exact, precision=stated_precision(node)
+        geometry,
+        window,
+        declared_dtype=node.output.dtype,
+        absorbed=absorbed,
+        is_exact=is_exact,
+        precision=stated_precision(node),
     )
     operands = builder.arrange(x, axes), weights, None, None
     return _add_layer(builder, layer, operands, node.output, _image_axes(*result_spec))
@@ -274,9 +279,17 @@ def _dense(builder: Builder, node: Node, producers: dict[Value, Node], scope: Sc
         w, w_axis = maker.operands[0], 1 - w_axis
     if scope is Scope.CPU and not w.known and (has_few_rows or w_axis == 1):
         # It keeps the name that a calibration would give it, if it would give one.
-        product = Product(w_axis == 1, "product" if are_traced_matrices else "dense", stated_precision(node))
+        product = Product(
+            w_axis == 1, "product" if are_traced_matrices else "dense", stated_precision(node)
+        )
         operands = pixels, builder.arrange(w, (None, None, 0, 1))
         return _add_layer(builder, product, operands, node.output, axes)
     weights = builder.arrange(w, (None, None, w_axis, 1 - w_axis))
-    layer = Convolution(Geometry(), (1, 1), is_dense=True, declared_dtype=node.output.dtype, precision=stated_precision(node))
+    layer = Convolution(
+        Geometry(),
+        (1, 1),
+        is_dense=True,
+        declared_dtype=node.output.dtype,
+        precision=stated_precision(node),
+    )
     return _add_layer(builder, layer, (pixels, weights, None, None), node.output, axes)

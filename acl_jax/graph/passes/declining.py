@@ -65,7 +65,9 @@ def hiding(positions: Collection[int], find: Callable[[Graph], Graph]) -> Callab
     return rewrite if positions else find
 
 
-def find_losers(read: Graph, made: Graph, mapped: Mapped, backend: Choice, judged: type[Op] = Layer) -> set[int]:
+def find_losers(
+    read: Graph, made: Graph, mapped: Mapped, backend: Choice, judged: type[Op] = Layer
+) -> set[int]:
     """The positions of the layers of class `judged` that do not pay in `made`, from `read`."""
     if cost.every_layer_pays:
         return set()

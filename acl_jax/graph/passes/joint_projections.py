@@ -55,7 +55,15 @@ def _can_join(maker: Node, attention: Node, slot: int) -> bool:
 
 def _join(builder: Builder, attention: Node, layers: Mapping[int, Node]) -> Node:
     first = next(iter(layers.values()))
-    if len({(node.operands[0].shape[-1], node.op_as(Convolution).precision) for node in layers.values()}) > 1:
+    if (
+        len(
+            {
+                (node.operands[0].shape[-1], node.op_as(Convolution).precision)
+                for node in layers.values()
+            }
+        )
+        > 1
+    ):
         return attention
     widths = [node.output.shape[-1] for node in layers.values()]
 

@@ -64,7 +64,9 @@ def skip_bfloat16_casts(graph: Graph) -> Graph:
 
 
 def _casts(node: Node, source: object, target: object) -> bool:
-    is_cast = node.kind == "convert_element_type" and node.output.sharded == node.operands[0].sharded
+    is_cast = (
+        node.kind == "convert_element_type" and node.output.sharded == node.operands[0].sharded
+    )
     return is_cast and node.operands[0].dtype == source and node.output.dtype == target
 
 

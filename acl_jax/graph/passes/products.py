@@ -88,7 +88,9 @@ def _emit_layer(builder: Builder, product: Node, matcher: Matcher) -> Value:
 
     operands = [_merge(builder, x, each) for x, each in zip((a, b), groups, strict=False)]
     shape = [_size(result, group) for group in (*groups[2], columns)]
-    made = builder.convert(builder.add(Matmul(factors, stated_precision(product)), operands, shape), result.dtype)
+    made = builder.convert(
+        builder.add(Matmul(factors, stated_precision(product)), operands, shape), result.dtype
+    )
     order = (*range(batch), *rows, *columns)
     made = builder.reshape(made, arranged_type(result, order)[0])
     return builder.arrange(made, inverse(order, result.ndim))

@@ -20,8 +20,8 @@ from acl_jax.graph.match.matcher import Matcher
 from acl_jax.graph.match.patterns import Apply, Capture, Rearranged
 from acl_jax.graph.nodes import Graph, Node, Value
 from acl_jax.graph.passes.convolutions import has_matrix
-from acl_jax.graph.passes.precision import stated_precision
 from acl_jax.graph.passes.limits import has_own_algorithm, suits_kernels
+from acl_jax.graph.passes.precision import stated_precision
 
 _PRODUCT, _BIAS = Apply("dot_general", Capture(), Capture()), Capture()
 _ARRANGED = Rearranged(_PRODUCT)
@@ -99,7 +99,12 @@ def _emit_layer(builder: Builder, group: _Projection) -> Value:
         return builder.convert(builder.reshape(builder.arrange(value, axes), shape), jnp.float32)
 
     layer = Convolution(
-        Geometry(), (1, 1), is_dense=True, is_projection=True, declared_dtype=result.dtype, precision=stated_precision(product)
+        Geometry(),
+        (1, 1),
+        is_dense=True,
+        is_projection=True,
+        declared_dtype=result.dtype,
+        precision=stated_precision(product),
     )
     image = flatten(x, (*x_axes.free, *x_summed), (*pixels, depth))
     weights = flatten(w, (*w_summed, *w_axes.free), (1, 1, depth, filters))

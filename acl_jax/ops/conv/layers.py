@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from acl_jax.core.backend import with_precision
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant
-from acl_jax.core.backend import with_precision
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.convolution import allows_winograd, convolve
@@ -108,7 +108,11 @@ def depthwise_conv2d(
         )
     size = hwc(source.shape, layout)[:2]
     geometry = parse_geometry(size, hwio.shape[:2], stride, padding, dilation, channels)
-    options = {"geometry": geometry, "activation": activation, "backend": with_precision(backend, precision)}
+    options = {
+        "geometry": geometry,
+        "activation": activation,
+        "backend": with_precision(backend, precision),
+    }
     return _convolve_in_layout(
         source, weights, bias, residual, layout, out_quantization, out, **options
     )
@@ -179,7 +183,11 @@ def fully_connected(
             "flatten an image into its last axis first"
         )
     pixels = Parts(jnp.expand_dims(values.dense(), (-3, -2)), None, values.quantization)
-    options = {"geometry": Geometry(), "activation": activation, "backend": with_precision(backend, precision)}
+    options = {
+        "geometry": Geometry(),
+        "activation": activation,
+        "backend": with_precision(backend, precision),
+    }
     result = _convolve(pixels, weights, bias, None, out_quantization, None, **options)
     return jax.tree.map(lambda array: array.squeeze((-3, -2)), result)
 

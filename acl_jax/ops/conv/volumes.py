@@ -50,7 +50,11 @@ def conv3d(
     if residual is not None and layout == "NCDHW":
         values = parse_floats("residual", residual).dense()
         residual = channels_last(values[(None,) * (4 - values.ndim)], layout, backend)
-    options = {"geometry": geometry, "activation": activation, "backend": with_precision(backend, precision)}
+    options = {
+        "geometry": geometry,
+        "activation": activation,
+        "backend": with_precision(backend, precision),
+    }
     return _convolve(source, weights, bias, residual, layout, winograd, out, **options)
 
 
@@ -78,7 +82,11 @@ def conv3d_transpose(
     geometry = parse_transposed_geometry(
         source.shape[-4:-1], weights.shape[:3], stride, padding, output_padding, dilation, groups
     )
-    options = {"geometry": geometry, "activation": activation, "backend": with_precision(backend, precision)}
+    options = {
+        "geometry": geometry,
+        "activation": activation,
+        "backend": with_precision(backend, precision),
+    }
     return _convolve(source, weights, bias, None, layout, winograd, out, **options)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,11 @@ from acl_jax.tensor.quantization import QTensor, select_channels
 from acl_jax.tensor.view import unpack
 
 Weights = jax.Array | Constant
+NOT_AN_ARRAY = (
+    "weights from acl.prepare are only for acl's own layers, such as acl.conv2d. For a Flax or any "
+    "other model, close over the plain weights, which packs them once: "
+    "acl.accelerate(lambda x: model.apply(variables, x))"
+)
 
 
 @jax.tree_util.register_dataclass
@@ -31,6 +36,9 @@ class Prepared:
     groups: int = dataclasses.field(metadata={"static": True})
     packing: Hashable = dataclasses.field(metadata={"static": True})
     is_exact: bool = dataclasses.field(default=False, metadata={"static": True})  # no Winograd
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise ValidationError(NOT_AN_ARRAY)
 
 
 def parse_weights(name: str, value: object) -> Weights:

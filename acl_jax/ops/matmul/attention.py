@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from acl_jax.core.axes import Batch
+from acl_jax.core.backend import with_precision
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Struct
 from acl_jax.core.joint import JointDerivative
 from acl_jax.core.operator import Operator
-from acl_jax.core.backend import with_precision
 from acl_jax.errors import ValidationError
 from acl_jax.ops.operands import accumulator_dtype, parse_floats
 from acl_jax.tensor.arguments import entry_point, flag, real

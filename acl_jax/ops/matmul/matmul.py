@@ -24,10 +24,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from acl_jax.core.axes import Batch
+from acl_jax.core.backend import with_precision
 from acl_jax.core.choice import Choice
 from acl_jax.core.invocation import Invocation, Struct, materialize
 from acl_jax.core.operator import Operator
-from acl_jax.core.backend import with_precision
 from acl_jax.errors import ValidationError
 from acl_jax.ops.activation import (
     Activation,

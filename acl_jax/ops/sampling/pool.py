@@ -13,7 +13,7 @@ from jax import lax
 
 from acl_jax.core.axes import Batch
 from acl_jax.core.choice import Choice
-from acl_jax.core.geometry import Geometry
+from acl_jax.core.geometry import Geometry, span
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.errors import ValidationError
@@ -28,6 +28,8 @@ from acl_jax.ops.operands import (
 )
 from acl_jax.ops.quantized.quantize import convert_quantization, image_quantization, quantize_steps
 from acl_jax.ops.rounding import square_root
+from acl_jax.ops.sampling.dilated import dilated_divisors, dilated_sums
+from acl_jax.ops.sampling.indexed import find_maxima
 from acl_jax.ops.sampling.integer_mean import Mean, exact_mean
 from acl_jax.ops.sampling.resample import round_and_saturate
 from acl_jax.ops.sliding import parse_padding, require_geometry_in_range, require_window_fits
@@ -46,9 +48,9 @@ from acl_jax.tensor.limits import (
     require_room_before_tables,
 )
 from acl_jax.tensor.quantization import QuantizationInfo, parameters
-from acl_jax.tensor.sweep import Sweep
+from acl_jax.tensor.sweep import Sweep, Windows
 from acl_jax.tensor.typed import tensor_operator
-from acl_jax.tensor.view import Parts, SubTensor, Tensor, unpack
+from acl_jax.tensor.view import Parts, SubTensor, unpack
 
 
 @tensor_operator
@@ -61,11 +63,13 @@ def pool2d(
     padding: Any = "VALID",
     ceil_mode: bool = False,
     exclude_padding: bool = False,
+    dilation: Any = 1,
+    return_indices: bool = False,
     layout: str = "NHWC",
     out: SubTensor | None = None,
     out_quantization: QuantizationInfo | None = None,
     backend: str | None = None,
-) -> Tensor:
+) -> Any:
     """Reduces each `window` to its `"max"`, `"sum"`, `"avg"`, or root mean square, `"l2"`.
 
     No `window` means the whole image, and `stride` defaults to the window. `ceil_mode` adds a last
@@ -76,6 +80,9 @@ def pool2d(
     mean of integers is exact, with halves rounded away from zero. A window of nothing but padding
     has the dtype's lowest value as its maximum, and zero as its mean. Sums of integers are int32,
     and wrap around; a `QTensor` has none.
+
+    A window's pixels are `dilation` apart; only `"max"` then takes integers. With `return_indices`,
+    `"max"` also gives each maximum's `y * width + x` in int32, or -1 for nothing but padding.
     """
     source, layout = unpack("x", x), parse_layout(layout)
     require_image(source.shape, layout)
@@ -83,7 +90,10 @@ def pool2d(
     require_scales_on_channels(source, layout)
     kind = one_of("kind", kind, ("max", "avg", "l2", "sum"), {"average": "avg", "mean": "avg"})
     size = hwc(source.shape, layout)[:2]
-    rows, columns = parse_sweeps(size, window, stride, padding, flag("ceil_mode", ceil_mode))
+    gaps = per_axis("dilation", dilation, 2)
+    rows, columns = parse_sweeps(size, window, stride, padding, flag("ceil_mode", ceil_mode), gaps)
+    if flag("return_indices", return_indices) and kind != "max":
+        raise ValidationError(f'return_indices is for the kind "max", not "{kind}"')
     divisors = (
         []
         if kind in ("max", "sum")
@@ -104,7 +114,17 @@ def pool2d(
     target = image_quantization(source, out_quantization, layout)
     into = parse_out(out, target)
 
-    if kind == "max" and (target is None or target == source.quantization):
+    if kind == "max" and (return_indices or max(gaps) > 1):
+        down, across = (
+            Windows(*s[:2], s, gap) for s, gap in zip((rows, columns), gaps, strict=True)
+        )
+        values, indices = find_maxima(source.dense(), down, across, layout, backend)
+        values = convert_quantization(values, source.quantization, target) if target else values
+        pooled = wrap_result(write_out(values, into), target, into)
+        return (pooled, indices) if return_indices else pooled
+    if max(gaps) > 1:
+        values = write_out(_dilated_pool(source, kind, gaps, exclude_padding, options), into)
+    elif kind == "max" and (target is None or target == source.quantization):
         values = _max_pool.bind(source, out=into, **options)
     elif kind == "max" and target is not None:
         maxima = _max_pool.bind(source, **options)
@@ -121,20 +141,48 @@ def pool2d(
     else:
         squares = jnp.square(source.dense().astype(accumulator_dtype(source.dtype)))
         mean = _avg_pool.bind(squares, exclude_padding=exclude_padding, **options)
-        root = jnp.sqrt(jnp.where(mean == 0, 1, mean))  # the slope at zero is taken to be zero
-        values = write_out(jnp.where(mean == 0, 0, root).astype(source.dtype), into)
+        values = write_out(_root(mean).astype(source.dtype), into)
     return wrap_result(values, target, into)
 
 
+def _root(mean: jax.Array) -> jax.Array:
+    """Its slope at zero is taken to be zero."""
+    return jnp.where(mean == 0, 0, jnp.sqrt(jnp.where(mean == 0, 1, mean)))
+
+
+def _dilated_pool(
+    x: Parts, kind: str, gaps: tuple[int, ...], exclude_padding: bool, options: dict[str, Any]
+) -> jax.Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValidationError(f'with a dilation, kind "{kind}" takes floats; got {x.dtype}')
+    sweeps, layout = [options["rows"], options["columns"]], options["layout"]
+    values = x.dense().astype(accumulator_dtype(x.dtype))
+    values = dilated_sums(
+        values**2 if kind == "l2" else values, sweeps, gaps, layout, options["backend"]
+    )
+    if kind != "sum":
+        values /= jnp.broadcast_to(
+            dilated_divisors(sweeps, gaps, exclude_padding, layout), values.shape
+        )
+    return (_root(values) if kind == "l2" else values).astype(x.dtype)
+
+
 def parse_sweeps(
-    size: Sequence[int], window: Any, stride: Any, padding: Any, ceil_mode: bool
+    size: Sequence[int],
+    window: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    dilation: Sequence[int] = (1, 1, 1),
 ) -> list[Sweep]:
+    """Each one's window is what its pixels span."""
     rank = len(size)
     if window is None and 0 in size:
         names = "depth, " * (rank - 2) + "height and width"
         raise ValidationError(f"x has no pixels to pool: its {names} are {tuple(size)}")
     window = tuple(size) if window is None else per_axis("window", window, rank)
     stride = window if stride is None else per_axis("stride", stride, rank)
+    window = tuple(map(span, window, dilation))
     padding = parse_padding(padding, size, window, stride)
     require_geometry_in_range(padding, window=window, stride=stride)
     padded = tuple(

@@ -13,6 +13,7 @@ namespace acl {
 
 struct JobHeader {
   Index isa;
+  Index tag;       // under which it notes the times of its stages, or zero
   Index in_place;  // a bit for each of the first 63 results that shares an argument's buffer
   Index memories, stages, lists, launches, places;  // the lengths of the arrays
 };

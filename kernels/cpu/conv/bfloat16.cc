@@ -104,7 +104,8 @@ class Bfloat16ConvItem {
       for (Index pixel = 0; pixel < pixels; ++pixel) {
         const Bfloat16* values = halves_.segment(segment)[pixel] + channel;
         for (Index step = 0; step < steps; step += kLanes) {
-          store(target.at(pixel, step).words, load_first<Shorts>(values + 2 * step, depth - 2 * step));
+          store(target.at(pixel, step).words,
+                load_first<Shorts>(values + 2 * step, depth - 2 * step));
         }
       }
     }
@@ -118,9 +119,9 @@ class Bfloat16ConvItem {
                            bool(plan_.gives_bfloat16)};
     const Rounded panel =
         plan_.panels.panel(buffer<Word>(context_, kWeights), block.padded_channel, block.width);
-    Upcoming upcoming = fetch_meanwhile(
-        arithmetic_.unit, Bfloat16Panels::following(panel, arithmetic_.parts),
-        block.width / kLanes, pixels);
+    Upcoming upcoming =
+        fetch_meanwhile(arithmetic_.unit, Bfloat16Panels::following(panel, arithmetic_.parts),
+                        block.width / kLanes, pixels);
     for_each_group(arithmetic_.unit, pixels, [&](Range group) {
       alignas(64) float sums[kMostGroupRows * kSumColumns];
       RowEnd ends[kMostGroupRows];

@@ -13,7 +13,7 @@ class IndirectionOf {
  public:
   // Takes room for `max_pixels` outputs from the arena.
   IndirectionOf(const Image& input, const FilterBank& bank, const Planes& planes, bool merges_row,
-              Index max_pixels, Arena& arena)
+                Index max_pixels, Arena& arena)
       : input_(input),
         planes_(planes),
         row_taps_(merges_row ? bank.w : 1),

@@ -52,9 +52,9 @@ class GradientItem {
       indirection_.build(buffer<const float>(context_, kImages), phases[0], phases[1], part);
       for (Index index = blocks.begin; index < blocks.end; ++index) {
         const Block block(plan_.bank, plan_.block_columns, index);
-        const Lines cotangent = {
-            buffer<const float>(context_, kCotangent) + part.begin * filters_ + block.output_channel,
-            filters_, part.size(), block.columns};
+        const Lines cotangent = {buffer<const float>(context_, kCotangent) + part.begin * filters_ +
+                                     block.output_channel,
+                                 filters_, part.size(), block.columns};
         const bool adds = part.begin > pixels.begin;
         if (plan_.arithmetic.parts == 0) {
           multiply_floats(block, cotangent, adds);
@@ -94,7 +94,8 @@ class GradientItem {
     for (Index segment = 0; segment < segments_; ++segment) {
       const Lines lines = {nullptr, first_channel(block), pixels, rows_.size(),
                            indirection_.segment(segment)};
-      round_factor(plan_.arithmetic, kLeftFactor, left_.at(segment * rows_.size(), 0), lines, false);
+      round_factor(plan_.arithmetic, kLeftFactor, left_.at(segment * rows_.size(), 0), lines,
+                   false);
     }
   }
 

@@ -38,7 +38,10 @@ struct Amx {
 
   template <int kTile>
   ACL_INLINE void load_tile(const void* first, Index stride) {
-    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(first), "r"(stride), "i"(kTile) : "memory");
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
+                 :
+                 : "r"(first), "r"(stride), "i"(kTile)
+                 : "memory");
   }
 
   template <int kTile>
@@ -52,7 +55,9 @@ struct Amx {
   template <StepKind kKind, int kSums, int kLeft, int kRight>
   ACL_INLINE void multiply() {
     if constexpr (kKind == kBfloat16Steps) {
-      asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
+      asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                   :
+                   : "i"(kSums), "i"(kLeft), "i"(kRight));
     } else {
       asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
     }

@@ -115,7 +115,8 @@ void finish_rows(MatrixUnit unit, const Ending& ending, float* sums, const RowEn
   const bool needs_pass = ending.activation.needs_pass(), gives_bfloat16 = ending.gives_bfloat16;
   const auto put = [&](void* target, const Floats* values) ACL_LAMBDA {
     for_each_vector([&](int v, Index first, Index lanes) ACL_LAMBDA {
-      if (!gives_bfloat16) return store_first(static_cast<float*>(target) + first, values[v], lanes);
+      if (!gives_bfloat16)
+        return store_first(static_cast<float*>(target) + first, values[v], lanes);
       if (v % 2) return;
       const Halves both = round_both(unit, values[v], values[std::min(v + 1, kVectors - 1)]);
       store_first(static_cast<Bfloat16*>(target) + first, both, columns - first);
@@ -152,11 +153,11 @@ void round_factor(Arithmetic arithmetic, Side side, Rounded target, Lines source
 void multiply_rounded(Arithmetic arithmetic, Rounded left, Rounded panel, Index rows, Index steps,
                       float* sums, bool adds_to_sums, Upcoming& upcoming) {
   const auto multiply = [&](Index left_part, Index panel_part, Upcoming& fetched) {
-    multiply_steps(arithmetic.unit, kBfloat16Steps,
-                   {left.words + left_part, left.stride * Index(sizeof(Word)),
-                    panel.words + panel_part, rows, panel.stride / kLanes, steps, sums,
-                    std::exchange(adds_to_sums, true)},
-                   fetched);
+    multiply_steps(
+        arithmetic.unit, kBfloat16Steps,
+        {left.words + left_part, left.stride * Index(sizeof(Word)), panel.words + panel_part, rows,
+         panel.stride / kLanes, steps, sums, std::exchange(adds_to_sums, true)},
+        fetched);
   };
   if (arithmetic.parts == 2) {
     Upcoming low = {upcoming.next + panel.part_stride * sizeof(Word), upcoming.step};

@@ -21,7 +21,8 @@ void multiply_tiles(const StepProduct& product, Index vector, Upcoming& upcoming
     body(std::integral_constant<int, 0>(), first);
     if constexpr (kAcross == 2) body(std::integral_constant<int, 1>(), first + kVectorBytes);
     if constexpr (kDown == 2) body(std::integral_constant<int, 2>(), lower);
-    if constexpr (kDown * kAcross == 4) body(std::integral_constant<int, 3>(), lower + kVectorBytes);
+    if constexpr (kDown * kAcross == 4)
+      body(std::integral_constant<int, 3>(), lower + kVectorBytes);
   };
   for_each_sum([&](auto tile, Byte* sums) ACL_LAMBDA {
     if (!product.adds_to_sums) return unit.template clear<decltype(tile)::value>();
@@ -118,7 +119,9 @@ constexpr std::uint32_t kBfmmla = 0x6E40EC00, kSmmla = 0x4E80A400;
 template <std::uint32_t kOpcode, int kPairs, int kVectors>
 __attribute__((noinline)) void multiply_matrices(const StepProduct& product, Upcoming& upcoming) {
   const auto lows = [](Ints a, Ints b) { return vcombine_s32(vget_low_s32(a), vget_low_s32(b)); };
-  const auto highs = [](Ints a, Ints b) { return vcombine_s32(vget_high_s32(a), vget_high_s32(b)); };
+  const auto highs = [](Ints a, Ints b) {
+    return vcombine_s32(vget_high_s32(a), vget_high_s32(b));
+  };
   Ints* results = static_cast<Ints*>(product.sums);
   Ints sums[kPairs][kVectors][2] = {};
   const auto for_each_sum = [&](const auto& body) ACL_LAMBDA {

@@ -72,7 +72,8 @@ void StridedMultiplier::operator()(const StridedProduct& product) const {
                    left.data + rows.begin * left.row_stride + depth.begin * left.step_stride,
                    rows.size(), left.row_stride, depth.size(), left.step_stride);
       for (Index column = 0; column < product.columns; column += kSumColumns) {
-        const Index width = round_up(std::min<Index>(kSumColumns, product.columns - column), kLanes);
+        const Index width =
+            round_up(std::min<Index>(kSumColumns, product.columns - column), kLanes);
         const Rounded panel = {panel_, width, width * steps};
         const float* right = product.right + depth.begin * product.right_stride + column;
         round_factor(arithmetic_, kRightFactor, panel,

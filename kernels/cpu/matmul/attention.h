@@ -154,14 +154,14 @@ class Scorer {
     ACL_ASSERT(keys.size() <= kBlock && queries.size() <= kStrip);
     hold_block(keys);
     multiply({{keys_, key_pitch_, 1},
-                      columns,
-                      kStrip,
-                      scores_,
-                      kStrip,
-                      keys.size(),
-                      queries.size(),
-                      shape_.features,
-                      false});
+              columns,
+              kStrip,
+              scores_,
+              kStrip,
+              keys.size(),
+              queries.size(),
+              shape_.features,
+              false});
     if (bias_) {
       const HeadStrides& strides = shape_.bias;
       stage(bias_ + queries.begin * strides.row + keys.begin * strides.column, strides, keys,

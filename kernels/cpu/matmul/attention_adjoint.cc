@@ -175,7 +175,7 @@ class AdjointItem {
   }
 
   void add_to(Sums sums, Range keys, const float* tile, const float* rows, Index pitch,
-                     Index width) const {
+              Index width) const {
     if (!sums.data) return;
     scorer_.multiply({{tile, kStrip, 1},
                       rows,

@@ -59,8 +59,10 @@ ACL_KERNEL(to_bytes);
 void rows_to_bytes(const RowsPlan& plan, Context& context) {
   const float* factors = buffer<float>(context, 1);
   for_each_row(plan, context, [&](Index row, Index start) {
-    const auto read = [x = buffer<float>(context, 0) + start, factors](Index at, Index lanes)
-        ACL_LAMBDA { return load_first<Floats>(x + at, lanes) * load_first<Floats>(factors + at, lanes); };
+    const auto read = [x = buffer<float>(context, 0) + start, factors](Index at,
+                                                                       Index lanes) ACL_LAMBDA {
+      return load_first<Floats>(x + at, lanes) * load_first<Floats>(factors + at, lanes);
+    };
     const Index whole = plan.columns / kLanes * kLanes;
     Floats high = splat<Floats>(read(0, 1)[0]), minus_low = -high;
     const auto include = [&](Floats value) ACL_LAMBDA {

@@ -43,7 +43,8 @@ class Int8ConvItem {
         pixels_{arena.take<Byte*>(plan.max_pixels), arena.take<const Byte*>(plan.max_pixels)},
         inputs_(arena.take<const Byte*>(plan.max_pixels)),
         row_sums_(arena.take<std::uint32_t>(plan.max_pixels)),
-        patches_(arena.take<Byte>(round_up(plan.max_pixels, granule(plan.unit)) * plan.patch_stride)) {}
+        patches_(
+            arena.take<Byte>(round_up(plan.max_pixels, granule(plan.unit)) * plan.patch_stride)) {}
 
   void run(const Share& share) {
     const UnitScope scope(plan_.unit);
@@ -123,10 +124,10 @@ class Int8ConvItem {
       return for_each_group(plan_.unit, count, [&](Range rows) {
         start_sums(rows);
         finish.prefetch(pixels_ + rows.begin, rows.size());
-        multiply_steps(
-            plan_.unit, kByteSteps,
-            {inputs_[rows.begin], plan_.patch_stride, words, rows.size(), vectors, steps, sums, true},
-            upcoming);
+        multiply_steps(plan_.unit, kByteSteps,
+                       {inputs_[rows.begin], plan_.patch_stride, words, rows.size(), vectors, steps,
+                        sums, true},
+                       upcoming);
         finish(sums, pixels_ + rows.begin, rows.size());
       });
     }

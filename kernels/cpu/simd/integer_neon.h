@@ -8,9 +8,9 @@ namespace acl {
 constexpr Dot kDots[] = {kPairs, kSignedQuads};
 constexpr Dot kPlainestQuads = kSignedQuads;
 
-// SDOT and its like are written as their encodings, so that the compiler cannot use the extensions anywhere else: GCC
-// and clang have no directive in common that would let their assemblers take the names. These
-// symbols turn the name of a register into its number.
+// SDOT and its like are written as their encodings, so that the compiler cannot use the extensions
+// anywhere else: GCC and clang have no directive in common that would let their assemblers take the
+// names. These symbols turn the name of a register into its number.
 asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
     ".set .Lacl_v\\n, \\n\n"
     ".endr");

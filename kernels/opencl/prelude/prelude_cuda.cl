@@ -14,6 +14,7 @@
 #define get_global_id(axis) ((size_t)blockIdx.x * blockDim.x + threadIdx.x)
 #define barrier(fence) __syncthreads()
 #define atomic_or atomicOr
+#define atomic_max atomicMax
 #define atomic_cmpxchg atomicCAS
 #define multiply_add fma
 

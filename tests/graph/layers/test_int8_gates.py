@@ -54,7 +54,9 @@ def test_conversions_agree_with_their_definitions(isas, channels):
 
     def on_each(function, *args, **options):
         run = functools.partial(function, **options)
-        return run_on_each([*isas, "xla"], lambda *a, backend: run(*a, backend=choose(backend)), *args)
+        return run_on_each(
+            [*isas, "xla"], lambda *a, backend: run(*a, backend=choose(backend)), *args
+        )
 
     wild = jnp.asarray(x).at[0, 0, :4, 0].set([np.nan, np.inf, -np.inf, 1e12])
     for given in gate, None:

@@ -99,7 +99,9 @@ def test_a_bfloat16_model_needs_no_permission_and_is_one_call(tiles, variables):
 
 def test_a_rounding_that_the_model_asks_for_stays():
     def model(x):
-        return conv(conv(x, W).astype(jnp.bfloat16).astype(jnp.float32), np.eye(32, dtype="f4")[None, None])
+        return conv(
+            conv(x, W).astype(jnp.bfloat16).astype(jnp.float32), np.eye(32, dtype="f4")[None, None]
+        )
 
     got = jax.jit(acl.accelerate(model))(X)
     assert_same(got, rounded(got))
@@ -113,7 +115,11 @@ def test_tensors_between_products_are_stored_in_bfloat16_and_nothing_changes(til
     stored, encode = [], cpu_backend.encode_job
 
     def note(device, launches, *args):
-        stored.extend(each.plan["gives_bfloat16"] for each in launches if "panels" in each.plan and "layer" in each.plan)
+        stored.extend(
+            each.plan["gives_bfloat16"]
+            for each in launches
+            if "panels" in each.plan and "layer" in each.plan
+        )
         return encode(device, launches, *args)
 
     monkeypatch.setattr(cpu_backend, "encode_job", note)

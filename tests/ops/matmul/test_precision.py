@@ -36,7 +36,9 @@ def check_bilinear(units, function, x, w):
     """Rounding is all that bfloat16 changes, and splitting changes next to nothing."""
     exact = with_gradients(function, lambda shape: rounded(random(shape, seed=9)))
     want = exact(rounded(x), rounded(w), backend="xla")
-    for got in run_on_each(units, functools.partial(exact, precision="bfloat16"), *map(rounded, (x, w))):
+    for got in run_on_each(
+        units, functools.partial(exact, precision="bfloat16"), *map(rounded, (x, w))
+    ):
         assert_close(got, want)
     split = functools.partial(with_gradients(function), precision="bfloat16_3x")
     *found, want = run_on_each([*units, "xla"], split, x, w)
@@ -52,7 +54,12 @@ CONVOLUTIONS = {
     "no taps": (acl.conv2d, (1, 8, 8, 20), (1, 1, 20, 24), {"stride": 2}),
     "grouped": (acl.conv2d, (1, 6, 6, 54), (2, 2, 18, 57), {"groups": 3, "dilation": 2}),
     "transposed": (acl.conv2d_transpose, (1, 5, 4, 17), (4, 3, 17, 19), {"stride": 2}),
-    "volume": (acl.conv3d, (1, 5, 4, 6, 17), (3, 2, 2, 17, 18), {"stride": (2, 1, 1), "padding": 1}),
+    "volume": (
+        acl.conv3d,
+        (1, 5, 4, 6, 17),
+        (3, 2, 2, 17, 18),
+        {"stride": (2, 1, 1), "padding": 1},
+    ),
     "dense": (acl.fully_connected, (300, 41), (41, 130), {}),
 }
 
@@ -134,7 +141,8 @@ def test_splitting_keeps_the_largest_floats_finite(units):
 def test_bfloat16_arrays_need_no_permission_and_floats_do(units):
     def kernels(dtype, **options):
         product = functools.partial(acl.matmul, backend=units[-1], **options)
-        assert product(x := jnp.ones((40, 40), dtype), x).dtype == dtype
+        x = jnp.ones((40, 40), dtype)
+        assert product(x, x).dtype == dtype
         return custom_calls(product, x, x)
 
     assert kernels(jnp.bfloat16) == ["acl_cpu_matmul_bfloat16"]
@@ -176,7 +184,9 @@ def test_a_back_end_with_nothing_faster_computes_in_float32(backend):
 def test_an_unknown_precision_is_refused(precision):
     x = random((1, 4, 4, 4))
     for function in acl.conv2d, acl.matmul, functools.partial(acl.attention, x):
-        with pytest.raises(acl.ValidationError, match="must be one of float32, bfloat16_3x, bfloat16"):
+        with pytest.raises(
+            acl.ValidationError, match="must be one of float32, bfloat16_3x, bfloat16"
+        ):
             function(x, x, precision=precision)
 
 

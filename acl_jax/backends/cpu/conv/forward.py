@@ -236,7 +236,10 @@ def _bfloat16_fields(call: Call, problem: Problem, panels: bfloat16.Panels) -> d
     is_near = size <= _INPUT
     most = min(_MOST_ROWS, max(4 * isa.lanes, (_CHUNK if is_near else _ROUNDED) // steps))
     most = max(1, min(most, _POINTERS // panels.segments, 2 * _ROUNDED // steps))
-    fewest, blocks = 4 * isa.lanes if is_near else _MANY_ROWS, ceil_div(bank.filters, bfloat16.block_columns(isa))
+    fewest, blocks = (
+        4 * isa.lanes if is_near else _MANY_ROWS,
+        ceil_div(bank.filters, bfloat16.block_columns(isa)),
+    )
     return {
         "phases": problem.phase_grid(),
         "panels": panels,

@@ -131,7 +131,12 @@ class Replacement:
         outputs = tuple(gradient.value for gradient in self._gradients.values())
         # With one origin, the two layers are kept or declined together.
         builder.keep(
-            Node(AttentionGradients(self._scoring, wanted, self._precision), operands, outputs, self._origin)
+            Node(
+                AttentionGradients(self._scoring, wanted, self._precision),
+                operands,
+                outputs,
+                self._origin,
+            )
         )
 
 
