@@ -1,4 +1,6 @@
 # `make demo` and `make test` need only Python 3.11+ and a C++ compiler.
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
@@ -8,6 +10,7 @@ CCACHE := $(shell command -v ccache)
 # Makes paths relative, so that the checkout and the wheel of `test-install` share compiled objects.
 export CCACHE_BASEDIR := $(CURDIR)
 export CMAKE_CXX_COMPILER_LAUNCHER := $(CCACHE)
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Many tests start Python, which would otherwise compile JAX's sources anew each time.
 unexport PYTHONDONTWRITEBYTECODE
 # Neighbouring tests share compiled programs, so each worker takes a long stretch of them.
@@ -18,11 +21,12 @@ INTEL ?= $(abspath $(VENV))/intel
 COMPILER_TESTS := tests/backends/test_gpu_compilers.py
 
 .PHONY: demo test test-slow test-optimized test-newest test-peers test-install test-arm test-large
-.PHONY: test-intel test-compilers fuzz fuzz-graphs sanitize benchmarks build newest-jax lint format clean
+.PHONY: test-intel test-compilers fuzz fuzz-graphs sanitize benchmarks build wheel newest-jax lint format clean
 
 demo: build
-	$(RUN) examples/five_operators.py $(if $(IMAGE),"$(IMAGE)")
-	$(RUN) examples/classify.py $(if $(IMAGE),"$(IMAGE)")
+	@$(RUN) examples/five_operators.py $(if $(IMAGE),"$(IMAGE)")
+	@$(RUN) examples/classify.py $(if $(IMAGE),"$(IMAGE)")
+	@$(RUN) examples/detect.py $(if $(IMAGE),"$(IMAGE)")
 
 test: build
 	$(RUN) -m pytest $(PARALLEL)
@@ -55,7 +59,10 @@ test-newest: build newest-jax
 test-peers: build $(VENV)/peers.installed
 	$(RUN) -m pytest $(PARALLEL) -m peers
 
-test-install: $(VENV)/ready
+wheel: $(VENV)/ready
+	@bash scripts/build_wheel.sh $(BIN)
+
+test-install: wheel
 	bash tests/project/check_install.sh $(BIN)
 
 # Cross-compiles the NEON kernels and runs them under qemu. Any file that tests values can be added.
@@ -85,8 +92,8 @@ benchmarks: build $(VENV)/benchmarks.installed
 
 # Compiles into acl_jax/_native, so that the checkout itself can be imported.
 build: $(VENV)/ready
-	@test -f build/build.ninja || PATH=$(BIN):$$PATH cmake -S . -B build -G Ninja -DPython_EXECUTABLE=$(BIN)/python
-	@$(BIN)/cmake --build build --parallel $$(getconf _NPROCESSORS_ONLN)
+	@test -f build/build.ninja || PATH=$(BIN):$$PATH cmake -S . -B build -G Ninja -DPython_EXECUTABLE=$(BIN)/python > /dev/null
+	@$(BIN)/cmake --build build --parallel $$(getconf _NPROCESSORS_ONLN) | bash scripts/show_progress.sh
 	@$(BIN)/cmake --install build --prefix $(CURDIR) > /dev/null
 
 lint: $(VENV)/lint.installed
@@ -105,15 +112,16 @@ clean:
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "acl_jax needs Python 3.11 or newer: make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
 
 # Installs an extra's dependencies; `build` does the compiling.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --config-settings=wheel.cmake=false --editable '.[$*]'
+	@echo "Installing the packages of acl_jax[$*] into $(VENV)"
+	@$(BIN)/python -m pip install --quiet --no-compile --config-settings=wheel.cmake=false --editable '.[$*]'
 	@touch $@
 
 $(VENV)/ready: $(VENV)/test.installed
-	$(BIN)/python -m pip install --quiet cmake ninja
+	@$(BIN)/python -m pip install --quiet cmake ninja
 	@$(BIN)/python -c 'import pyopencl; assert any(p.get_devices() for p in pyopencl.get_platforms())' 2> /dev/null \
 	    || $(BIN)/python -m pip install --quiet 'pyopencl[pocl]' \
 	    || echo "No OpenCL driver is installed, and PoCL has no wheel for this platform."

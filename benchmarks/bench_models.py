@@ -1,6 +1,6 @@
 """Whole models under `acl.accelerate`, beside XLA, PyTorch, ONNX Runtime and OpenVINO.
 
-`python -m benchmarks.bench_models --chart docs/models.png` also draws the README's chart.
+`python -m benchmarks.bench_models --chart models.png` also draws them.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import json
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,11 @@ import jax
 import numpy as np
 
 import acl_jax as acl
+from benchmarks.chart import draw
 from benchmarks.harness import (
     THREADS,
     Contender,
     jitted,
-    machine,
     milliseconds,
     race,
     random,
@@ -93,11 +93,12 @@ def _variables_in_order(module: Any) -> Any:
     return jax.device_put({"params": params, "batch_stats": statistics})
 
 
-def _pytorch(module: Any, nhwc: np.ndarray) -> Contender:
+def frozen_pytorch(module: Any, channels_last: np.ndarray) -> Contender:
     """Frozen TorchScript in channels-last, which folds batch norm."""
-    x = torch.from_numpy(nhwc).permute(0, 3, 1, 2)
+    x = torch.from_numpy(channels_last).movedim(-1, 1)
+    order = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
     with torch.no_grad():
-        frozen = torch.jit.freeze(torch.jit.trace(module.to(memory_format=torch.channels_last), x))
+        frozen = torch.jit.freeze(torch.jit.trace(module.to(memory_format=order), x))
     run = torch.inference_mode()(lambda: frozen(x))
     run(), run()  # TorchScript optimizes on its second call
     return run
@@ -116,26 +117,31 @@ def _onnx_peers(module: Any, nchw: np.ndarray) -> dict[str, Contender]:
     return {name: functools.partial(run, nchw) for name, run in runners.items()}
 
 
-def onnx_runners(model: bytes) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+def openvino_runner(model: bytes, precision: str | None) -> Callable[[np.ndarray], np.ndarray]:
+    """With no `precision` OpenVINO chooses, and takes bfloat16 where the processor has it."""
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # it sends telemetry
-    import onnxruntime
     import openvino
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+    settings = {"INFERENCE_PRECISION_HINT": precision} if precision else {}
+    settings |= {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": THREADS,
         "ENABLE_HYPER_THREADING": True,
     }
     core = openvino.Core()
-    request = core.compile_model(core.read_model(model), "CPU", settings)
-    request = request.create_infer_request()
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    return lambda nchw: request.infer([nchw], share_inputs=True)[0]
+
+
+def onnx_runners(model: bytes) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     return {
         "ONNX Runtime": lambda nchw: session.run(None, {"x": nchw})[0],
-        "OpenVINO": lambda nchw: request.infer([nchw], share_inputs=True)[0],
+        "OpenVINO": openvino_runner(model, "f32"),
     }
 
 
@@ -151,7 +157,7 @@ def inference() -> Results:
                     "ours": jitted(acl.accelerate(predict), x),
                     "XLA": jitted(predict, x),
                     **_onnx_peers(twin, x.transpose(0, 3, 1, 2).copy()),
-                    "PyTorch": _pytorch(twin, x),
+                    "PyTorch": frozen_pytorch(twin, x),
                 }
             for peer in PEERS:
                 ours, theirs = contenders["ours"](), contenders[peer]()
@@ -258,33 +264,14 @@ def footprint() -> None:
     table.row("Memory held, with the weights themselves", memory, "under 4x")
 
 
-def draw(results: Mapping[tuple[str, int], Mapping[str, float]], path: Path) -> None:
-    """One panel for each model, at the smallest batch that was measured."""
-    from matplotlib.figure import Figure
-
-    batch = min(size for _, size in results)
-    panels = {name: times for (name, size), times in results.items() if size == batch}
-    labels = {"ours": "acl.accelerate", **dict(zip(PEERS, ("jax.jit", *PEERS[1:]), strict=True))}
-    figure = Figure((3.2 * len(panels) + 1, 2.6), dpi=130, layout="constrained")
-    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    for axes, (name, times) in zip(grid, panels.items(), strict=True):
-        colors = ["#1a73e8" if key == "ours" else "#b0b6bd" for key in labels]
-        bars = axes.barh(list(labels.values()), [times[key] * 1e3 for key in labels], color=colors)
-        axes.bar_label(bars, [milliseconds(times[key]) for key in labels], padding=3)
-        axes.set(title=name, xticks=[], xmargin=0.18)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-        axes.tick_params(left=False)
-    grid[0].invert_yaxis()
-    figure.supxlabel(f"Milliseconds per call, float32, batch {batch}. {machine()}", fontsize=9)
-    figure.savefig(path)
-
-
 def main(chart: Path | None = None) -> None:
     results = inference()
     if chart and not results:
         raise SystemExit("there is nothing to draw: BENCH_FILTER left out every inference row")
     if chart:
-        draw(results, chart)
+        batch = min(size for _, size in results)
+        panels = {name: times for (name, size), times in results.items() if size == batch}
+        draw(panels, batch, chart)
     weights_as_arguments()
     training()
     footprint()

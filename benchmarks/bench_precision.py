@@ -7,8 +7,8 @@ The error is the largest difference from our float32 result, over that result's 
 from __future__ import annotations
 
 import copy
+import functools
 import importlib.util
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,10 +17,9 @@ import numpy as np
 import acl_jax as acl
 from acl_jax.backends.cpu import isa, matrix_units
 from benchmarks import zoo
-from benchmarks.bench_models import BATCHES, export_onnx, jax_steps
+from benchmarks.bench_models import BATCHES, export_onnx, jax_steps, openvino_runner
 from benchmarks.bench_vit import training_step, twins
 from benchmarks.harness import (
-    THREADS,
     Contender,
     jitted,
     milliseconds,
@@ -54,16 +53,6 @@ def _pytorch(module: Any, x: np.ndarray, dtype: Any) -> Contender:
     return torch.inference_mode()(lambda: own(images).float().numpy())
 
 
-def _openvino(model: bytes, x: np.ndarray, precision: str) -> Contender:
-    sys.modules["openvino.tools.ovc"] = None  # importing it would send telemetry
-    import openvino
-
-    core = openvino.Core()
-    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": THREADS}
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
-    return lambda: request.infer([x], share_inputs=True)[0]
-
-
 def _contenders(module: Any, x: np.ndarray) -> Iterator[tuple[tuple[str, str], Contender]]:
     model = export_onnx(module, x)
     for precision in TOLERANCES:
@@ -71,7 +60,7 @@ def _contenders(module: Any, x: np.ndarray) -> Iterator[tuple[tuple[str, str], C
     for precision, short in ("float32", "f32"), ("bfloat16", "bf16"):
         yield ("PyTorch", precision), _pytorch(module, x, getattr(torch, precision))
         if importlib.util.find_spec("openvino"):
-            yield ("OpenVINO", precision), _openvino(model, x, short)
+            yield ("OpenVINO", precision), functools.partial(openvino_runner(model, short), x)
 
 
 def _compare(table: Table, name: str, batch: int, runs: Mapping[Any, Contender]) -> None:

@@ -28,6 +28,7 @@ _CACHE = "acl_jax_optimized_tests" if _IS_OPTIMIZED else "acl_jax_tests"
 os.environ.setdefault("ACL_JAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), _CACHE))
 
 import acl_jax as acl  # noqa: E402
+from acl_jax.backends.cpu import backend as cpu_backend  # noqa: E402
 from acl_jax.backends.gpu import tuning_cache  # noqa: E402
 from acl_jax.core.backend import backends  # noqa: E402
 from acl_jax.graph import cost  # noqa: E402
@@ -177,3 +178,16 @@ def opencl():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def cpu_kernels(monkeypatch):
+    """The kernels of the calls that have been compiled."""
+    names, encode = [], cpu_backend.encode_job
+
+    def note(device, launches, *args):
+        names.extend(each.kernel for each in launches)
+        return encode(device, launches, *args)
+
+    monkeypatch.setattr(cpu_backend, "encode_job", note)
+    return names

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import acl_jax as acl
-from acl_jax.backends.cpu import backend as cpu_backend
 from tests.support import assert_close, random
 
 os.environ["KERAS_BACKEND"] = "jax"
@@ -44,26 +43,13 @@ def classifier():
     )
 
 
-@pytest.fixture
-def kernels(monkeypatch):
-    """The kernels of the calls that have been compiled."""
-    names, encode = [], cpu_backend.encode_job
-
-    def note(device, launches, *args):
-        names.extend(each.kernel for each in launches)
-        return encode(device, launches, *args)
-
-    monkeypatch.setattr(cpu_backend, "encode_job", note)
-    return names
-
-
-def test_it_follows_training_and_set_weights(kernels):
+def test_it_follows_training_and_set_weights(cpu_kernels):
     fast, plain = twins(classifier, metrics=["accuracy"])
 
     def compare(run, kernel="conv"):
-        kernels.clear()
+        cpu_kernels.clear()
         assert_close(run(fast), run(plain), 1e-4)
-        assert kernel is None or kernel in kernels
+        assert kernel is None or kernel in cpu_kernels
 
     compare(lambda m: m.predict(X, batch_size=3, verbose=0), "pack_panels")  # closed over
     options = {"batch_size": 4, "shuffle": False, "verbose": 0, "epochs": 2}
@@ -71,7 +57,7 @@ def test_it_follows_training_and_set_weights(kernels):
     compare(lambda m: m.get_weights(), None)
     compare(lambda m: m.evaluate(X, LABELS, verbose=0))
     compare(lambda m: m.predict_on_batch(X[:2]))
-    assert "pack_panels" not in kernels  # weights that have changed are arguments for a while
+    assert "pack_panels" not in cpu_kernels  # weights that have changed are arguments for a while
     compare(lambda m: m.predict(np.tile(X, (2, 1, 1, 1)), batch_size=2, verbose=0), "pack_panels")
     for model in fast, plain:
         model.set_weights([0.5 * w for w in model.get_weights()])

@@ -60,6 +60,7 @@ def pool(kind, x, *, kernel_shape, strides=1, dilations=(1, 1), storage_order=0,
 
 def unpool(x, indices, shape=None, *, kernel_shape, strides, backend):
     """ONNX's indices are of the size before pooling, and a larger `shape` is then padded to."""
+    require(x.ndim == 4)
     size = (np.array(x.shape[2:]) - 1) * strides + kernel_shape
     y = acl.max_unpool2d(x, np.int32(indices), size.tolist(), layout="NCHW", backend=backend)
     return y if shape is None else jnp.pad(y, [(0, n) for n in shape - y.shape])
@@ -137,6 +138,7 @@ def test_node_cases(name, family):
             continue
         for each, want in zip(jax.tree.leaves(got), wanted, strict=False):
             step = 4 * float(jnp.finfo(each.dtype).eps) if each.dtype.kind in "fV" else 0
-            assert_close(each, want, max(1e-4, step))
+            # One case of AveragePool is written out with four decimals.
+            assert_close(each, want, max(2e-4 if name == "AveragePool" else 1e-4, step))
         ran += 1
     assert ran

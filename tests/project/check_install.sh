@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Builds the source distribution and one wheel from it, and uses that wheel outside the checkout:
-# with the oldest Python and JAX that we support, with the newest JAX, and with one that is too old.
-# The one argument is the absolute path of a directory that holds uv and cmake.
+# Uses the wheel of `make wheel` outside the checkout: with the oldest Python and JAX that we support,
+# with the newest JAX, and with one that is too old.
+# The one argument is the absolute path of a directory that holds uv and auditwheel.
 set -euo pipefail
 tools=$1 uv=$1/uv
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
@@ -23,23 +23,15 @@ quietly() {
 
 # install ENVIRONMENT REQUIREMENT...
 install() {
-  "$uv" pip install --quiet --python "$1" "${@:2}"
+  "$uv" pip install --quiet --only-binary :all: --python "$1" "${@:2}"
 }
 
 oldest_python=$(bash "$checkout/tests/project/find_python.sh" "$uv" 3.11)
 newer_python=$(bash "$checkout/tests/project/find_python.sh" "$uv" 3.12)
 oldest_jax=$(sed -n 's/.*"jaxlib==\([0-9.]*\)".*/\1/p' "$checkout/pyproject.toml")
 
-quietly "$uv" build --python "$oldest_python" --sdist --out-dir dist "$checkout"
-mkdir source
-tar -xzf dist/*.tar.gz -C source --strip-components 1
-# With the relative paths, the compiler's name and the CMake (which orders the flags) of `make build`,
-# whichever of the two runs second finds every object in ccache.
-CCACHE_BASEDIR=$work/source CXX=${CXX:-c++} CMAKE_EXECUTABLE=$tools/cmake \
-  CMAKE_CXX_COMPILER_LAUNCHER=$(command -v ccache || true) \
-  quietly "$uv" build --python "$oldest_python" --wheel --out-dir dist -C build-dir=build source
-rm -r source
-wheel=$(echo dist/*.whl)
+wheel=$(echo "$checkout"/dist/*manylinux*.whl)
+"$tools/auditwheel" show "$wheel" | grep -o '"manylinux_[0-9a-z_]*"'
 
 quietly "$uv" venv --python "$oldest_python" oldest
 quietly "$uv" venv --python "$newer_python" newest
@@ -51,6 +43,8 @@ for environment in oldest newest; do
   "$environment/bin/python" smoke.py
   test -f "$environment"/lib/*/site-packages/jax_plugins/acl_jax_opencl.py
 done
+# With no compiler, no other program, and no OpenCL driver.
+env -i PATH="$work/nothing" HOME="$work" OCL_ICD_VENDORS="$work" oldest/bin/python smoke.py
 
 for language in opencl gles; do
   diff -r "$checkout/kernels/$language" newest/lib/*/site-packages/acl_jax/_native/"$language"

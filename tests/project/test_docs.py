@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import acl_jax as acl
@@ -15,7 +14,7 @@ from acl_jax.backends.gpu import tuning_cache
 from tests.conftest import require
 from tests.support import ROOT, random, random_rois
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("[CR]*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = (ROOT / "docs/operators.md").read_text()
 
 
@@ -35,7 +34,7 @@ def readers_names():
     images, model = random((2, 8, 8, 4)), Model()
     rois = random_rois(6, images.shape, 1, seed=0)
     return {
-        **{"acl": acl, "jax": jax, "jnp": jnp, "optax": optax},
+        **{"acl": acl, "jax": jax, "jnp": jnp},
         **{"model": model, "variables": model.init(jax.random.key(0), images)},
         **{"images": images, "features": images, "batches": [(images,)]},
         **{"w": random((3, 3, 4, 8)), "bias": random(8), "rois": rois},
@@ -43,7 +42,11 @@ def readers_names():
     }
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page) and page.name != "recipes.md"],  # see test_recipes.py
+    ids=lambda page: page.name,
+)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tuning_cache, "path", lambda: tmp_path / "tuning.json")
@@ -56,9 +59,6 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         if fast := names.get("fast"):
             want = names["model"].apply(variables, images)
             np.testing.assert_allclose(fast(images), want, atol=0.05 * np.abs(want).max())
-    if gradients := names.get("gradients"):
-        found, _ = gradients(variables["params"], variables["batch_stats"], images, np.arange(2))
-        assert jax.tree.structure(found) == jax.tree.structure(variables["params"])
     if "both" in names:
         assert names["both"][0, 4, 4].tolist() == [36] * 6 + [1] * 4
 
@@ -83,7 +83,7 @@ def test_the_reference_has_every_public_name_with_its_parameters():
         written = re.search(rf"^{name}\((.*?)\)( +#.*?)?$", listed, re.S | re.M)
         assert written, name
         given = re.findall(r"(?:^|, |\n +)\**([a-z_]+)(?==|,|$)", written[1])
-        shared = ("backend", "layout", "out", "out_quantization")
+        shared = ("backend", "layout", "precision", "out", "out_quantization")
         parameters = inspect.signature(thing).parameters
         assert [p for p in given if p not in shared] == [p for p in parameters if p not in shared]
 
@@ -104,11 +104,14 @@ ARGUMENTS = {
     **dict.fromkeys(("space_to_batch", "batch_to_space", "resize"), lambda x: (x, 2)),
     **dict.fromkeys(("space_to_depth", "depth_to_space", "channel_shuffle"), lambda x: (x, 2)),
     **dict.fromkeys(("conv2d", "conv2d_transpose"), lambda x: (x, _weights(x, 3, 3, 4, 4))),
-    **dict.fromkeys(("roi_pool", "roi_align"), lambda x: (x, ROIS, 2)),
+    **dict.fromkeys(("roi_pool", "roi_align", "crop_and_resize"), lambda x: (x, ROIS, 2)),
     "depthwise_conv2d": lambda x: (x, _weights(x, 3, 3, 4)),
     "fully_connected": lambda x: (x, _weights(x, 4, 4)),
     "multiscale_roi_align": lambda x: ([x, x], ROIS, 2, [1, 0.5]),
     "pool2d": lambda x: (x, "max", 2),
+    "adaptive_pool2d": lambda x: (x, "avg", 3),
+    "max_unpool2d": lambda x: (x, np.zeros(x.shape, np.int32), 8),
+    "grid_sample": lambda x: (x, np.zeros((4, 2, 2, 2), np.float32)),
     "pool3d": lambda x: (x, "max", 2),
     **dict.fromkeys(("conv3d", "conv3d_transpose"), lambda x: (x, _weights(x, 3, 3, 3, 4, 4))),
     **dict.fromkeys(("layer_norm", "rms_norm", "instance_norm", "softmax"), lambda x: (x,)),
@@ -152,3 +155,31 @@ def test_the_table_of_kernels(column, backend, x64):
             claimed[operator] = [dtype for kind in kinds for dtype in KINDS[kind]]
     every = [dtype for dtypes in KINDS.values() for dtype in dtypes]
     assert claimed == {op: [d for d in every if has_kernel(op, d, backend)] for op in ARGUMENTS}
+
+
+def acl_table():
+    section = (ROOT / "docs/porting.md").read_text().partition("## All of ACL's operators")[2]
+    rows = re.findall(r"^\| (\w.*?) \| (.*) \|$", section, re.M)[1:]
+    return [(names.split(", "), re.findall("`(.*?)`", lines)) for names, lines in rows]
+
+
+def test_each_of_acls_operators_is_listed_once():
+    names = [name for names, _ in acl_table() for name in names]
+    assert len(set(names)) == len(names) == 97
+    assert all("LSTM" in name for names, lines in acl_table() if not lines for name in names)
+
+
+def test_the_lines_for_acls_operators_run():
+    lines = [line for _, lines in acl_table() for line in lines]
+    functions = {line for line in lines if re.fullmatch(r"acl\.\w+", line)}
+    assert {line.removeprefix("acl.") for line in functions} <= set(acl.__all__)
+    x, y = (random((2, 5, 6, 4), seed=seed) for seed in range(2))
+    arrays = {"x": x, "y": y, "b": x > y, "w": random((3, 3, 4, 4)), "m": random((4, 4))}
+    arrays |= {"v": 1 + random(4) ** 2, "i": np.int32([3, 0, 1, 1])}
+
+    @jax.jit
+    def run(arrays):
+        names = {"acl": acl, "jax": jax, "jnp": jnp, "lax": jax.lax, **arrays}
+        return [eval(line, names) for line in lines if line not in functions]
+
+    assert all(each.size and np.isfinite(each).all() for each in jax.tree.leaves(run(arrays)))

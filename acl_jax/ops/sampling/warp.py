@@ -147,7 +147,8 @@ def _locate(places: jax.Array, length: int, sampler: Sampler) -> tuple[jax.Array
     if sampler.padding == "reflection" and scale:
         distance, period = jnp.abs(position - shift), 4 * scale
         turns = jnp.floor(distance * np.asarray(1 / period, position.dtype))
-        rest = jnp.where(jnp.isinf(places), np.nan, distance - prevent_fusion(turns * period))
+        rest = distance - prevent_fusion(turns * period)
+        rest = jnp.where(jnp.isinf((places + 1) * scale), np.nan, rest)
         slope = jnp.where((position < shift) != (rest > period / 2), -slope, slope)
         position = jnp.minimum(jnp.abs(rest), jnp.abs(period - rest)) + shift
     if sampler.padding != "zeros":

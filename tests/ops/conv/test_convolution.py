@@ -1,6 +1,7 @@
 import functools
 from unittest import mock
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -529,6 +530,17 @@ def test_prepared_weights(backend, op, w, options):
     prepared = acl.prepare(w, op, **options)
     assert_close(jax.jit(run)(x, prepared), jax.jit(run)(x, w), 1e-4)
     assert len(custom_calls(functools.partial(op, **options), x, prepared)) == 1
+
+
+def test_prepared_weights_in_a_flax_model_say_what_to_do():
+    x, conv = random((1, 4, 4, 8)), nn.Conv(8, (1, 1), use_bias=False)
+    dense = acl.accelerate(nn.Dense(8, use_bias=False).apply)
+    for apply, kernel in (
+        (conv.apply, acl.prepare(random((1, 1, 8, 8)))),
+        (dense, acl.prepare(random((8, 8)), acl.fully_connected)),
+    ):
+        with pytest.raises(Exception, match="close over the plain weights"):
+            apply({"params": {"kernel": kernel}}, x)
 
 
 def test_prepared_weights_refuse_misuse():

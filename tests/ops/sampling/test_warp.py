@@ -137,6 +137,7 @@ def test_wild_coordinates_stay_inside_the_buffers(everywhere, padding, channels)
         assert np.all((value == 0) | ((value >= 1) & (value <= 3)))
         assert not value[0, 0].any()
         assert value.any() == (padding != "zeros")
+        assert padding != "reflection" or not value[0, :5].any()  # too far out for a float
         assert all(np.isfinite(each).all() for each in gradients)
 
 
