@@ -98,8 +98,6 @@ def _lower_primitive(primitive: Primitive, ctx: Any, *values: ir.Value, **params
 def _lower_operator(
     primitive: Primitive, ctx: Any, *values: ir.Value, invocation: Invocation
 ) -> Any:
-    if only_platform(ctx) is None:
-        return compat.portable_lowering(primitive)(ctx, *values, invocation=invocation)
     choice, call = invocation.backend, abstract_call(invocation, ctx.avals_in)
     platform = None if choice.name == PLATFORM else PLATFORM  # None is the back end's own
     selection = select(choice, call, platform)
@@ -125,13 +123,23 @@ def _running_logsumexp(x: jax.Array, *, axis: int, reverse: bool) -> jax.Array:
     return result
 
 
+def _extend_rule(primitive: Primitive, own: Callable[..., Any]) -> None:
+    """JAX cannot export for several platforms a primitive that has two rules and is not cached."""
+    usual = compat.portable_lowering(primitive)
+
+    def rule(ctx: Any, *values: ir.Value, **params: Any) -> Any:
+        return (own if only_platform(ctx) == PLATFORM else usual)(ctx, *values, **params)
+
+    mlir.register_lowering(primitive, rule, cacheable=False)
+
+
 def register_lowerings() -> None:
     register = functools.partial(mlir.register_lowering, platform=PLATFORM)
     whole = [getattr(primitives, f"{name}_p") for name in _NAMES]
     for primitive in (*whole, *compat.linear_algebra_primitives()):
         register(primitive, functools.partial(_lower_primitive, primitive))
     for primitive in PRIMITIVES:
-        register(primitive, functools.partial(_lower_operator, primitive))
-    register(region_p, _lower_region)
+        _extend_rule(primitive, functools.partial(_lower_operator, primitive))
+    _extend_rule(region_p, _lower_region)
     register(primitives.cumlogsumexp_p, mlir.lower_fun(_running_logsumexp, multiple_results=False))
     compat.lower_callbacks_with(PLATFORM, _lower_callback)

@@ -63,6 +63,7 @@ def separable(x):
 @pytest.mark.parametrize(("platform", "layers"), [("cuda", 1), ("tpu", 0)])
 def test_accelerate_leaves_dense_layers_to_an_accelerator(platform, layers, monkeypatch):
     monkeypatch.setattr(pipeline, "default_platform", lambda: platform)
+    monkeypatch.setattr(pipeline, "is_for_cpu", lambda choice: False)
     x, fast = random(SMALL), acl.accelerate(separable)
     report = acl.explain(fast, x)
     assert [row.computes for row in report.layers] == ["conv 3x3 in 8 groups + relu"] * layers
