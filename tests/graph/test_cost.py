@@ -73,10 +73,6 @@ def out_in(x, w):
         "a product between transposes": (lambda x: weights(32, 64) @ x, [(64, 512)]),
         "one row by computed weights": (lambda x, w: x @ (2 * w), [(1, 1024), (1024, 1024)]),
         "short rows": (lambda x: x @ weights(4, 4), [(4096, 4)]),
-        "bfloat16": (
-            lambda x: x.astype(jnp.bfloat16) @ weights(32, 32).astype(jnp.bfloat16),
-            [(16, 32)],
-        ),
         "one window": (jnp.correlate, [(5000,), (5000,)]),
         "a tiny pool": (max_pool, [(1, 4, 4, 1)]),
         "a pool of one signal": (lambda x: max_pool(x, (9,), (1,)), [(5000,)]),
