@@ -59,11 +59,9 @@ def pool(kind, x, *, kernel_shape, strides=1, dilations=(1, 1), storage_order=0,
 
 
 def unpool(x, indices, shape=None, *, kernel_shape, strides, backend):
-    """ONNX's indices are of the size before pooling, and a larger `shape` is then padded to."""
     require(x.ndim == 4)
-    size = (np.array(x.shape[2:]) - 1) * strides + kernel_shape
-    y = acl.max_unpool2d(x, np.int32(indices), size.tolist(), layout="NCHW", backend=backend)
-    return y if shape is None else jnp.pad(y, [(0, n) for n in shape - y.shape])
+    size = (np.array(x.shape[2:]) - 1) * strides + kernel_shape if shape is None else shape[2:]
+    return acl.max_unpool2d(x, np.int32(indices), size.tolist(), layout="NCHW", backend=backend)
 
 
 def grid_sample(x, grid, *, mode=b"linear", padding_mode=b"zeros", **options):
