@@ -65,7 +65,8 @@ def test_models_stay_close_at_another_batch_size(name):
     for got, want in zip(*map(jax.tree.leaves, (fast(x), jax.jit(fn)(x))), strict=True):
         assert got.dtype == want.dtype and 0 < error(got, want) < 0.08
     products = [r for r in acl.explain(fast, x).layers if r.name.startswith(("conv", "dense"))]
-    assert products and all(row.computes.startswith("int8") for row in products)
+    in_float = [row.name for row in products if not row.computes.startswith("int8")]
+    assert products and in_float == ["dense1"] * (name == "excited")  # which computes its gate
 
 
 def test_every_back_end_gives_the_same_bits(calibration, everywhere):
