@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import tempfile
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -49,23 +48,29 @@ def _torch_twin(known_as: str, source: str) -> Any:
     return module.eval()
 
 
-def _peers(module: Any, batches: list[np.ndarray]) -> dict[str, Callable[[np.ndarray], Any]]:
-    """Per-channel int8 weights and uint8 activations, which is the fast form on x86."""
+def quantize_onnx(model: bytes, batches: list[np.ndarray] | None) -> bytes:
+    """Per-channel int8 weights and uint8 activations, which is the fast form on x86.
+
+    With no `batches`, the activations' ranges are found at run time.
+    """
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
-        remaining = iter(batches)
+        remaining = iter(batches or ())
 
         def get_next(self) -> Any:
             return next(({"x": batch} for batch in self.remaining), None)
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         plain, prepared, quantized = (Path(folder, f"{step}.onnx") for step in range(3))
-        plain.write_bytes(export_onnx(module, batches[0]))
+        plain.write_bytes(model)
         quantization.quant_pre_process(plain, prepared, skip_symbolic_shape=True)
-        options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
-        quantization.quantize_static(prepared, quantized, Reader(), **options)
-        return onnx_runners(quantized.read_bytes())
+        if batches:
+            options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+            quantization.quantize_static(prepared, quantized, Reader(), **options)
+        else:
+            quantization.quantize_dynamic(prepared, quantized, ["MatMul"], per_channel=True)
+        return quantized.read_bytes()
 
 
 def _quality(logits: np.ndarray, expected: np.ndarray) -> list[str]:
@@ -87,7 +92,8 @@ def _compare(table: Table, name: str, sizes: list[int]) -> None:
     }
     expected = np.asarray(jax.jit(predict)(judged))
     for size in sizes:
-        peers = _peers(twin, _in_batches(_nchw(seen), size))
+        batches = _in_batches(_nchw(seen), size)
+        peers = onnx_runners(quantize_onnx(export_onnx(twin, batches[0]), batches))
         inputs = {key: _in_batches(judged, size) for key in ours}
         inputs |= {key: _in_batches(_nchw(judged), size) for key in peers}
         times = race(

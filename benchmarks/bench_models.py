@@ -93,13 +93,13 @@ def _variables_in_order(module: Any) -> Any:
     return jax.device_put({"params": params, "batch_stats": statistics})
 
 
-def frozen_pytorch(module: Any, channels_last: np.ndarray) -> Contender:
+def frozen_pytorch(module: Any, channels_last: np.ndarray, dtype: Any = None) -> Contender:
     """Frozen TorchScript in channels-last, which folds batch norm."""
-    x = torch.from_numpy(channels_last).movedim(-1, 1)
+    x = torch.from_numpy(channels_last).movedim(-1, 1).to(dtype=dtype)
     order = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
     with torch.no_grad():
-        frozen = torch.jit.freeze(torch.jit.trace(module.to(memory_format=order), x))
-    run = torch.inference_mode()(lambda: frozen(x))
+        frozen = torch.jit.freeze(torch.jit.trace(module.to(x.dtype, memory_format=order), x))
+    run = torch.inference_mode()(lambda: frozen(x).float())
     run(), run()  # TorchScript optimizes on its second call
     return run
 
@@ -117,32 +117,42 @@ def _onnx_peers(module: Any, nchw: np.ndarray) -> dict[str, Contender]:
     return {name: functools.partial(run, nchw) for name, run in runners.items()}
 
 
-def openvino_runner(model: bytes, precision: str | None) -> Callable[[np.ndarray], np.ndarray]:
-    """With no `precision` OpenVINO chooses, and takes bfloat16 where the processor has it."""
-    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # it sends telemetry
+def openvino_module() -> Any:
+    for name in "openvino.tools.ovc", "openvino_telemetry":
+        sys.modules[name] = None  # type: ignore[assignment]  # they send telemetry
     import openvino
 
+    return openvino
+
+
+def openvino_runner(model: Any, precision: str | None) -> Callable[[np.ndarray], np.ndarray]:
+    """`model` is ONNX's bytes or OpenVINO's own.
+
+    With no `precision` OpenVINO chooses, and takes bfloat16 where the processor has it.
+    """
     settings = {"INFERENCE_PRECISION_HINT": precision} if precision else {}
     settings |= {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": THREADS,
         "ENABLE_HYPER_THREADING": True,
     }
-    core = openvino.Core()
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    core = openvino_module().Core()
+    read = core.read_model(model) if isinstance(model, bytes) else model
+    request = core.compile_model(read, "CPU", settings).create_infer_request()
     return lambda nchw: request.infer([nchw], share_inputs=True)[0]
 
 
-def onnx_runners(model: bytes) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+def onnx_runtime_runner(model: bytes) -> Callable[[np.ndarray], np.ndarray]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    return {
-        "ONNX Runtime": lambda nchw: session.run(None, {"x": nchw})[0],
-        "OpenVINO": openvino_runner(model, "f32"),
-    }
+    return lambda nchw: session.run(None, {"x": nchw})[0]
+
+
+def onnx_runners(model: bytes) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+    return {"ONNX Runtime": onnx_runtime_runner(model), "OpenVINO": openvino_runner(model, "f32")}
 
 
 def inference() -> Results:

@@ -1,14 +1,17 @@
-"""ViT-B and ResNet-50 below float32, beside PyTorch and OpenVINO, each with its error.
+"""ViT-B and ResNet-50 below float32, beside three peers, each with its error.
 
 The error is the largest difference from our float32 result, over that result's largest value.
-`taskset` chooses the threads.
+The weights are seeded. `taskset` chooses the threads.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import dataclasses
 import functools
-import importlib.util
+import io
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,7 +20,16 @@ import numpy as np
 import acl_jax as acl
 from acl_jax.backends.cpu import isa, matrix_units
 from benchmarks import zoo
-from benchmarks.bench_models import BATCHES, export_onnx, jax_steps, openvino_runner
+from benchmarks.bench_int8_models import quantize_onnx
+from benchmarks.bench_models import (
+    BATCHES,
+    export_onnx,
+    frozen_pytorch,
+    jax_steps,
+    onnx_runtime_runner,
+    openvino_module,
+    openvino_runner,
+)
 from benchmarks.bench_vit import training_step, twins
 from benchmarks.harness import (
     Contender,
@@ -33,7 +45,8 @@ from benchmarks.onnx_port import port
 from benchmarks.report import Table, note
 from tests.support.models import LEARNING_RATE
 
-TOLERANCES = {"float32": 1e-4, "bfloat16_3x": 1e-4, "bfloat16": 5e-2}
+TOLERANCES = {"float32": 1e-4, "bfloat16_3x": 1e-4, "bfloat16": 5e-2, "int8": 0.3}
+Contenders = Iterator[tuple[tuple[str, str], Contender]]  # by who runs it, and in what precision
 torch = torch_module()
 
 
@@ -47,20 +60,55 @@ def _resnet50() -> Any:
 MODELS = {"ViT-B/16": lambda: twins("base")[0], "ResNet-50": _resnet50}
 
 
-def _pytorch(module: Any, x: np.ndarray, dtype: Any) -> Contender:
-    own = copy.deepcopy(module).to(dtype, memory_format=torch.channels_last)
-    images = torch.from_numpy(x).to(dtype, memory_format=torch.channels_last)
-    return torch.inference_mode()(lambda: own(images).float().numpy())
-
-
-def _contenders(module: Any, x: np.ndarray) -> Iterator[tuple[tuple[str, str], Contender]]:
-    model = export_onnx(module, x)
-    for precision in TOLERANCES:
+def _float_contenders(module: Any, model: bytes, x: np.ndarray) -> Contenders:
+    for precision in "float32", "bfloat16_3x", "bfloat16":
         yield ("ours", precision), jitted(acl.accelerate(port(model), precision=precision), x)
     for precision, short in ("float32", "f32"), ("bfloat16", "bf16"):
-        yield ("PyTorch", precision), _pytorch(module, x, getattr(torch, precision))
-        if importlib.util.find_spec("openvino"):
-            yield ("OpenVINO", precision), functools.partial(openvino_runner(model, short), x)
+        own, dtype = copy.deepcopy(module), getattr(torch, precision)
+        yield ("PyTorch", precision), frozen_pytorch(own, x.transpose(0, 2, 3, 1).copy(), dtype)
+        yield ("OpenVINO", precision), functools.partial(openvino_runner(model, short), x)
+    yield ("ONNX Runtime", "float32"), functools.partial(onnx_runtime_runner(model), x)
+
+
+def _our_int8(model: bytes, seen: np.ndarray, is_transformer: bool) -> Any:
+    """What is not in int8 may run in bfloat16, as OpenVINO has it by default."""
+    predict = port(model)
+    calibration = acl.calibrate(predict, [seen], progress=False, max_error=100)
+    if is_transformer:  # as for the trained model, whose outliers seeded weights lack
+        dense = tuple(name for name in calibration.layers if name.startswith("dense"))
+        choices = dataclasses.replace(calibration.choices, by_row=dense)
+        calibration = dataclasses.replace(calibration, choices=choices)
+    return acl.accelerate(predict, calibration=calibration, precision="bfloat16")
+
+
+def _quantize_for_openvino(model: bytes, seen: np.ndarray, is_transformer: bool) -> Any:
+    openvino = openvino_module()
+    import nncf
+
+    read, kind = openvino.Core().read_model(model), nncf.ModelType.TRANSFORMER
+    with contextlib.redirect_stdout(io.StringIO()):  # progress bars
+        return nncf.quantize(
+            read, nncf.Dataset([seen]), subset_size=1, model_type=kind if is_transformer else None
+        )
+
+
+def _int8_contenders(model: bytes, x: np.ndarray, is_transformer: bool) -> Contenders:
+    """Each by its own quantizer. ONNX Runtime's advice for transformers is the dynamic one."""
+    seen = random(x.shape, seed=1)
+    yield ("ours", "int8"), jitted(_our_int8(model, seen, is_transformer), x)
+    run = openvino_runner(_quantize_for_openvino(model, seen, is_transformer), None)
+    yield ("OpenVINO", "int8"), functools.partial(run, x)
+    run = onnx_runtime_runner(quantize_onnx(model, None if is_transformer else [seen]))
+    yield ("ONNX Runtime", "int8"), functools.partial(run, x)
+
+
+def _inference(table: Table, name: str, batch: int) -> None:
+    module, x = MODELS[name]().eval(), random((batch, *zoo.IMAGE[1:]))
+    with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
+        model = export_onnx(module, x)
+        runs = dict(_float_contenders(module, model, x))
+    runs.update(_int8_contenders(model, x, name.startswith("ViT")))
+    _compare(table, name, batch, runs)
 
 
 def _compare(table: Table, name: str, batch: int, runs: Mapping[Any, Contender]) -> None:
@@ -71,7 +119,7 @@ def _compare(table: Table, name: str, batch: int, runs: Mapping[Any, Contender])
     times = race(runs)
     for key, got in results.items():
         error = np.abs(got - want).max() / np.abs(want).max()
-        slower = times[key] / times["ours", "bfloat16"]
+        slower = times[key] / times["ours", key[1]]
         table.row(name, batch, *key, milliseconds(times[key]), f"{slower:.2f}x", f"{error:.1e}")
 
 
@@ -104,13 +152,12 @@ def main() -> None:
     note("; ".join(matrix_units.summary(isa.load(isa.resolve("")))) + ".\n")
     table = Table(
         'Below float32 (targets with AMX: "bfloat16" 1.1x the faster peer in bfloat16, and 1x in '
-        'training; "bfloat16_3x" 1.5x the fastest in float32. With AVX-512 BF16 alone: ViT-B 1.4x '
-        "our float32)",
-        ["Model", "Batch", "Run by", "Precision", "ms", "Over our bfloat16", "Error"],
+        'training; "bfloat16_3x" 1.5x the fastest in float32; int8 1x the faster peer. With AVX-512 '
+        "BF16 alone: ViT-B 1.4x our float32)",
+        ["Model", "Batch", "Run by", "Precision", "ms", "Over ours", "Error"],
     )
     for batch in BATCHES:
         for name in (name for name in MODELS if selected(f"{name} batch {batch}")):
-            x = random((batch, *zoo.IMAGE[1:]))
-            _compare(table, name, batch, dict(_contenders(MODELS[name]().eval(), x)))
+            _inference(table, name, batch)
         if selected(f"training batch {batch}"):
             _training(table, batch)
