@@ -7,6 +7,8 @@ from typing import NamedTuple
 from acl_jax.core.fallbacks import Fallbacks
 
 PRECISIONS = ("float32", "bfloat16_3x", "bfloat16")
+# A layer's own, when its factors are bfloat16 already. Unlike "bfloat16" it rounds no residual.
+FACTORS_ONLY = "bfloat16_factors"
 
 
 class Choice(NamedTuple):

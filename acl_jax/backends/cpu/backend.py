@@ -21,7 +21,7 @@ from acl_jax.backends.abi.declarations import Fields
 from acl_jax.backends.abi.held import WORTH_HOLDING, Held, is_worth_holding
 from acl_jax.backends.abi.plan import as_bytes, round_up
 from acl_jax.backends.abi.seal import sealed
-from acl_jax.backends.cpu import isa
+from acl_jax.backends.cpu import isa, temporaries
 from acl_jax.backends.cpu.encoding import Location, encode_job
 from acl_jax.backends.cpu.launch import Banded, Launch
 from acl_jax.backends.cpu.mapping import repeat_job
@@ -86,6 +86,7 @@ class _Cpu(JobBackend):
     ) -> list[jax.Array]:
         for refine in self._refinements:
             job = refine(job)
+        job = temporaries.overwrite_residuals(temporaries.narrow(job))
         arguments, types, digests = list(arrays), list(results), list[int]()
         locations = {
             id(buffer): Location(owner, number, 0, buffer.nbytes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -27,6 +27,10 @@ class Launch:
     buffers: Sequence[Memory]
     arithmetic: Arithmetic = FLOAT32  # as the plan has it, for reports
     label: Label | None = None
+    # What temporaries.py may do, by the numbers of the buffers.
+    halves: Mapping[int, str] = dataclasses.field(default_factory=dict)  # with their dtypes' fields
+    keeps_type: bool = False  # all of `halves` are bfloat16, or none is
+    may_overwrite: tuple[int, int] | None = None  # a residual, and a result of the same layout
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.isa import Isa, cpu_has
+from acl_jax.core.choice import FACTORS_ONLY
 from acl_jax.tensor.arguments import environment_flag
 
 VECTORS = "vector_dots"
 
-# A product's time over that in float32. The first is measured on Zen 4; the others are estimates.
-_TIMES = {VECTORS: 0.55, "amx": 0.16, "model_of_amx": 0.16, "arm_matrices": 0.7}
+# A product's time over that in float32. Measured on Zen 4 and Emerald Rapids; Arm's is a guess.
+_TIMES = {VECTORS: 0.55, "amx": 0.1, "model_of_amx": 0.1, "arm_matrices": 0.7}
 _NAMES = {VECTORS: "AVX-512 BF16", "amx": "AMX", "arm_matrices": "BFMMLA"}
 
 
@@ -48,7 +49,7 @@ def tile_unit(isa: Isa) -> str | None:
 
 def fastest_arithmetic(isa: Isa, precision: str | None) -> Arithmetic:
     """Among those that `precision` permits."""
-    parts = {"bfloat16": 1, "bfloat16_3x": 2}.get(precision or "")
+    parts = {"bfloat16": 1, FACTORS_ONLY: 1, "bfloat16_3x": 2}.get(precision or "")
     if parts is None:
         return FLOAT32
     own = "arm_matrices" if isa.name == "neon" else VECTORS

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from acl_jax.core.choice import Choice
+from acl_jax.core.choice import FACTORS_ONLY, Choice
 from acl_jax.core.fused import call_fused
 from acl_jax.core.invocation import Constant, overlay
 from acl_jax.graph import cost
@@ -49,6 +49,8 @@ class Layer(Op):
 
     def multiplying_on(self, backend: Choice) -> Choice:
         """The choice with this layer's precision. Three bfloat16 products still need permission."""
+        if (self.precision, backend.precision) == (FACTORS_ONLY, "bfloat16"):
+            return backend
         is_stated = self.precision and (self.precision != "bfloat16_3x" or backend.precision)
         return backend._replace(precision=self.precision) if is_stated else backend
 

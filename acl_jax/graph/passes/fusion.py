@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from acl_jax.core.choice import FACTORS_ONLY
 from acl_jax.graph.builder import Builder, collapse, number
 from acl_jax.graph.constants import evaluate_constant, known_scalar
 from acl_jax.graph.layers import Convolution
@@ -185,8 +186,14 @@ def _emit_layer(builder: Builder, group: _Group) -> Value:
     parts = {"scale": scale, "bias": bias, "residual": residual}
     absorbed = [name for name, part in parts.items() if part]
     absorbed += [familiar_name(activation)] if activation else []
+    is_narrow = (
+        convolution.precision == FACTORS_ONLY
+        and group.residual is not None
+        and group.residual.dtype == jnp.bfloat16
+    )
     layer = dataclasses.replace(
         convolution,
+        precision="bfloat16" if is_narrow else convolution.precision,
         absorbed=(*convolution.absorbed, *absorbed),
         activation=activation,
         written_activation=written,

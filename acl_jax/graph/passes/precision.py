@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from acl_jax.core.choice import FACTORS_ONLY
 from acl_jax.graph.builder import Builder
 from acl_jax.graph.layers import Attention, Layer, Pool, Standardization
 from acl_jax.graph.nodes import Equation, Graph, Node, Value
@@ -24,7 +25,7 @@ def stated_precision(*products: Node) -> str | None:
     if words & {lax.Precision.HIGHEST, lax.DotAlgorithmPreset.F32_F32_F32}:
         return "float32"
     if all(x.dtype == jnp.bfloat16 for node in products for x in node.operands):
-        return "bfloat16"
+        return FACTORS_ONLY
     return "bfloat16_3x" if lax.Precision.HIGH in words else None
 
 
@@ -32,7 +33,7 @@ def skip_bfloat16_casts(graph: Graph) -> Graph:
     """Lets layers hand their float32 results straight on, where the model has them in bfloat16.
 
     XLA's casts would end a run of layers. A product rounds its input again, so a tensor that only
-    products read is still stored in bfloat16 (`backends/cpu/conv/bfloat16.py`).
+    products read is still stored in bfloat16 (`backends/cpu/temporaries.py`).
     """
     builder, wide = Builder(), dict[Value, Value]()
     rounded = set[Value]()  # by the model itself, so that only a product may skip the cast
@@ -75,7 +76,9 @@ def _is_the_models(node: Node) -> bool:
 
 
 def _rounds(user: Node | None, x: Value) -> bool:
-    is_product = user and isinstance(user.op, Layer) and user.op.precision == "bfloat16"
+    is_product = (
+        user and isinstance(user.op, Layer) and user.op.precision in (FACTORS_ONLY, "bfloat16")
+    )
     return bool(user and is_product and x not in user.inputs[2:])
 
 

@@ -1,9 +1,8 @@
-// Dense and grouped convolution in bfloat16. An item is some output pixels of one phase and some
-// blocks of filters. It rounds each pixel's window into a row of its own, since AMX loads rows at
-// one stride.
+// Dense and grouped convolution in bfloat16: how staging.h's rows are rounded from the input.
 #include "kernels/cpu/conv/bfloat16.h"
 
 #include "kernels/cpu/conv/indirection.h"
+#include "kernels/cpu/conv/staging.h"
 
 namespace acl {
 namespace {
@@ -11,152 +10,113 @@ namespace {
 struct Bfloat16ConvPlan {
   Layer layer;
   PhaseGrid phases;
+  Staging staging;
   Bfloat16Panels panels;
-  Index merges_row, pixel_pieces, max_pixels, block_pieces;
-  Index takes_bfloat16, gives_bfloat16;  // in place of float32; the first needs a single part
+  Index merges_row;
+  DType input_type, residual_type, result_type;  // an input in bfloat16 needs a single part
 };
 
-// Segments that follow one another both in a pixel's row and in a panel, in steps.
-struct Run {
-  Index in_row, in_panel, steps;
-};
-
-class Bfloat16ConvItem {
+class Bfloat16Stager {
  public:
-  Bfloat16ConvItem(const Bfloat16ConvPlan& plan, const Context& context, Arena& arena)
+  using Finisher = Ending;
+  static constexpr StepKind kKind = kBfloat16Steps;
+
+  Bfloat16Stager(const Bfloat16ConvPlan& plan, const Context& context, Arena& arena)
       : plan_(plan),
         layer_(plan.layer),
         arithmetic_(plan.panels.arithmetic),
         context_(context),
-        floats_(layer_.input, layer_.bank, layer_.planes, plan.merges_row,
-                plan.takes_bfloat16 ? 0 : plan.max_pixels, arena),
-        halves_(layer_.input, layer_.bank, layer_.planes, plan.merges_row,
-                plan.takes_bfloat16 ? plan.max_pixels : 0, arena),
-        runs_(arena.take<Run>(plan.panels.segments)),
-        ends_(arena.take<RowEnd>(plan.max_pixels)),
-        patches_(take_left(arena, arithmetic_, plan.max_pixels,
-                           plan.panels.segments * plan.panels.segment_steps())) {}
+        copied_(plan.staging.copied(layer_.bank, layer_.planes.window_rows)),
+        floats_(layer_.input, copied_, layer_.planes, plan.merges_row,
+                plan.input_type == kFloat32 ? plan.staging.max_rows : 0, arena),
+        halves_(layer_.input, copied_, layer_.planes, plan.merges_row,
+                plan.input_type == kFloat32 ? 0 : plan.staging.max_rows, arena),
+        runs_(arena.take<Run>(3 * plan.panels.segments)),
+        left_(take_left(
+            arena, arithmetic_, plan.staging.max_rows,
+            copied_.h * copied_.w / floats_.taps_per_segment() * plan.panels.segment_steps())) {}
 
-  void run(const Share& share) {
-    const UnitScope scope(arithmetic_.unit);
-    if (plan_.takes_bfloat16) {
-      halves_.build(buffer<Bfloat16>(context_, kInput), share.rows, share.columns, share.pixels);
-    } else {
-      floats_.build(buffer<float>(context_, kInput), share.rows, share.columns, share.pixels);
-    }
-    const Index segments = find_runs(share);
-    point_at_ends(share);
-    for (Index index = share.blocks.begin; index < share.blocks.end; ++index) {
-      const Block block(layer_.bank, kSumColumns, index);
-      if (index == share.blocks.begin || block.first == 0)
-        write_patches(segments, share.pixels.size(), block.group * layer_.bank.channels);
-      run_block(block, share.pixels.size());
-    }
-  }
-
- private:
-  Index result_bytes() const { return plan_.gives_bfloat16 ? sizeof(Bfloat16) : sizeof(float); }
-
-  // Returns how many segments the phase has. If it has none, an empty run makes the sums zero.
-  Index find_runs(const Share& share) {
-    const Index taps = floats_.taps_per_segment(), steps = plan_.panels.segment_steps();
-    const Index per_row = share.columns.taps / taps;
-    const Index segments = layer_.planes.phase.taps * share.rows.taps * per_row;
-    runs_[0] = {}, run_count_ = 1;
-    for (Index segment = 0; segment < segments; ++segment) {
-      const Index y = layer_.planes.bank_row(share.rows, segment / per_row);
-      const Index first = (y * layer_.bank.w + share.columns.tap(segment % per_row)) / taps * steps;
-      Run& last = runs_[run_count_ - 1];
-      if (segment > 0 && first == last.in_panel + last.steps) {
-        last.steps += steps;
-      } else {
-        runs_[segment > 0 ? run_count_++ : 0] = {segment * steps, first, steps};
-      }
-    }
-    return segments;
-  }
-
-  void point_at_ends(const Share& share) {
-    const Phase &rows = share.rows, &columns = share.columns;
-    const float* residual = buffer<const float>(context_, kResidual);
-    for_each_row(rows, columns, share.pixels, [&](Index image, Index y, Range xs, Index first) {
-      const Index plane = layer_.planes.output(image);
-      for (Index x = xs.begin; x < xs.end; ++x) {
-        const auto at = [&](const Image& shape) {
-          return shape.at(plane, rows.output(y), columns.output(x));
-        };
-        ends_[first++] = {buffer<Byte>(context_, kOutput) + at(layer_.output) * result_bytes(),
-                          residual ? residual + at(layer_.residual) : nullptr};
-      }
-    });
+  Tensors tensors() const {
+    return {layer_.planes,
+            float_bytes(plan_.input_type),
+            float_bytes(plan_.residual_type),
+            float_bytes(plan_.result_type),
+            kOutput,
+            plan_.input_type == kBfloat16};
   }
 
   // A segment's last vector may reach into the next, so they are written in order.
-  void write_patches(Index segments, Index pixels, Index channel) const {
+  void stage(const Raster& raster, Range places, Index group) {
     const Index depth = plan_.panels.segment_depth, steps = plan_.panels.segment_steps();
-    for (Index segment = 0; segment < segments; ++segment) {
-      const Rounded target = patches_.at(0, segment * steps);
-      if (!plan_.takes_bfloat16) {
-        const Lines lines = {nullptr, channel, pixels, depth, floats_.segment(segment)};
-        round_factor(arithmetic_, kLeftFactor, target, lines, true);
-        continue;
+    const Index channel = group * layer_.bank.channels;
+    const Phase &rows = raster.copied_rows, &columns = raster.copied_columns;
+    const Index segments =
+        layer_.planes.phase.taps * rows.taps * columns.taps / floats_.taps_per_segment();
+    if (plan_.input_type == kFloat32) {
+      floats_.build(buffer<float>(context_, kInput), rows, columns, places);
+      for (Index segment = 0; segment < segments; ++segment) {
+        const Lines lines = {nullptr, channel, places.size(), depth, floats_.segment(segment)};
+        round_factor(arithmetic_, kLeftFactor, left_.at(0, segment * steps), lines, true);
       }
-      for (Index pixel = 0; pixel < pixels; ++pixel) {
-        const Bfloat16* values = halves_.segment(segment)[pixel] + channel;
-        for (Index step = 0; step < steps; step += kLanes) {
-          store(target.at(pixel, step).words,
-                load_first<Shorts>(values + 2 * step, depth - 2 * step));
-        }
+      return;
+    }
+    halves_.build(buffer<Bfloat16>(context_, kInput), rows, columns, places);
+    const Factor left = left_;
+    const Index whole = depth / (2 * kLanes) * kLanes;
+    for (Index row = 0; row < places.size(); ++row) {
+      for (Index segment = 0; segment < segments; ++segment) {
+        const Bfloat16* values = halves_.segment(segment)[row] + channel;
+        Word* target = left.at(row, segment * steps).words;
+        for (Index step = 0; step < whole; step += kLanes)
+          store(target + step, load<Shorts>(values + 2 * step));
+        if (whole < steps)
+          store(target + whole, load_first<Shorts>(values + 2 * whole, depth - 2 * whole));
       }
     }
   }
 
-  void run_block(const Block& block, Index pixels) const {
-    const Index channel = block.output_channel;
-    const float* bias = buffer<const float>(context_, kBias);
-    const Ending ending = {block.columns, bias ? bias + channel : nullptr,
-                           filter_scales(context_, channel), layer_.activation,
-                           bool(plan_.gives_bfloat16)};
-    const Rounded panel =
-        plan_.panels.panel(buffer<Word>(context_, kWeights), block.padded_channel, block.width);
-    Upcoming upcoming =
-        fetch_meanwhile(arithmetic_.unit, Bfloat16Panels::following(panel, arithmetic_.parts),
-                        block.width / kLanes, pixels);
-    for_each_group(arithmetic_.unit, pixels, [&](Range group) {
-      alignas(64) float sums[kMostGroupRows * kSumColumns];
-      RowEnd ends[kMostGroupRows];
-      for (Index r = 0; r < group.size(); ++r) {
-        const RowEnd pixel = ends_[group.begin + r];
-        ends[r] = {static_cast<Byte*>(pixel.target) + channel * result_bytes(),
-                   pixel.addend ? pixel.addend + channel : nullptr};
-        for (Index i = 0; i < block.columns; i += 16) {  // they arrive behind the arithmetic
-          __builtin_prefetch(static_cast<Byte*>(ends[r].target) + i * result_bytes(), 1);
-          if (pixel.addend) __builtin_prefetch(ends[r].addend + i);
-        }
-      }
-      for (Index i = 0; i < run_count_; ++i) {
-        const Run& run = runs_[i];
-        multiply_rounded(arithmetic_, patches_.at(group.begin, run.in_row),
-                         panel.at(run.in_panel, 0), group.size(), run.steps, sums, i > 0, upcoming);
-      }
-      finish_sums(arithmetic_, ending, sums, ends, group.size());
+  StepProduct product(const Raster& raster) const {
+    const Index taps = floats_.taps_per_segment(), steps = plan_.panels.segment_steps();
+    RunList list = {runs_};
+    raster.for_each_tap(layer_.planes, taps, [&](Index row, Index column, Index copy, Index shift) {
+      const Index y = layer_.planes.bank_row(raster.rows, row);
+      const Index segment = (y * layer_.bank.w + raster.columns.tap(column)) / taps;
+      list.add({shift * left_.stride + copy * steps, segment * steps, steps});
     });
+    const Index count =
+        add_low_parts(arithmetic_, runs_, list.count, left_.part_stride, plan_.panels.steps());
+    return {left_.words, left_.stride * kWordBytes, {}, 0, 0, runs_, count};
   }
 
+  Factor panel(const Raster&, const Block& block) const {
+    return plan_.panels.panel(buffer<Word>(context_, kWeights), block.padded_channel, block.width);
+  }
+
+  Ending finisher(const Raster&, const Block& block) const {
+    const Index channel = block.output_channel;
+    const float* bias = buffer<const float>(context_, kBias);
+    return {arithmetic_.unit,
+            {channel, block.columns, context_.buffers[kResidual] != nullptr,
+             bias ? bias + channel : nullptr, filter_scales(context_, channel), layer_.activation,
+             plan_.residual_type, plan_.result_type}};
+  }
+
+  void start_sums(StepProduct&, const Ending&, Range, Ints*) const {}
+
+ private:
   const Bfloat16ConvPlan& plan_;
   const Layer& layer_;
   const Arithmetic arithmetic_;
   const Context& context_;
+  const FilterBank copied_;
   IndirectionOf<float> floats_;
   IndirectionOf<Bfloat16> halves_;
   Run* runs_;
-  Index run_count_ = 0;
-  RowEnd* ends_;
-  Rounded patches_;
+  Factor left_;
 };
 
 void conv_bfloat16(const Bfloat16ConvPlan& plan, Context& context) {
-  run_items<Bfloat16ConvItem>(plan, context, Block::count(plan.layer.bank, kSumColumns));
+  run_staged<Bfloat16Stager>(plan, context);
 }
 ACL_KERNEL(conv_bfloat16);
 
@@ -173,7 +133,7 @@ void pack_bfloat16(const Bfloat16PackPlan& plan, Context& context) {
   ACL_ASSERT(taps == 1 || bank.w_stride == bank.channels * bank.channel_stride);
   parallel_ranges(context, Block::count(bank, kSumColumns), 1, [&](Index index, Index) {
     const Block block(bank, kSumColumns, index);
-    const Rounded panel = panels.panel(buffer<Word>(context, 1), block.padded_channel, block.width);
+    const Factor panel = panels.panel(buffer<Word>(context, 1), block.padded_channel, block.width);
     for (Index segment = 0; segment < panels.segments; ++segment) {
       const Index tap = segment * taps;
       const Index first = bank.at(block.group, tap / bank.w, tap % bank.w, 0, block.first);

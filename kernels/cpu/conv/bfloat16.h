@@ -13,14 +13,12 @@ struct Bfloat16Panels {
 
   Index segment_steps() const { return arithmetic.steps(segment_depth); }
 
-  // That of the block whose earlier ones have so many padded columns.
-  Rounded panel(Word* words, Index padded_columns, Index width) const {
-    const Index steps = segments * segment_steps();
-    return {words + padded_columns * steps * arithmetic.parts, width, width * steps};
-  }
+  Index steps() const { return segments * segment_steps(); }
 
-  static const Word* following(Rounded panel, Index parts) {
-    return panel.words + parts * panel.part_stride;
+  // That of the block whose earlier ones have so many padded columns.
+  Factor panel(Word* words, Index padded_columns, Index width) const {
+    return Factor::panel(arithmetic.unit, words + padded_columns * steps() * arithmetic.parts,
+                         width, steps(), arithmetic.parts);
   }
 };
 

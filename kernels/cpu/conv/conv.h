@@ -55,6 +55,8 @@ struct Planes {
   Index inputs, outputs;  // in one volume
   Index window_rows;      // in one plane of the window
 
+  static constexpr Planes flat() { return {{1, 0, 1, 1, 0, 1, 0, 1, 1}, 1, 1, 1}; }
+
   Index volume(Index image) const { return phase.outputs == 1 ? image : image / phase.outputs; }
   Index place(Index image) const { return image - volume(image) * phase.outputs; }
   Index images(const Image& input) const { return input.n / inputs * phase.outputs; }
@@ -141,22 +143,27 @@ struct Share {
 };
 
 // Runs an Item, which takes its scratch memory from an arena, on each share that has pixels.
-template <class Item, class Plan>
-void run_items(const Plan& plan, Context& context, Index blocks) {
+template <class Item, class Plan, class Pieces>
+void run_items(const Plan& plan, const Pieces& pieces, Context& context, Index blocks) {
   Arena sizing(nullptr);
   const Item measured(plan, context, sizing);
-  const Index items = plan.pixel_pieces * plan.block_pieces * plan.phases.size();
+  const Index items = pieces.pixel_pieces * pieces.block_pieces * plan.phases.size();
   parallel_for(context, items, sizing.used(), [&](Index item, void* scratch) {
     const Phase& rows = plan.phases.row_phase(context, item);
     const Phase& columns = plan.phases.column_phase(context, item);
     const Index piece = item / plan.phases.size();
     const Index total = plan.layer.output.n * rows.outputs * columns.outputs;
-    const Range pixels = piece_of(total, plan.pixel_pieces, piece / plan.block_pieces);
-    const Range mine = piece_of(blocks, plan.block_pieces, piece % plan.block_pieces);
+    const Range pixels = piece_of(total, pieces.pixel_pieces, piece / pieces.block_pieces);
+    const Range mine = piece_of(blocks, pieces.block_pieces, piece % pieces.block_pieces);
     if (pixels.empty()) return;
     Arena arena(scratch);
     Item(plan, context, arena).run({rows, columns, pixels, mine, item, items});
   });
+}
+
+template <class Item, class Plan>
+void run_items(const Plan& plan, Context& context, Index blocks) {
+  run_items<Item>(plan, plan, context, blocks);
 }
 
 }  // namespace acl

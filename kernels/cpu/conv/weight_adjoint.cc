@@ -101,14 +101,16 @@ class GradientItem {
 
   void multiply_bfloat16(const Block& block, Lines cotangent, bool adds) const {
     const Index steps = plan_.arithmetic.steps(cotangent.count);
-    const Rounded panel = {reinterpret_cast<Word*>(panel_), block.width, block.width * steps};
+    const Factor panel = Factor::panel(plan_.arithmetic.unit, reinterpret_cast<Word*>(panel_),
+                                       block.width, steps, plan_.arithmetic.parts);
     round_factor(plan_.arithmetic, kRightFactor, panel, cotangent, false);
     const unsigned rows = rows_.size();
-    multiply_and_finish(plan_.arithmetic, left_, panel, segments_ * rows, steps,
-                        Ending::none(block.columns), nullptr, [&](unsigned row) {
-                          float* target = targets_[row % rows] + offset_of(row / rows, block);
-                          return RowEnd{target, adds ? target : nullptr};
-                        });
+    const Ending ending(plan_.arithmetic.unit, {0, block.columns, adds});
+    RoundedProduct(plan_.arithmetic, left_, panel, steps)
+        .finish({0, segments_ * rows}, ending, nullptr, [&](unsigned row) {
+          float* target = targets_[row % rows] + offset_of(row / rows, block);
+          return std::pair(target, target);
+        });
   }
 
   const WeightAdjointPlan& plan_;
@@ -117,7 +119,7 @@ class GradientItem {
   Indirection indirection_;
   float* panel_;
   float** targets_;
-  Rounded left_;
+  Factor left_;
   Range rows_ = {};
 };
 

@@ -36,12 +36,20 @@ struct Amx {
     asm volatile("tilezero %%tmm%c0" : : "i"(kTile));
   }
 
+  // What `streams` through comes from the second-level cache a quarter faster.
   template <int kTile>
-  ACL_INLINE void load_tile(const void* first, Index stride) {
-    asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
-                 :
-                 : "r"(first), "r"(stride), "i"(kTile)
-                 : "memory");
+  ACL_INLINE void load_tile(const void* first, Index stride, bool streams) {
+    if (streams) {
+      asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
+                   :
+                   : "r"(first), "r"(stride), "i"(kTile)
+                   : "memory");
+    } else {
+      asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
+                   :
+                   : "r"(first), "r"(stride), "i"(kTile)
+                   : "memory");
+    }
   }
 
   template <int kTile>
@@ -73,7 +81,7 @@ class ModelOfAmx {
   }
 
   template <int kTile>
-  void load_tile(const void* first, Index stride) {
+  void load_tile(const void* first, Index stride, bool) {
     for (int row = 0; row < kWholeTiles.rows[kTile]; ++row) {
       std::memcpy(tiles_[kTile][row], static_cast<const Byte*>(first) + row * stride,
                   kWholeTiles.row_bytes[kTile]);

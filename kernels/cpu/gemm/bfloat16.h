@@ -1,16 +1,13 @@
-// Products of float32 matrices in bfloat16: rounding the factors, multiplying, and finishing sums.
+// Products of float32 matrices in bfloat16: rounding the factors, and multiplying them.
 //
 // With two *parts*, each number is the sum of a high bfloat16 and a low one, and a product is three
 // products. The fourth, of the low parts, is below float32's own rounding over any useful depth.
 #pragma once
 
 #include "kernels/cpu/base/arena.h"
-#include "kernels/cpu/gemm/epilogue.h"
-#include "kernels/cpu/gemm/steps.h"
+#include "kernels/cpu/gemm/ending.h"
 
 namespace acl {
-
-using Bfloat16 = std::uint16_t;
 
 struct Arithmetic {
   MatrixUnit unit;
@@ -19,20 +16,10 @@ struct Arithmetic {
   Index steps(Index depth) const { return round_up(ceil_div(depth, 2), granule(unit)); }
 };
 
-// A factor in bfloat16, as steps.h lays it out. Strides count words.
-struct Rounded {
-  Word* words;
-  Index stride, part_stride;
-
-  Rounded at(Index row, Index column) const {
-    return {words + row * stride + column, stride, part_stride};
-  }
-};
-
-// Room for a left factor. Its rows are an odd number of cache lines, and have a vector to spare.
-inline Rounded take_left(Arena& arena, Arithmetic arithmetic, Index rows, Index steps) {
-  const Index stride = round_up(steps + kLanes, 16) | 16, size = round_up(rows, kLanes) * stride;
-  return {arena.take<Word>(arithmetic.parts * size), stride, size};
+// Room for a left factor.
+inline Factor take_left(Arena& arena, Arithmetic arithmetic, Index rows, Index steps) {
+  return Factor::left(arena.take<Word>(arithmetic.parts * Factor::left_size(rows, steps)), rows,
+                      steps);
 }
 
 // Runs of `length` adjacent floats: `stride` apart, or else at the offset `stride` from a table's.
@@ -48,11 +35,11 @@ enum Side { kLeftFactor, kRightFactor };
 
 // Writes a factor whose depth runs along the lines, or else across them. Zeros fill the last steps,
 // and a panel's last vector. A left factor's rows are written in whole vectors.
-void round_factor(Arithmetic arithmetic, Side side, Rounded target, Lines source, bool is_along);
+void round_factor(Arithmetic arithmetic, Side side, Factor target, Lines source, bool is_along);
 
 // A matrix in which one of the two strides is 1. `width` is a left factor's rows, or a panel's
 // columns.
-inline void round_matrix(Arithmetic arithmetic, Side side, Rounded target, const float* first,
+inline void round_matrix(Arithmetic arithmetic, Side side, Factor target, const float* first,
                          Index width, Index width_stride, Index depth, Index depth_stride) {
   const bool is_along = depth_stride == 1 && (width_stride != 1 || side == kLeftFactor);
   round_factor(arithmetic, side, target,
@@ -61,45 +48,61 @@ inline void round_matrix(Arithmetic arithmetic, Side side, Rounded target, const
                is_along);
 }
 
-// The product of one group of rows and a panel. `sums` are as for `multiply_steps`.
-void multiply_rounded(Arithmetic arithmetic, Rounded left, Rounded panel, Index rows, Index steps,
-                      float* sums, bool adds_to_sums, Upcoming& upcoming);
-
-// What becomes of a block's sums: activation((sum + bias) * scale + shift + addend).
-struct Ending {
-  Index columns;
-  const float* bias;  // may be null
-  FilterScales scales;
-  Activation activation;
-  bool gives_bfloat16;
-
-  static Ending none(Index columns) { return {columns, nullptr, {}, {}, false}; }
-};
-
-// Where the rows of a group go. With no addend, its pointer is null.
-struct RowEnd {
-  void* target;
-  const float* addend;
-};
-
-// Overwrites `sums`, which has kSumColumns for each row.
-void finish_sums(Arithmetic arithmetic, const Ending& ending, float* sums, const RowEnd* ends,
-                 Index rows);
-
-// Multiplies all rows of a left factor by a panel, and finishes each where `end_of(row)` says.
-template <class EndOf>
-void multiply_and_finish(Arithmetic arithmetic, Rounded left, Rounded panel, Index rows,
-                         Index steps, const Ending& ending, const void* next, const EndOf& end_of) {
-  alignas(64) float sums[kMostGroupRows * kSumColumns];
-  Upcoming upcoming = {reinterpret_cast<std::uintptr_t>(sums), 0};
-  if (next) upcoming = fetch_meanwhile(arithmetic.unit, next, panel.stride / kLanes, rows);
-  for_each_group(arithmetic.unit, rows, [&](Range group) {
-    RowEnd ends[kMostGroupRows];
-    for (Index r = 0; r < group.size(); ++r) ends[r] = end_of(group.begin + r);
-    multiply_rounded(arithmetic, left.at(group.begin, 0), panel, group.size(), steps, sums, false,
-                     upcoming);
-    finish_sums(arithmetic, ending, sums, ends, group.size());
-  });
+// Appends, to the `count` runs of the high parts, those that low parts add. Returns their number.
+inline Index add_low_parts(Arithmetic arithmetic, Run* runs, Index count, Index left_part_stride,
+                           Index panel_steps) {
+  if (arithmetic.parts == 1) return count;
+  for (Index i = 0; i < count; ++i) {
+    runs[count + i] = runs[2 * count + i] = runs[i];
+    runs[i].in_panel += panel_steps, runs[count + i].in_row += left_part_stride;  // smallest first
+  }
+  return 3 * count;
 }
+
+// The product of two factors whose depth is one run.
+class RoundedProduct {
+ public:
+  RoundedProduct(Arithmetic arithmetic, Factor left, Factor panel, Index steps)
+      : unit_(arithmetic.unit), left_(left), panel_(panel), runs_{{0, 0, steps}} {
+    count_ =
+        add_low_parts(arithmetic, runs_, 1, left.part_stride, panel.part_stride / panel.stride);
+  }
+
+  StepProduct of(Range group, Index vectors) const {
+    return {left_.at(group.begin, 0).words,
+            left_.stride * kWordBytes,
+            panel_,
+            group.size(),
+            vectors,
+            runs_,
+            count_};
+  }
+
+  // Multiplies these rows, and finishes each where `end_of(row)` says: a target and an addend.
+  template <class EndOf>
+  void finish(Range rows, const Ending& ending, const void* next, const EndOf& end_of) const {
+    Pipeline<Ending> pipeline(unit_, kBfloat16Steps);
+    Upcoming upcoming = fetch_meanwhile(unit_, next, ending.vectors(), rows.size());
+    Byte* targets[2][kMostGroupRows];
+    const Byte* addends[2][kMostGroupRows];
+    int turn = 0;
+    for_each_group(unit_, rows, [&](Range group) {
+      const Pixels pixels = {targets[turn ^= 1], addends[turn]};
+      for (Index r = 0; r < group.size(); ++r) {
+        const std::pair<float*, const float*> end = end_of(group.begin + r);
+        pixels.targets[r] = reinterpret_cast<Byte*>(end.first);
+        pixels.addends[r] = reinterpret_cast<const Byte*>(end.second);
+      }
+      pipeline.run(of(group, ending.vectors()), ending, pixels, upcoming);
+    });
+    pipeline.drain();
+  }
+
+ private:
+  MatrixUnit unit_;
+  Factor left_, panel_;
+  Run runs_[3];
+  Index count_;
+};
 
 }  // namespace acl

@@ -5,103 +5,130 @@
 namespace acl {
 namespace {
 
-constexpr Index kSumStride = kSumVectors * kVectorBytes;
-
 ACL_INLINE void fetch(std::uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+template <int kCount, int kIndex = 0, class Body>
+ACL_INLINE void for_each_constant(const Body& body) {
+  body(std::integral_constant<int, kIndex>());
+  if constexpr (kIndex + 1 < kCount) for_each_constant<kCount, kIndex + 1>(body);
 }
 
 // Tiles 0 to 3 hold sums, 4 and 5 the left factor, and 6 and 7 the right.
 template <class Unit, StepKind kKind, int kDown, int kAcross>
 void multiply_tiles(const StepProduct& product, Index vector, Upcoming& upcoming) {
   Unit unit;
-  const auto for_each_sum = [&](const auto& body) ACL_LAMBDA {
-    Byte* first = static_cast<Byte*>(product.sums) + vector * kVectorBytes;
-    Byte* lower = first + (kDown - 1) * kTileSide * kSumStride;
-    body(std::integral_constant<int, 0>(), first);
-    if constexpr (kAcross == 2) body(std::integral_constant<int, 1>(), first + kVectorBytes);
-    if constexpr (kDown == 2) body(std::integral_constant<int, 2>(), lower);
-    if constexpr (kDown * kAcross == 4)
-      body(std::integral_constant<int, 3>(), lower + kVectorBytes);
+  const auto place = [&](int tile, Index stride) ACL_LAMBDA {
+    return tile / kAcross * kTileSide * stride + (vector + tile % kAcross) * kVectorBytes;
   };
-  for_each_sum([&](auto tile, Byte* sums) ACL_LAMBDA {
-    if (!product.adds_to_sums) return unit.template clear<decltype(tile)::value>();
-    unit.template load_tile<decltype(tile)::value>(sums, kSumStride);
+  for_each_constant<kDown * kAcross>([&](auto tile) ACL_LAMBDA {
+    const Byte* start = static_cast<const Byte*>(product.start);
+    if (!start) return unit.template clear<tile()>();
+    unit.template load_tile<tile()>(start + place(tile, product.start_stride), product.start_stride,
+                                    false);
   });
-  const Index left_stride = product.left_stride, panel_stride = product.vectors * kVectorBytes;
-  const Index fetched = upcoming.step * kTileSide / ceil_div(product.vectors, 2);
+  const Index left_stride = product.left_stride, vector_stride = product.panel.vector_stride;
+  // Rows that share few of the cache's sets would evict each other before they are used.
+  const bool streams_left = left_stride % 256 != 0;
+  const Index fetched = upcoming.step * kTileSide / product.passes();
+  Chore* const chore = upcoming.chore;
   std::uintptr_t next = upcoming.next;
-  for (Index step = 0, steps = product.steps; step < steps; step += kTileSide, next += fetched) {
-    const Byte* left = static_cast<const Byte*>(product.left) + step * sizeof(Word);
-    const Word* panel = product.panel + (step * product.vectors + vector) * kLanes;
-    unit.template load_tile<4>(left, left_stride);
-    unit.template load_tile<6>(panel, panel_stride);
-    unit.template multiply<kKind, 0, 4, 6>();
-    if constexpr (kAcross == 2) {
-      unit.template load_tile<7>(panel + kLanes, panel_stride);
-      unit.template multiply<kKind, 1, 4, 7>();
+  for (const Run *run = product.runs, *end = run + product.run_count; run < end; ++run) {
+    const Byte* left = static_cast<const Byte*>(product.left) + run->in_row * kWordBytes;
+    const Word* panel = product.panel.vector_at(run->in_panel, vector * kLanes);
+    for (Index steps = run->steps; steps > 0; steps -= kTileSide) {
+      unit.template load_tile<4>(left, left_stride, streams_left);
+      for_each_constant<kAcross>([&](auto v) ACL_LAMBDA {
+        unit.template load_tile<6 + v() % 2>(panel + v * vector_stride, kVectorBytes, true);
+        unit.template multiply<kKind, v(), 4, 6 + v() % 2>();
+      });
+      if constexpr (kDown == 2) {
+        unit.template load_tile<5>(left + kTileSide * left_stride, left_stride, streams_left);
+        for_each_constant<kAcross>(
+            [&](auto v) ACL_LAMBDA { unit.template multiply<kKind, kAcross + v(), 5, 6 + v()>(); });
+      }
+      for (Index line = 0; line < fetched; line += 64) fetch(next + line);
+      if (chore) chore->do_some(*chore);
+      next += fetched, left += kVectorBytes, panel += kTileSide * kLanes;
     }
-    if constexpr (kDown == 2) {
-      unit.template load_tile<5>(left + kTileSide * left_stride, left_stride);
-      unit.template multiply<kKind, 2, 5, 6>();
-      if constexpr (kAcross == 2) unit.template multiply<kKind, 3, 5, 7>();
-    }
-    for (Index line = 0; line < fetched; line += 64) fetch(next + line);
   }
   upcoming.next = next;
-  for_each_sum([&](auto tile, Byte* sums) ACL_LAMBDA {
-    unit.template store_tile<decltype(tile)::value>(sums, kSumStride);
+  for_each_constant<kDown * kAcross>([&](auto tile) ACL_LAMBDA {
+    Byte* sums = static_cast<Byte*>(product.sums);
+    unit.template store_tile<tile()>(sums + place(tile, product.sums_stride), product.sums_stride);
   });
+}
+
+// A product has to wait for the one before it in the same tile, so each pass fills all that it can.
+template <class Unit, StepKind kKind>
+void run_tiles(const StepProduct& product, Upcoming& upcoming) {
+  if (product.rows <= kTileSide) {
+    return with_constant<1, kSumVectors>(product.vectors, [&](auto across) {
+      multiply_tiles<Unit, kKind, 1, across()>(product, 0, upcoming);
+    });
+  }
+  for (Index vector = 0; vector < product.vectors; vector += 2) {
+    with_constant<1, 2>(std::min<Index>(2, product.vectors - vector), [&](auto across) {
+      multiply_tiles<Unit, kKind, 2, across()>(product, vector, upcoming);
+    });
+  }
 }
 
 template <class Unit>
 void run_tiles(StepKind kind, const StepProduct& product, Upcoming& upcoming) {
-  for (Index vector = 0; vector < product.vectors; vector += 2) {
-    with_constant<1, 2>(ceil_div(product.rows, kTileSide), [&](auto down) {
-      with_constant<1, 2>(std::min<Index>(2, product.vectors - vector), [&](auto across) {
-        constexpr int kDown = decltype(down)::value, kAcross = decltype(across)::value;
-        (kind == kByteSteps
-             ? multiply_tiles<Unit, kByteSteps, kDown, kAcross>
-             : multiply_tiles<Unit, kBfloat16Steps, kDown, kAcross>)(product, vector, upcoming);
-      });
-    });
-  }
+  if (kind == kByteSteps) return run_tiles<Unit, kByteSteps>(product, upcoming);
+  run_tiles<Unit, kBfloat16Steps>(product, upcoming);
+}
+
+template <class V>
+ACL_INLINE V start_of(const StepProduct& product, Index row, Index vector) {
+  const Byte* start = static_cast<const Byte*>(product.start);
+  return start ? load<V>(start + row * product.start_stride + vector * kVectorBytes) : V{};
+}
+
+ACL_INLINE Byte* sums_at(const StepProduct& product, Index row, Index vector) {
+  return static_cast<Byte*>(product.sums) + row * product.sums_stride + vector * kVectorBytes;
 }
 
 #if defined(ACL_HAS_AMX)
 // AVX-512 BF16.
 template <int kRows, int kVectors>
-__attribute__((noinline)) void multiply_dots(const StepProduct& product, Upcoming& upcoming) {
-  Floats sums[kRows][kVectors] = {};
+__attribute__((noinline)) void multiply_dots(const StepProduct& given, Upcoming& upcoming) {
+  const StepProduct product = given;  // out of reach of the stores
+  Floats sums[kRows][kVectors];
+  ACL_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i)
+    sums[i / kVectors][i % kVectors] = start_of<Floats>(product, i / kVectors, i % kVectors);
   const Byte* rows[kRows];
   ACL_UNROLL
   for (int r = 0; r < kRows; ++r)
     rows[r] = static_cast<const Byte*>(product.left) + r * product.left_stride;
-  const Word* panel = product.panel;
   const Index fetched = upcoming.step;
   std::uintptr_t next = upcoming.next;
-  _Pragma("GCC unroll 1") for (Index k = 0, end = 4 * product.steps; k < end; k += 4) {
-    fetch(next);
-    Words weights[kVectors];
-    ACL_UNROLL
-    for (int v = 0; v < kVectors; ++v) weights[v] = load<Words>(panel + v * kLanes);
-    ACL_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Words x = splat<Words>(load<Word>(rows[r] + k));
+  for (const Run* run = product.runs; run < product.runs + product.run_count; ++run) {
+    const Word* panel = product.panel.words + run->in_panel * kVectors * kLanes;
+    Index k = kWordBytes * run->in_row;
+    _Pragma("GCC unroll 1") for (const Index end = k + kWordBytes * run->steps; k < end;
+                                 k += kWordBytes) {
+      fetch(next);
+      Words weights[kVectors];
       ACL_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sums[r][v]) : "v"(x), "v"(weights[v]));
+      for (int v = 0; v < kVectors; ++v) weights[v] = load<Words>(panel + v * kLanes);
+      ACL_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Words x = splat<Words>(load<Word>(rows[r] + k));
+        ACL_UNROLL
+        for (int v = 0; v < kVectors; ++v)
+          asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sums[r][v]) : "v"(x), "v"(weights[v]));
+      }
+      next += fetched, panel += kVectors * kLanes;
     }
-    next += fetched, panel += kVectors * kLanes;
   }
   upcoming.next = next;
-  Floats* results = static_cast<Floats*>(product.sums);
-  const bool adds = product.adds_to_sums;
   ACL_UNROLL
-  for (int r = 0; r < kRows; ++r, results += kSumVectors) {
-    ACL_UNROLL
-    for (int v = 0; v < kVectors; ++v) results[v] = adds ? sums[r][v] + results[v] : sums[r][v];
-  }
+  for (int i = 0; i < kRows * kVectors; ++i)
+    store(sums_at(product, i / kVectors, i % kVectors), sums[i / kVectors][i % kVectors]);
 }
 
 void run_vectors(StepKind kind, const StepProduct& product, Upcoming& upcoming) {
@@ -122,49 +149,48 @@ __attribute__((noinline)) void multiply_matrices(const StepProduct& product, Upc
   const auto highs = [](Ints a, Ints b) {
     return vcombine_s32(vget_high_s32(a), vget_high_s32(b));
   };
-  Ints* results = static_cast<Ints*>(product.sums);
-  Ints sums[kPairs][kVectors][2] = {};
+  Ints sums[kPairs][kVectors][2];
   const auto for_each_sum = [&](const auto& body) ACL_LAMBDA {
     ACL_UNROLL
-    for (int p = 0; p < kPairs; ++p) {
-      ACL_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        body(sums[p][v], results[2 * p * kSumVectors + v], results[(2 * p + 1) * kSumVectors + v]);
-      }
-    }
+    for (int i = 0; i < kPairs * kVectors; ++i)
+      body(sums[i / kVectors][i % kVectors], i / kVectors * 2, i % kVectors);
   };
-  if (product.adds_to_sums) {
-    for_each_sum([&](Ints* sum, Ints& upper, Ints& lower)
-                     ACL_LAMBDA { sum[0] = lows(upper, lower), sum[1] = highs(upper, lower); });
-  }
-  const Byte* left = static_cast<const Byte*>(product.left);
-  const Word* panel = product.panel;
+  for_each_sum([&](Ints* sum, int row, int v) ACL_LAMBDA {
+    const Ints upper = start_of<Ints>(product, row, v), lower = start_of<Ints>(product, row + 1, v);
+    sum[0] = lows(upper, lower), sum[1] = highs(upper, lower);
+  });
   const Index stride = product.left_stride, fetched = 2 * upcoming.step;
   std::uintptr_t next = upcoming.next;
-  for (Index steps = product.steps; steps > 0; steps -= 2, left += 8) {
-    fetch(next);
-    Ints rows[kPairs];
-    ACL_UNROLL
-    for (int p = 0; p < kPairs; ++p) {
-      rows[p] = vcombine_s32(load<int32x2_t>(left + 2 * p * stride),
-                             load<int32x2_t>(left + (2 * p + 1) * stride));
-    }
-    ACL_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Ints first = load<Ints>(panel + v * kLanes);
-      const Ints second = load<Ints>(panel + (kVectors + v) * kLanes);
-      const Ints columns[2] = {vzip1q_s32(first, second), vzip2q_s32(first, second)};
+  for (const Run* run = product.runs; run < product.runs + product.run_count; ++run) {
+    const Byte* left = static_cast<const Byte*>(product.left) + run->in_row * kWordBytes;
+    const Word* panel = product.panel.words + run->in_panel * kVectors * kLanes;
+    for (Index steps = run->steps; steps > 0; steps -= 2, left += 8) {
+      fetch(next);
+      Ints rows[kPairs];
       ACL_UNROLL
-      for (int i = 0; i < 2 * kPairs; ++i) {
-        Ints& sum = sums[i / 2][v][i % 2];
-        sum = accumulate<kOpcode>(sum, rows[i / 2], columns[i % 2]);
+      for (int p = 0; p < kPairs; ++p) {
+        rows[p] = vcombine_s32(load<int32x2_t>(left + 2 * p * stride),
+                               load<int32x2_t>(left + (2 * p + 1) * stride));
       }
+      ACL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Ints first = load<Ints>(panel + v * kLanes);
+        const Ints second = load<Ints>(panel + (kVectors + v) * kLanes);
+        const Ints columns[2] = {vzip1q_s32(first, second), vzip2q_s32(first, second)};
+        ACL_UNROLL
+        for (int i = 0; i < 2 * kPairs; ++i) {
+          Ints& sum = sums[i / 2][v][i % 2];
+          sum = accumulate<kOpcode>(sum, rows[i / 2], columns[i % 2]);
+        }
+      }
+      next += fetched, panel += 2 * kVectors * kLanes;
     }
-    next += fetched, panel += 2 * kVectors * kLanes;
   }
   upcoming.next = next;
-  for_each_sum([&](Ints* sum, Ints& upper, Ints& lower)
-                   ACL_LAMBDA { upper = lows(sum[0], sum[1]), lower = highs(sum[0], sum[1]); });
+  for_each_sum([&](Ints* sum, int row, int v) ACL_LAMBDA {
+    store(sums_at(product, row, v), lows(sum[0], sum[1]));
+    store(sums_at(product, row + 1, v), highs(sum[0], sum[1]));
+  });
 }
 
 void run_vectors(StepKind kind, const StepProduct& product, Upcoming& upcoming) {
@@ -186,11 +212,12 @@ void run_vectors(StepKind, const StepProduct&, Upcoming&) {
 
 void multiply_steps(MatrixUnit unit, StepKind kind, const StepProduct& product,
                     Upcoming& upcoming) {
-  ACL_ASSERT(product.rows > 0 && product.steps % granule(unit) == 0);
+  ACL_ASSERT(product.rows > 0 && product.steps() % granule(unit) == 0);
 #if defined(ACL_HAS_AMX)
   if (unit == kAmx) return run_tiles<Amx>(kind, product, upcoming);
 #endif
-  (unit == kModelOfAmx ? run_tiles<ModelOfAmx> : run_vectors)(kind, product, upcoming);
+  if (unit == kModelOfAmx) return run_tiles<ModelOfAmx>(kind, product, upcoming);
+  run_vectors(kind, product, upcoming);
 }
 
 UnitScope::UnitScope(MatrixUnit unit) : is_set_up_(unit == kAmx) {

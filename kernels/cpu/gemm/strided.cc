@@ -14,13 +14,13 @@ template <int kRows, int kVectors>
 __attribute__((noinline)) void multiply_tile(const StridedProduct& product, Index row,
                                              Index column) {
   ACL_ASSERT(row + kRows <= product.rows && column + (kVectors - 1) * kLanes < product.columns);
-  const Index pitch = product.target_stride, right_stride = product.right_stride;
+  const Index pitch = product.target_stride, right_stride = product.right.stride;
   float* target = product.target + row * pitch + column;
   const float* rows[kRows];
   Floats sums[kRows][kVectors] = {};
   ACL_UNROLL
   for (int r = 0; r < kRows; ++r) rows[r] = product.left.data + (row + r) * product.left.row_stride;
-  const float* right = product.right + column;
+  const float* right = product.right.data + column;
   const Index step = product.left.step_stride;
   _Pragma("GCC unroll 2") for (Index left = product.depth, at = 0; left > 0;
                                --left, at += step, right += right_stride) {
@@ -60,33 +60,55 @@ void multiply_floats(const StridedProduct& product) {
 
 }  // namespace
 
-void StridedMultiplier::operator()(const StridedProduct& product) const {
+Factor StridedMultiplier::panel_of(const RightFactor& right, Index depth, Index first,
+                                   Index columns) const {
+  return Factor::panel(arithmetic_.unit, right.rounded + right_size(arithmetic_, depth, first),
+                       round_up(columns, kLanes), arithmetic_.steps(depth), arithmetic_.parts);
+}
+
+void StridedMultiplier::round(const LeftFactor& left, Index rows, Index depth) const {
+  if (arithmetic_.parts == 0) return;
+  round_matrix(arithmetic_, kLeftFactor, Factor::left(left.rounded, rows, arithmetic_.steps(depth)),
+               left.data, rows, left.row_stride, depth, left.step_stride);
+}
+
+void StridedMultiplier::round(const RightFactor& right, Index depth, Index columns) const {
+  for (Index first = 0; arithmetic_.parts && first < columns; first += kSumColumns) {
+    const Index width = round_up(std::min<Index>(kSumColumns, columns - first), kLanes);
+    round_factor(arithmetic_, kRightFactor, panel_of(right, depth, first, width),
+                 {right.data + first, right.stride, depth, width}, false);
+  }
+}
+
+void StridedMultiplier::operator()(StridedProduct product) const {
   ACL_ASSERT(product.rows > 0 && product.columns > 0 && product.depth >= 0);
   if (arithmetic_.parts == 0 || product.depth == 0) return multiply_floats(product);
-  const LeftFactor& left = product.left;
-  for_each_chunk({0, product.depth}, kMostDepth, [&](Range depth) {
-    const Index steps = arithmetic_.steps(depth.size());
-    const bool adds = product.adds_to_target || depth.begin > 0;
-    for_each_chunk({0, product.rows}, kMostRows, [&](Range rows) {
-      round_matrix(arithmetic_, kLeftFactor, left_,
-                   left.data + rows.begin * left.row_stride + depth.begin * left.step_stride,
-                   rows.size(), left.row_stride, depth.size(), left.step_stride);
-      for (Index column = 0; column < product.columns; column += kSumColumns) {
-        const Index width =
-            round_up(std::min<Index>(kSumColumns, product.columns - column), kLanes);
-        const Rounded panel = {panel_, width, width * steps};
-        const float* right = product.right + depth.begin * product.right_stride + column;
-        round_factor(arithmetic_, kRightFactor, panel,
-                     {right, product.right_stride, depth.size(), width}, false);
-        float* first = product.target + rows.begin * product.target_stride + column;
-        multiply_and_finish(arithmetic_, left_, panel, rows.size(), steps, Ending::none(width),
-                            nullptr, [&](Index row) {
-                              float* target = first + row * product.target_stride;
-                              return RowEnd{target, adds ? target : nullptr};
-                            });
-      }
+  const MatrixUnit unit = arithmetic_.unit;
+  const Index rows = product.rows, depth = product.depth, steps = arithmetic_.steps(depth);
+  if (!product.left.rounded) product.left.rounded = left_, round(product.left, rows, depth);
+  if (!product.right.rounded)
+    product.right.rounded = right_, round(product.right, depth, product.columns);
+
+  // The unit stores whole granules of rows, so those that are left over go by way of a finisher.
+  const Index whole = product.has_spare_rows ? rows : rows - rows % granule(unit);
+  for (Index first = 0; first < product.columns; first += kSumColumns) {
+    const Index width = round_up(std::min<Index>(kSumColumns, product.columns - first), kLanes);
+    const RoundedProduct rounded(arithmetic_, Factor::left(product.left.rounded, rows, steps),
+                                 panel_of(product.right, depth, first, width), steps);
+    const auto target = [&](Index row) {
+      return product.target + row * product.target_stride + first;
+    };
+    Upcoming nothing = fetch_meanwhile(unit, nullptr, 0, 0);
+    for_each_group(unit, {0, whole}, [&](Range group) {
+      StepProduct part = rounded.of(group, width / kLanes);
+      part.sums = target(group.begin), part.start = product.adds_to_target ? part.sums : nullptr;
+      part.sums_stride = part.start_stride = product.target_stride * sizeof(float);
+      multiply_steps(unit, kBfloat16Steps, part, nothing);
     });
-  });
+    if (whole == rows) continue;
+    rounded.finish({whole, rows}, {unit, {0, width, product.adds_to_target}}, nullptr,
+                   [&](Index row) { return std::pair(target(row), target(row)); });
+  }
 }
 
 }  // namespace acl

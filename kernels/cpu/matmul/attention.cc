@@ -9,6 +9,7 @@ namespace {
 struct AttentionPlan {
   AttentionShape shape;
   Index item_queries;
+  DType q_type, k_type, v_type, result_type;
 };
 
 enum { kOutput = kScoreMask + 1, kStatistics };
@@ -21,8 +22,9 @@ class AttentionItem {
       : plan_(plan),
         shape_(plan.shape),
         context_(context),
-        scorer_(shape_, context, arena),
-        strip_size_((2 + shape_.features + shape_.value_features) * kStrip),
+        scorer_(shape_, false, context, arena),
+        strip_size_((2 + shape_.features + shape_.value_features) * kStrip +
+                    shape_.right_size(shape_.features, kStrip)),
         memory_(arena.take<float>(ceil_div(plan.item_queries, kStrip) * strip_size_)) {}
 
   void run(Index item) {
@@ -30,9 +32,10 @@ class AttentionItem {
     // The last queries first: under a causal mask they take longest.
     const Index first = (pieces - 1 - item % pieces) * plan_.item_queries;
     const Strips strips({first, std::min(shape_.queries, first + plan_.item_queries)});
-    scorer_.select_head(own_head / shape_.heads, own_head % shape_.heads);
+    scorer_.select_head(own_head / shape_.heads, own_head % shape_.heads,
+                        {plan_.q_type, plan_.k_type, plan_.v_type});
     for (Index i = 0; i < strips.count(); ++i)
-      scorer_.pack_queries(strips[i], nullptr, strip(i).queries);
+      scorer_.pack_queries(strips[i], nullptr, strip(i).queries, strip(i).rounded);
     if (attend(strips, true) && !ignores_masked(strips)) attend(strips, false);
     for (Index i = 0; i < strips.count(); ++i) finish(strip(i), strips[i], own_head);
   }
@@ -40,12 +43,14 @@ class AttentionItem {
  private:
   struct Strip {
     float *largest, *total, *sums, *queries;
+    Word* rounded;  // the queries
   };
 
   Strip strip(Index index) const {
     float* first = memory_ + index * strip_size_;
-    return {first, first + kStrip, first + 2 * kStrip,
-            first + (2 + shape_.value_features) * kStrip};
+    float* queries = first + (2 + shape_.value_features) * kStrip;
+    return {first, first + kStrip, first + 2 * kStrip, queries,
+            reinterpret_cast<Word*>(queries + shape_.features * kStrip)};
   }
 
   // Returns whether it skipped any masked tile.
@@ -55,7 +60,7 @@ class AttentionItem {
       std::fill(strip(i).total, strip(i).queries, 0.f);
     }
     bool has_skipped = false;
-    for_each_chunk({0, shape_.keys}, kBlock, [&](Range keys) {
+    shape_.for_each_block([&](Range keys) {
       for (Index i = 0; i < strips.count(); ++i) {
         const Range queries = strips[i];
         const Scorer::Attended attended = scorer_.find_attended(keys, queries);
@@ -63,10 +68,17 @@ class AttentionItem {
           has_skipped = true;
           continue;
         }
-        float* tile = scorer_.score(keys, queries, strip(i).queries, attended);
+        float* tile =
+            scorer_.score(keys, queries, {strip(i).queries, kStrip, strip(i).rounded}, attended);
         exponentiate(tile, keys.size(), queries.size(), strip(i));
-        scorer_.multiply({scorer_.transposed_values(), tile, kStrip, strip(i).sums, kStrip,
-                          shape_.value_features, queries.size(), keys.size(), true});
+        scorer_.multiply({scorer_.transposed(),
+                          {tile, kStrip},
+                          strip(i).sums,
+                          kStrip,
+                          shape_.value_features,
+                          queries.size(),
+                          keys.size(),
+                          true});
       }
     });
     return has_skipped;
@@ -135,9 +147,21 @@ class AttentionItem {
         store(at, load<Floats>(at) * share);
     }
     const Index token = own_head / shape_.heads * shape_.queries + queries.begin;
-    float* target = buffer<float>(context_, kOutput) +
-                    (token * shape_.heads + own_head % shape_.heads) * features;
-    transpose_matrix(target, shape_.heads * features, strip.sums, kStrip, features, count);
+    const Index stride = shape_.heads * features,
+                first = token * stride + own_head % shape_.heads * features;
+    if (plan_.result_type == kFloat32) {
+      transpose_matrix(buffer<float>(context_, kOutput) + first, stride, strip.sums, kStrip,
+                       features, count);
+    } else {
+      float* rows = scorer_.spare_rows();
+      transpose_matrix(rows, features, strip.sums, kStrip, features, count);
+      for (Index i = 0; i < count; ++i, rows += features) {
+        for_each_vector(features, [&](Index at, Index lanes) ACL_LAMBDA {
+          store_floats(kBfloat16, context_.buffers[kOutput], first + i * stride + at,
+                       load_first<Floats>(rows + at, lanes), lanes);
+        });
+      }
+    }
     if (float* statistics = buffer<float>(context_, kStatistics)) {
       statistics += own_head * 2 * shape_.queries + queries.begin;
       std::copy_n(strip.largest, count, statistics);

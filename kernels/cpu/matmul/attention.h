@@ -4,6 +4,7 @@
 // softmax then needs no sum across lanes, and the keys and values need no transposing.
 #pragma once
 
+#include <array>
 #include <limits>
 
 #include "kernels/cpu/base/arena.h"
@@ -32,6 +33,22 @@ struct AttentionShape {
   Index is_causal, zeroes_masked;
   Arithmetic arithmetic;
 
+  Index left_size(Index rows, Index depth) const {
+    return StridedMultiplier::left_size(arithmetic, rows, depth);
+  }
+  Index right_size(Index depth, Index columns) const {
+    return StridedMultiplier::right_size(arithmetic, depth, columns);
+  }
+
+  // Calls body(keys) for each block. They are whole granules of a product's depth.
+  template <class Body>
+  void for_each_block(const Body& body) const {
+    const Index whole = arithmetic.parts ? 2 * granule(arithmetic.unit) : 1;
+    for_each_chunk({0, ceil_div(keys, whole)}, kBlock / whole, [&](Range granules) {
+      body(Range{granules.begin * whole, std::min(keys, granules.end * whole)});
+    });
+  }
+
   Index samples() const {
     Index count = 1;
     for (Index size : batch) count *= size;
@@ -41,15 +58,27 @@ struct AttentionShape {
 
 enum { kQueries, kKeys, kValues, kScoreBias, kScoreMask };
 
-// Copies rows into scratch, where they are close together and end in zeros up to a whole vector.
-inline void copy_rows(float* target, const float* source, Index stride, Index rows, Index length,
-                      float factor = 1) {
-  for (Index row = 0; row < rows; ++row, source += stride, target += round_up(length, kLanes)) {
-    for_each_vector(length, [&](Index i, Index lanes) ACL_LAMBDA {
-      store(target + i, factor * load_first<Floats>(source + i, lanes));
-    });
+// The rows of one head, in float32 or bfloat16.
+struct HeadRows {
+  const void* data;
+  DType type;
+  Index first, stride;
+
+  // Copies rows into scratch, where they are close together and end in zeros up to a whole vector.
+  void copy(float* target, Range rows, Index length, float factor = 1) const {
+    constexpr Index kAhead =
+        8;  // rows; they are too far apart for the processor to fetch by itself
+    const HeadRows self = *this;
+    for (Index row = rows.begin; row < rows.end; ++row, target += round_up(length, kLanes)) {
+      for_each_vector(length, [&](Index i, Index lanes) ACL_LAMBDA {
+        const Index at = self.first + row * self.stride + i;
+        __builtin_prefetch(static_cast<const Byte*>(self.data) +
+                           (at + kAhead * self.stride) * float_bytes(self.type));
+        store(target + i, factor * load_floats(self.type, self.data, at, lanes));
+      });
+    }
   }
-}
+};
 
 // Cuts some queries into strips of whole vectors, and of nearly equal width.
 class Strips {
@@ -84,8 +113,10 @@ class Scorer {
 
   const StridedMultiplier multiply;
 
-  Scorer(const AttentionShape& shape, const Context& context, Arena& arena)
-      : multiply(shape.arithmetic, arena),
+  Scorer(const AttentionShape& shape, bool is_for_gradients, const Context& context, Arena& arena)
+      : multiply(shape.arithmetic, shape.left_size(kBlock, kStrip),
+                 shape.right_size(kBlock, kStrip), arena),
+        is_for_gradients_(is_for_gradients),
         shape_(shape),
         context_(context),
         key_pitch_(round_up(shape.features, kLanes)),
@@ -94,42 +125,62 @@ class Scorer {
         values_(arena.take<float>(kBlock * value_pitch_)),
         scores_(arena.take<float>(kBlock * kStrip)),
         addends_(arena.take<float>(kBlock * kStrip)),
-        staged_(arena.take<float>(kStrip * std::max({kBlock, key_pitch_, value_pitch_}))) {}
+        staged_(arena.take<float>(kStrip * std::max({kBlock, key_pitch_, value_pitch_}))) {
+    const auto room = [&](Index rows, Index depth) {
+      return arena.take<Word>(shape.left_size(rows, depth));
+    };
+    key_rows_ = {keys_, key_pitch_, 1, room(kBlock, shape.features)};
+    if (is_for_gradients) {
+      value_rows_ = {values_, value_pitch_, 1, room(kBlock, shape.value_features)};
+      transposed_ = {keys_, 1, key_pitch_, room(shape.features, kBlock)};
+    } else {
+      transposed_ = {values_, 1, value_pitch_, room(shape.value_features, kBlock)};
+    }
+  }
 
-  void select_head(Index sample, Index head) {
-    q_ = origin<float>(kQueries, shape_.q, sample, head);
-    k_ = origin<float>(kKeys, shape_.k, sample, head / shape_.group);
-    v_ = origin<float>(kValues, shape_.v, sample, head / shape_.group);
+  void select_head(Index sample, Index head, std::array<DType, 3> types) {
+    q_ = rows_of(kQueries, shape_.q, types[0], sample, head);
+    k_ = rows_of(kKeys, shape_.k, types[1], sample, head / shape_.group);
+    v_ = rows_of(kValues, shape_.v, types[2], sample, head / shape_.group);
     bias_ = origin<float>(kScoreBias, shape_.bias, sample, head);
     mask_ = origin<Byte>(kScoreMask, shape_.mask, sample, head);
     held_block_ = -1;
   }
 
-  // Where a head starts in one of the buffers, or null if that is left out.
-  template <class T>
-  const T* origin(int operand, const HeadStrides& strides, Index sample, Index head) const {
+  HeadRows rows_of(int operand, const HeadStrides& strides, DType type, Index sample,
+                   Index head) const {
     Index at = strides.offset + head * strides.head;
     for (Index axis = kMostBatchAxes - 1; sample > 0; sample /= shape_.batch[axis--])
       at += sample % shape_.batch[axis] * strides.batch[axis];
+    return {context_.buffers[operand], type, at, strides.row};
+  }
+
+  // Where a head starts in one of the buffers, or null if that is left out.
+  template <class T>
+  const T* origin(int operand, const HeadStrides& strides, Index sample, Index head) const {
     const T* data = buffer<const T>(context_, operand);
-    return data ? data + at : nullptr;
+    return data ? data + rows_of(operand, strides, kFloat32, sample, head).first : nullptr;
   }
 
   // The scaled queries of a strip: as rows, and with a row for each feature.
-  void pack_queries(Range queries, float* rows, float* columns) const {
-    pack_strip(q_ + queries.begin * shape_.q.row, shape_.q.row, queries.size(), shape_.features,
-               shape_.scale, rows, columns);
+  void pack_queries(Range queries, float* rows, float* columns, Word* rounded) const {
+    pack_strip(q_, queries, shape_.features, shape_.scale, rows, columns, rounded);
   }
 
-  // `rows` may be null, if only `columns` are wanted.
-  void pack_strip(const float* source, Index stride, Index count, Index length, float factor,
-                  float* rows, float* columns) const {
-    const Index pitch = round_up(length, kLanes), whole = round_up(count, kLanes);
+  // `rows` may be null, if only `columns` are wanted. Those are also `rounded`.
+  void pack_strip(const HeadRows& source, Range queries, Index length, float factor, float* rows,
+                  float* columns, Word* rounded) const {
+    const Index pitch = round_up(length, kLanes), count = queries.size(),
+                whole = round_up(count, kLanes);
     if (!rows) rows = staged_;
-    copy_rows(rows, source, stride, count, length, factor);
+    source.copy(rows, queries, length, factor);
     std::fill(rows + count * pitch, rows + whole * pitch, 0.f);
     transpose_matrix(columns, kStrip, rows, pitch, whole, length);
+    multiply.round(RightFactor{columns, kStrip, rounded}, length, count);
   }
+
+  // Room for a strip's rows, until the next call of any other function.
+  float* spare_rows() const { return staged_; }
 
   Attended find_attended(Range keys, Range queries) const {
     if (shape_.is_causal && keys.begin >= queries.end) return kNoKey;
@@ -150,18 +201,11 @@ class Scorer {
   }
 
   // The tile of scores, from `pack_queries`' columns. It lasts until the next call.
-  float* score(Range keys, Range queries, const float* columns, Attended attended) {
+  float* score(Range keys, Range queries, RightFactor columns, Attended attended) {
     ACL_ASSERT(keys.size() <= kBlock && queries.size() <= kStrip);
     hold_block(keys);
-    multiply({{keys_, key_pitch_, 1},
-              columns,
-              kStrip,
-              scores_,
-              kStrip,
-              keys.size(),
-              queries.size(),
-              shape_.features,
-              false});
+    multiply({key_rows_, columns, scores_, kStrip, keys.size(), queries.size(), shape_.features,
+              false, true});
     if (bias_) {
       const HeadStrides& strides = shape_.bias;
       stage(bias_ + queries.begin * strides.row + keys.begin * strides.column, strides, keys,
@@ -191,10 +235,10 @@ class Scorer {
     });
   }
 
-  // The last scored block's: with a row for each key, or for each feature.
-  LeftFactor values() const { return {values_, value_pitch_, 1}; }
-  LeftFactor transposed_values() const { return {values_, 1, value_pitch_}; }
-  LeftFactor transposed_keys() const { return {keys_, 1, key_pitch_}; }
+  // Of the last scored block. The gradients have the values and the transposed keys; attention
+  // itself has the transposed values.
+  const LeftFactor& values() const { return value_rows_; }
+  const LeftFactor& transposed() const { return transposed_; }
 
  private:
   float masked_score() const { return shape_.zeroes_masked ? kMinusInfinity : shape_.masked_score; }
@@ -205,9 +249,12 @@ class Scorer {
 
   void hold_block(Range keys) {
     if (std::exchange(held_block_, keys.begin) == keys.begin) return;
-    copy_rows(keys_, k_ + keys.begin * shape_.k.row, shape_.k.row, keys.size(), shape_.features);
-    copy_rows(values_, v_ + keys.begin * shape_.v.row, shape_.v.row, keys.size(),
-              shape_.value_features);
+    k_.copy(keys_, keys, shape_.features);
+    v_.copy(values_, keys, shape_.value_features);
+    multiply.round(key_rows_, keys.size(), shape_.features);
+    if (is_for_gradients_) multiply.round(value_rows_, keys.size(), shape_.value_features);
+    multiply.round(transposed_, is_for_gradients_ ? shape_.features : shape_.value_features,
+                   keys.size());
   }
 
   template <class Body>
@@ -241,11 +288,14 @@ class Scorer {
     transpose_matrix(addends_, kStrip, staged_, kBlock, queries.size(), count);
   }
 
+  const bool is_for_gradients_;
   const AttentionShape& shape_;
   const Context& context_;
   Index key_pitch_, value_pitch_, held_block_ = -1;
   float *keys_, *values_, *scores_, *addends_, *staged_;
-  const float *q_ = nullptr, *k_ = nullptr, *v_ = nullptr, *bias_ = nullptr;
+  LeftFactor key_rows_ = {}, value_rows_ = {}, transposed_ = {};
+  HeadRows q_ = {}, k_ = {}, v_ = {};
+  const float* bias_ = nullptr;
   const Byte* mask_ = nullptr;
 };
 

@@ -28,17 +28,17 @@ class AdjointItem {
       : plan_(plan),
         shape_(plan.shape),
         context_(context),
-        scorer_(shape_, context, arena),
+        scorer_(shape_, true, context, arena),
         key_pitch_(round_up(shape_.features, kLanes)),
         value_pitch_(round_up(shape_.value_features, kLanes)),
-        strip_size_((3 + 3 * key_pitch_ + 2 * value_pitch_) * kStrip),
-        memory_(arena.take<float>(ceil_div(plan.chunk_queries, kStrip) * strip_size_)),
+        strip_size_(measure_strip()),
+        memory_(arena.take<Byte>(ceil_div(plan.chunk_queries, kStrip) * strip_size_)),
         changes_(arena.take<float>(kBlock * kStrip)) {}
 
   void run(Index item) {
     const Index sources = shape_.heads * plan_.parts;
     sample_ = item / sources, head_ = item % sources / plan_.parts;
-    scorer_.select_head(sample_, head_);
+    scorer_.select_head(sample_, head_, {kFloat32, kFloat32, kFloat32});
     const Index first_row = sample_ * shape_.keys * sources + item % sources;
     key_sums_ = zeroed_sums(kKeySums, first_row, sources, key_pitch_);
     value_sums_ = zeroed_sums(kValueSums, first_row, sources, value_pitch_);
@@ -54,6 +54,8 @@ class AdjointItem {
     float *largest, *share, *mean_change;                       // a value for each query
     float *query_rows, *cotangent_rows;                         // a row for each query
     float *query_columns, *cotangent_columns, *query_gradient;  // a row for each feature
+    Word *rounded_query_rows, *rounded_cotangent_rows, *rounded_query_columns,
+        *rounded_cotangent_columns;
   };
 
   struct Sums {
@@ -61,9 +63,11 @@ class AdjointItem {
     Index stride;
   };
 
-  Strip strip(Index index) const {
-    Arena arena(memory_ + index * strip_size_);
+  Strip take_strip(Arena& arena) const {
     const auto rows = [&](Index count) { return arena.take<float>(count * kStrip); };
+    const auto rounded = [&](Index depth, Index columns) {
+      return arena.take<Word>(shape_.right_size(depth, columns));
+    };
     return {rows(1),
             rows(1),
             rows(1),
@@ -71,7 +75,22 @@ class AdjointItem {
             rows(value_pitch_),
             rows(key_pitch_),
             rows(value_pitch_),
-            rows(key_pitch_)};
+            rows(key_pitch_),
+            rounded(kStrip, key_pitch_),
+            rounded(kStrip, value_pitch_),
+            rounded(key_pitch_, kStrip),
+            rounded(value_pitch_, kStrip)};
+  }
+
+  Index measure_strip() const {
+    Arena sizing(nullptr);
+    take_strip(sizing);
+    return sizing.used();
+  }
+
+  Strip strip(Index index) const {
+    Arena arena(memory_ + index * strip_size_);
+    return take_strip(arena);
   }
 
   Sums zeroed_sums(int index, Index first_row, Index sources, Index pitch) const {
@@ -85,7 +104,7 @@ class AdjointItem {
 
   void run_chunk(const Strips& strips) {
     for (Index i = 0; i < strips.count(); ++i) prepare(strip(i), strips[i]);
-    for_each_chunk({0, shape_.keys}, kBlock, [&](Range keys) {
+    shape_.for_each_block([&](Range keys) {
       for (Index i = 0; i < strips.count(); ++i) run_tile(keys, strips[i], strip(i));
     });
     float* gradient = buffer<float>(context_, kQueryGradient);
@@ -101,16 +120,27 @@ class AdjointItem {
     }
   }
 
+  RightFactor query_rows(const Strip& strip) const {
+    return {strip.query_rows, key_pitch_, strip.rounded_query_rows};
+  }
+  RightFactor cotangent_rows(const Strip& strip) const {
+    return {strip.cotangent_rows, value_pitch_, strip.rounded_cotangent_rows};
+  }
+
   void prepare(const Strip& strip, Range queries) {
     const auto origin = [&](int index, const HeadStrides& strides) {
       return scorer_.origin<float>(index, strides, sample_, head_);
     };
     const float* statistics = origin(kStatistics, plan_.statistics) + queries.begin;
     const float* result = origin(kResult, plan_.result) + queries.begin * plan_.result.row;
-    const Index stride = plan_.cotangent.row, features = shape_.value_features;
-    scorer_.pack_queries(queries, strip.query_rows, strip.query_columns);
-    scorer_.pack_strip(origin(kCotangent, plan_.cotangent) + queries.begin * stride, stride,
-                       queries.size(), features, 1, strip.cotangent_rows, strip.cotangent_columns);
+    const Index features = shape_.value_features;
+    scorer_.pack_queries(queries, strip.query_rows, strip.query_columns,
+                         strip.rounded_query_columns);
+    scorer_.pack_strip(scorer_.rows_of(kCotangent, plan_.cotangent, kFloat32, sample_, head_),
+                       queries, features, 1, strip.cotangent_rows, strip.cotangent_columns,
+                       strip.rounded_cotangent_columns);
+    scorer_.multiply.round(query_rows(strip), queries.size(), key_pitch_);
+    scorer_.multiply.round(cotangent_rows(strip), queries.size(), value_pitch_);
     std::fill_n(strip.largest, 3 * kStrip, 0.f);
     std::fill_n(strip.query_gradient, shape_.features * kStrip, 0.f);
     for (Index i = 0; i < queries.size(); ++i, result += plan_.result.row) {
@@ -135,17 +165,31 @@ class AdjointItem {
         std::fill_n(bias_gradient(queries.begin + i, keys.begin), rows, 0.f);
       return;
     }
-    float* weights = scorer_.score(keys, queries, strip.query_columns, attended);
-    scorer_.multiply({scorer_.values(), strip.cotangent_columns, kStrip, changes_, kStrip, rows,
-                      width, shape_.value_features, false});
+    float* weights = scorer_.score(
+        keys, queries, {strip.query_columns, kStrip, strip.rounded_query_columns}, attended);
+    scorer_.multiply({scorer_.values(),
+                      {strip.cotangent_columns, kStrip, strip.rounded_cotangent_columns},
+                      changes_,
+                      kStrip,
+                      rows,
+                      width,
+                      shape_.value_features,
+                      false,
+                      true});
     differentiate_softmax(weights, rows, width, strip);
     if (attended != Scorer::kAllKeys) scorer_.replace_masked(changes_, keys, queries, 0);
 
-    add_to(value_sums_, keys, weights, strip.cotangent_rows, value_pitch_, width);
-    add_to(key_sums_, keys, changes_, strip.query_rows, key_pitch_, width);
+    add_to(value_sums_, keys, weights, cotangent_rows(strip), width);
+    add_to(key_sums_, keys, changes_, query_rows(strip), width);
     if (context_.buffers[kQueryGradient]) {
-      scorer_.multiply({scorer_.transposed_keys(), changes_, kStrip, strip.query_gradient, kStrip,
-                        shape_.features, width, rows, true});
+      scorer_.multiply({scorer_.transposed(),
+                        {changes_, kStrip},
+                        strip.query_gradient,
+                        kStrip,
+                        shape_.features,
+                        width,
+                        rows,
+                        true});
     }
     if (context_.buffers[kBiasGradient]) {
       transpose_matrix(bias_gradient(queries.begin, keys.begin), shape_.keys, changes_, kStrip,
@@ -174,16 +218,14 @@ class AdjointItem {
     }
   }
 
-  void add_to(Sums sums, Range keys, const float* tile, const float* rows, Index pitch,
-              Index width) const {
+  void add_to(Sums sums, Range keys, const float* tile, RightFactor rows, Index width) const {
     if (!sums.data) return;
     scorer_.multiply({{tile, kStrip, 1},
                       rows,
-                      pitch,
                       sums.data + keys.begin * sums.stride,
                       sums.stride,
                       keys.size(),
-                      pitch,
+                      rows.stride,
                       width,
                       true});
   }
@@ -198,7 +240,8 @@ class AdjointItem {
   const Context& context_;
   Scorer scorer_;
   Index key_pitch_, value_pitch_, strip_size_, sample_ = 0, head_ = 0;
-  float *memory_, *changes_;
+  Byte* memory_;
+  float* changes_;
   Sums key_sums_ = {}, value_sums_ = {};
 };
 

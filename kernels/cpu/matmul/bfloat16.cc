@@ -52,35 +52,37 @@ class Bfloat16MatmulItem {
   void run_block(const Member& member, Range rows, Range depth, Index column) const {
     const Index columns = std::min<Index>(kSumColumns, product_.columns - column);
     const Index width = round_up(columns, kLanes), steps = arithmetic_.steps(depth.size());
-    Rounded panel = {panel_, width, width * steps};
+    Factor panel = Factor::panel(arithmetic_.unit, panel_, width, steps, arithmetic_.parts);
     const Word* next = nullptr;
     if (plan_.is_packed) {
       const Bfloat16Panels panels = {arithmetic_, 1, product_.depth};
-      panel = panels.panel(buffer<Word>(context_, kRight), column, width).at(depth.begin / 2, 0);
-      next = Bfloat16Panels::following(panel, arithmetic_.parts);
+      Word* words = buffer<Word>(context_, kRight);
+      panel = panels.panel(words, column, width).at(depth.begin / 2, 0);
+      if (depth.size() == product_.depth) next = panels.panel(words, column + width, width).words;
     } else {
       const Matrices& b = product_.b;
       round_matrix(arithmetic_, kRightFactor, panel,
                    member.b + depth.begin * b.row_stride + column * b.column_stride, columns,
                    b.column_stride, depth.size(), b.row_stride);
     }
-    Ending ending = Ending::none(columns);
+    const float* addend = depth.begin == 0 ? member.residual : member.result;
+    Ending::Terms terms = {column, columns, addend != nullptr};
     if (depth.end == product_.depth) {
       const float* bias = buffer<const float>(context_, kColumnBias);
-      ending.bias = bias ? bias + column : nullptr, ending.activation = product_.activation;
+      terms.bias = bias ? bias + column : nullptr, terms.activation = product_.activation;
     }
-    const float* addend = depth.begin == 0 ? member.residual : member.result;
-    multiply_and_finish(arithmetic_, left_, panel, rows.size(), steps, ending, next, [&](Index r) {
-      const Index at = (rows.begin + r) * product_.columns + column;
-      return RowEnd{member.result + at, addend ? addend + at : nullptr};
-    });
+    RoundedProduct(arithmetic_, left_, panel, steps)
+        .finish({0, rows.size()}, {arithmetic_.unit, terms}, next, [&](Index r) {
+          const Index at = (rows.begin + r) * product_.columns;
+          return std::pair(member.result + at, addend ? addend + at : nullptr);
+        });
   }
 
   const Bfloat16MatmulPlan& plan_;
   const MatrixProduct& product_;
   const Arithmetic arithmetic_;
   const Context& context_;
-  Rounded left_;
+  Factor left_;
   Word* panel_;
 };
 

@@ -5,6 +5,7 @@
 #include "kernels/cpu/gemm/epilogue.h"
 #include "kernels/cpu/norm/rows.h"
 #include "kernels/cpu/norm/totals.h"
+#include "kernels/cpu/simd/bfloat16.h"
 
 namespace acl {
 namespace {
@@ -15,6 +16,7 @@ struct RowNormPlan {
   Index centres;
   double epsilon;
   Activation activation;
+  DType result_type;  // bfloat16 only without a residual, and with at most a clamp
 };
 
 // The mean is `centre + excess`: the second is what rounding lost from the first.
@@ -74,6 +76,7 @@ void row_norm(const RowNormPlan& plan, Context& context) {
     float* result = buffer<float>(context, 4);
     const float* source = residual ? result : x;
     const Clamp clamp(plan.activation);
+    const DType type = plan.result_type;
     const float no_shift = clamp.low[0] == 0 ? 0.f : -0.f;  // as in rescale.cc
     for_each_row_tile({begin, end}, plan.length, [&](const RowTile tile) ACL_LAMBDA {
       const Index first = tile.start(0), size = tile.count * plan.length;
@@ -94,8 +97,8 @@ void row_norm(const RowNormPlan& plan, Context& context) {
           __builtin_prefetch(x + start + size + c);
           const Floats value =
               moments.standardize(r, load_first<Floats>(source + start + c, lanes));
-          store_first(result + start + c,
-                      clamp(multiply_add(value, gamma(r, c, lanes), beta(r, c, lanes))), lanes);
+          store_floats(type, result, start + c,
+                       clamp(multiply_add(value, gamma(r, c, lanes), beta(r, c, lanes))), lanes);
         });
       }
       if (plan.activation.needs_pass()) plan.activation.apply(result + first, size);

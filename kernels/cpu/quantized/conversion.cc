@@ -1,7 +1,6 @@
 // Takes floats to the bytes of an int8 layer, and that layer's sums back to floats. The rows are
 // dense; ops/quantized/conversion.py defines the arithmetic.
-#include "kernels/cpu/gemm/epilogue.h"
-#include "kernels/cpu/simd/integer.h"
+#include "kernels/cpu/quantized/epilogue.h"
 
 namespace acl {
 namespace {
@@ -85,8 +84,7 @@ ACL_KERNEL(rows_to_bytes);
 
 struct FinishRowsPlan {
   RowsPlan shape;
-  Activation activation;
-  Index middle;
+  RowEnding ending;
 };
 
 // Buffers: sums; the rows' ranges; each filter's total; bias and residual, or null; the result.
@@ -94,18 +92,17 @@ void finish_rows(const FinishRowsPlan& plan, Context& context) {
   const float *totals = buffer<float>(context, 2), *bias = buffer<float>(context, 3);
   const float *sums = buffer<float>(context, 0), *residual = buffer<float>(context, 4);
   float* result = buffer<float>(context, 5);
-  const Clamp clamp(plan.activation);
+  const Clamp clamp(plan.ending.activation);
   for_each_row(plan.shape, context, [&](Index row, Index start) {
     const float* range = buffer<float>(context, 1) + 2 * row;
-    const Floats step = splat<Floats>(range[1]), centre = range[0] + float(plan.middle) * step;
     for_each_vector(plan.shape.columns, [&](Index at, Index lanes) ACL_LAMBDA {
-      Floats y = centre * load_first<Floats>(totals + at, lanes);
-      y = multiply_add(load_first<Floats>(sums + start + at, lanes), step, y);
+      Floats y = plan.ending(load_first<Floats>(sums + start + at, lanes), range,
+                             load_first<Floats>(totals + at, lanes));
       if (bias) y += load_first<Floats>(bias + at, lanes);
       if (residual) y += load_first<Floats>(residual + start + at, lanes);
       store_first(result + start + at, clamp(y), lanes);
     });
-    plan.activation.apply(result + start, plan.shape.columns);
+    plan.ending.activation.apply(result + start, plan.shape.columns);
   });
 }
 ACL_KERNEL(finish_rows);

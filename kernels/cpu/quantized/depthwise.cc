@@ -124,8 +124,8 @@ class DepthwiseBlock {
     Ints sums[kChunk * kBlockVectors];
     for (Index x = 0; x < columns_.outputs; x += kChunk) {
       const Index count = std::min<Index>(kChunk, columns_.outputs - x);
-      pixels.point(layer_, context_, image, rows_.output(y), columns_.output(x),
-                   columns_.output_step, count);
+      point_at(pixels, layer_, context_, image, rows_.output(y), columns_.output(x),
+               columns_.output_step, count);
       finish_.prefetch(pixels, count);
       const Staging staging = stage(image, y, x, count);
       for (Index first = 0; first < count; first += kStrip) {

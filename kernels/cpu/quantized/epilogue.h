@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/cpu/conv/panels.h"
-#include "kernels/cpu/simd/integer.h"
+#include "kernels/cpu/gemm/pipeline.h"
 
 namespace acl {
 
@@ -21,15 +21,30 @@ struct Encoding {
   }
 };
 
-enum StageKind : Index { kSums, kReal, kRounded, kFixedPoint };
+// kByRow is kReal and then `finish_rows`, whose result is dense and whose residual is float32.
+enum StageKind : Index { kSums, kReal, kRounded, kFixedPoint, kByRow };
+
+// ops/quantized/conversion.py defines the arithmetic.
+struct RowEnding {
+  Activation activation;
+  Index middle, columns;
+
+  // `range` is a row's lowest value and its step. The bias and the residual are still to come.
+  ACL_INLINE Floats operator()(Floats sum, const float* range, Floats totals) const {
+    const Floats step = splat<Floats>(range[1]), centre = range[0] + float(middle) * step;
+    return multiply_add(sum, step, centre * totals);
+  }
+};
 
 struct OutputStage {
   StageKind kind;
   Encoding result, residual;
   double residual_scale, low, high;
   Index factors_stride;
+  RowEnding by_row;
 
-  Index result_bytes() const { return kind == kSums || kind == kReal ? 4 : 1; }
+  Index result_bytes() const { return kind == kRounded || kind == kFixedPoint ? 1 : 4; }
+  Index residual_bytes() const { return kind == kByRow ? 4 : 1; }
 };
 
 struct Int8Layer {
@@ -43,28 +58,29 @@ struct Int8Layer {
 // The buffers up to kPhases are a float layer's. The factors are a float32 scale for each channel,
 // or a row of multipliers and a row of shifts. Only some kernels take the weights' zero points.
 // Those tables have a block of padding after each row. An activation's has 256 bytes, or is null.
-enum Int8Buffer { kFactors = kPhases + 1, kWeightZeroPoints, kInt8Output, kActivationTable };
-
-// Where the results of some pixels go, and where their residuals are.
-struct Pixels {
-  Byte** targets;
-  const Byte** addends;
-
-  Pixels operator+(Index skipped) const { return {targets + skipped, addends + skipped}; }
-
-  // Points the first `count` entries at pixels of one row, `step` apart.
-  ACL_INLINE void point(const Int8Layer& layer, const Context& context, Index image, Index y,
-                        Index x, Index step, Index count) const {
-    const Index size = layer.stage.result_bytes(), stride = step * layer.output.w_stride * size;
-    Byte* target = buffer<Byte>(context, kInt8Output) + layer.output.at(image, y, x) * size;
-    for (Index i = 0; i < count; ++i) targets[i] = target + i * stride;
-    if (const Byte* addend = buffer<const Byte>(context, kResidual)) {
-      addend += layer.residual.at(image, y, x);
-      const Index addend_stride = step * layer.residual.w_stride;
-      for (Index i = 0; i < count; ++i) addends[i] = addend + i * addend_stride;
-    }
-  }
+// The last three are kByRow's.
+enum Int8Buffer {
+  kFactors = kPhases + 1,
+  kWeightZeroPoints,
+  kInt8Output,
+  kActivationTable,
+  kRanges,
+  kTotals,
+  kRowBias
 };
+
+// Points the first `count` entries at pixels of one row, `step` apart.
+ACL_INLINE void point_at(Pixels pixels, const Int8Layer& layer, const Context& context, Index image,
+                         Index y, Index x, Index step, Index count) {
+  const auto point = [&](auto* table, auto* data, const Image& shape, Index size) ACL_LAMBDA {
+    const Index first = shape.at(image, y, x) * size, stride = step * shape.w_stride * size;
+    for (Index i = 0; i < count; ++i) table[i] = data + first + i * stride;
+  };
+  point(pixels.targets, buffer<Byte>(context, kInt8Output), layer.output,
+        layer.stage.result_bytes());
+  if (const Byte* residual = buffer<const Byte>(context, kResidual))
+    point(pixels.addends, residual, layer.residual, layer.stage.residual_bytes());
+}
 
 // The output stage, set up for one block of channels.
 class Finisher {
@@ -78,11 +94,10 @@ class Finisher {
 
   // Starts to fetch what finishing these pixels will touch.
   ACL_INLINE void prefetch(Pixels pixels, Index count) const {
-    for (Index i = 0; i < count; ++i) __builtin_prefetch(pixels.targets[i] + offset_, 1);
-    for (Index i = 0; has_residual_ && i < count; ++i)
-      __builtin_prefetch(pixels.addends[i] + channel_);
+    pixels.prefetch(count, result_, residual_);
   }
 
+  Index vectors() const { return ceil_div(columns_, kLanes); }
   const Ints* bias() const { return bias_; }
 
  private:
@@ -92,14 +107,19 @@ class Finisher {
   template <StageKind kKind, int kResidualSign, int kVectors>
   static void run(const Finisher& self, const Ints* sums, Pixels pixels, Index count);
 
+  static void run_by_row(const Finisher& self, const Ints* sums, Pixels pixels, Index count);
+
+  const OutputStage& stage_;
+  const Context& context_;
   Ints bias_[kBlockVectors], factors_[kBlockVectors], shifts_[kBlockVectors];
   Ints residual_zero_point_;
   Floats residual_scale_, low_, high_;
   Shorts zero_point_;
   Bytes lowest_, highest_, flip_;
   Bytes table_[16];
-  Index channel_, columns_, offset_;
-  bool has_residual_, has_table_;
+  Index channel_, columns_;
+  Range result_, residual_;  // the bytes of a row
+  bool has_table_;
   void (*run_)(const Finisher&, const Ints*, Pixels, Index);
 };
 

@@ -133,7 +133,8 @@ class Int8WinogradItem {
     const Byte* addends[kOutputs * kOutputs];
     const Pixels pixels{targets, addends};
     for (Index y = 0; y < height; ++y) {
-      (pixels + y * width).point(layer_, context_, corner.image, corner.y + y, corner.x, 1, width);
+      point_at(pixels + y * width, layer_, context_, corner.image, corner.y + y, corner.x, 1,
+               width);
     }
     finish.prefetch(pixels, height * width);
 

@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "kernels/cpu/sampling/separable.h"
+#include "kernels/cpu/simd/bfloat16.h"
 
 namespace acl {
 namespace {
@@ -37,8 +38,25 @@ struct Maximum {
   }
 };
 
+struct Bfloat16Maximum : Maximum<float> {
+  using In = Bfloat16;
+  using Out = Bfloat16;
+
+  template <class V>
+  ACL_INLINE static V read(const In* source) {
+    return widened<V>(load<Bfloat16sLike<V>>(source));
+  }
+
+  template <class V>
+  ACL_INLINE static void write(Out* target, V maxima, Index count) {
+    store_first(target, upper_halves(maxima), count);
+  }
+};
+
 void max_pool(const SeparablePlan& plan, Context& context) {
   switch (plan.source_type) {
+    case kBfloat16:
+      return Separable<Bfloat16Maximum>::run(plan, context);
     case kInt8:
       return Separable<Maximum<std::int8_t>>::run(plan, context);
     case kUint8:

@@ -7,7 +7,7 @@ namespace acl {
 #define ACL_X86(name) _mm512_##name
 #define ACL_VNNI(name) #name " %2, %1, %0"
 using Native = __m512i;
-constexpr Ints kTransposed = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+constexpr Ints kQuadOrder = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
 #else
 #define ACL_X86(name) _mm256_##name
 #define ACL_VNNI(name) "%{vex%} " #name " %2, %1, %0"
@@ -80,7 +80,7 @@ ACL_INLINE Bytes narrow(const Ints* values, Shorts offset) {
   };
   const Native mixed = ACL_X86(packus_epi16)(half(0), half(2));
 #if defined(ACL_ISA_avx512)
-  return Bytes(_mm512_permutexvar_epi32(Native(kTransposed), mixed));
+  return Bytes(_mm512_permutexvar_epi32(Native(kQuadOrder), mixed));
 #else
   return Bytes(_mm256_permutevar8x32_epi32(mixed, Native(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
 #endif
@@ -91,7 +91,7 @@ ACL_INLINE void interleave(const Bytes* rows, Ints* quads) {
   ACL_UNROLL
   for (int i = 0; i < 4; ++i) {
 #if defined(ACL_ISA_avx512)
-    mixed[i] = _mm512_permutexvar_epi32(Native(kTransposed), Native(rows[i]));
+    mixed[i] = _mm512_permutexvar_epi32(Native(kQuadOrder), Native(rows[i]));
 #else
     mixed[i] = _mm256_permutevar8x32_epi32(Native(rows[i]), Native(Ints{0, 2, 4, 6, 1, 3, 5, 7}));
 #endif

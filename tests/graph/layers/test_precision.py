@@ -107,25 +107,76 @@ def test_a_rounding_that_the_model_asks_for_stays():
     assert_same(got, rounded(got))
 
 
-def test_tensors_between_products_are_stored_in_bfloat16_and_nothing_changes(tiles, monkeypatch):
-    def model(x):
-        first = jax.nn.relu(conv(x, W))  # which is added, so has to stay float32
-        return conv(jax.nn.silu(conv(conv(first, W[:1, :1]), W[..., :21])), W[:, :, :21]) + first
-
-    stored, encode = [], cpu_backend.encode_job
+@pytest.fixture
+def stored(monkeypatch):
+    """For each launch that is compiled, its kernel and whether its result is in bfloat16."""
+    found, encode = [], cpu_backend.encode_job
 
     def note(device, launches, *args):
-        stored.extend(
-            each.plan["gives_bfloat16"]
+        found.extend(
+            (each.kernel, each.plan["result_type"] == "bfloat16")
             for each in launches
-            if "panels" in each.plan and "layer" in each.plan
+            if "result_type" in each.plan
         )
         return encode(device, launches, *args)
 
     monkeypatch.setattr(cpu_backend, "encode_job", note)
+    return found
+
+
+def test_tensors_between_products_are_stored_in_bfloat16_and_nothing_changes(tiles, stored):
+    def model(x):
+        x = nn.max_pool(jax.nn.relu(conv(x, W)), (2, 2), padding="SAME")
+        x = conv(jax.nn.standardize(conv(x, W[:1, :1])), W[..., :21])
+        return conv(jax.nn.silu(x), W[:, :, :21])
+
     narrow = jax.jit(acl.accelerate(model, precision="bfloat16"))(X)
-    assert stored == [False, True, True, False]
+    assert [kernel for kernel, is_narrow in stored if not is_narrow] == ["conv_bfloat16"] * 2
+    assert {("max_pool", True), ("row_norm", True)} < set(stored)
     assert_same(narrow, acl.accelerate(model, precision="bfloat16")(X))  # a call for each layer
+
+
+def test_attention_reads_and_writes_bfloat16(tiles, stored):
+    def model(x):
+        q, k, v = (conv(x, w[None]).reshape(2, 42, 1, 32) for w in W)
+        return conv(jax.nn.dot_product_attention(q, k, v, scale=0.25).reshape(x.shape), W)
+
+    narrow = jax.jit(acl.accelerate(model, precision="bfloat16"))(X)
+    assert [is_narrow for _, is_narrow in stored] == [True] * 4 + [False]
+    assert_same(narrow, acl.accelerate(model, precision="bfloat16")(X))
+
+
+@pytest.mark.parametrize(
+    ("factors", "stream", "precision", "is_rounded"),
+    [
+        (jnp.float32, jnp.float32, "bfloat16", True),
+        (jnp.float32, jnp.float32, "bfloat16_3x", False),
+        (jnp.bfloat16, jnp.bfloat16, "float32", True),
+        (jnp.bfloat16, jnp.float32, "float32", False),
+        (jnp.bfloat16, jnp.float32, "bfloat16", True),
+    ],
+)
+def test_a_residual_is_rounded_only_with_permission(tiles, stored, factors, stream, precision, is_rounded):
+    def model(x):
+        x = conv(x.astype(factors), W.astype(factors)).astype(stream)
+        for w in W:
+            x += conv(x.astype(factors), w[None].astype(factors)).astype(stream)
+        return x
+
+    got = jax.jit(acl.accelerate(model, precision=precision))(X)
+    assert [is_narrow for _, is_narrow in stored] == [is_rounded] * 3 + [False]
+    assert_close(got, model(X), 1e-4 if precision == "bfloat16_3x" else 3e-2)
+
+
+@pytest.mark.parametrize("is_read_again", [False, True])
+def test_a_result_overwrites_only_a_residual_that_is_dead(tiles, is_read_again):
+    def model(x):
+        first = jax.nn.relu(conv(x, W))
+        second = conv(jax.nn.relu(conv(first, W)), W) + first
+        third = conv(second, W) + second  # which reads its residual's neighbours too
+        return conv(third, W) + (first if is_read_again else x)
+
+    assert_close(jax.jit(acl.accelerate(model, precision="bfloat16_3x"))(X), model(X), 1e-4)
 
 
 def test_explain_says_so_if_nothing_is_faster():

@@ -1,26 +1,26 @@
-"""Plans convolutions in bfloat16, and keeps what passes between them in bfloat16 too."""
+"""Plans convolutions in bfloat16."""
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from acl_jax.backends.abi.declarations import Fields
 from acl_jax.backends.abi.plan import ceil_div, round_up
-from acl_jax.backends.cpu.backend import CPU, isa_of, run_now
+from acl_jax.backends.cpu.backend import isa_of, run_now
 from acl_jax.backends.cpu.conv import weights as conv_weights
 from acl_jax.backends.cpu.conv.problem import Problem
+from acl_jax.backends.cpu.conv.staging import Depth, plan_staging
 from acl_jax.backends.cpu.conv.weights import DIRECT, Arranged, Packing
 from acl_jax.backends.cpu.isa import Isa
-from acl_jax.backends.cpu.launch import Launch
+from acl_jax.backends.cpu.launch import Launch, Memory
 from acl_jax.backends.cpu.matrix_units import Arithmetic, fastest_arithmetic, granule
 from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.core.call import Call, Operand
-from acl_jax.core.job import Buffer, Job
 
 KERNEL = "conv_bfloat16"
 
@@ -104,33 +104,29 @@ def pack_ahead(call: Call) -> tuple[Packing, Any] | None:
     return Packing(call.device, DIRECT, arithmetic), pack(call, weights, bank, panels).buffer
 
 
-@CPU.refines_jobs
-def narrow_temporaries(job: Job) -> Job:
-    """Stores in bfloat16 each tensor whose readers would all round it so. No result changes."""
-    if all(launch.kernel != KERNEL for launch in job.launches):
-        return job
-    source, target = map(declared_for(KERNEL).constant, ("kInput", "kOutput"))
-    suits: dict[Buffer, bool] = collections.defaultdict(lambda: True)
-    suits.update(dict.fromkeys((*job.inputs, *job.outputs), False))
-    for launch in job.launches:
-        for slot, item in enumerate(launch.buffers):
-            if isinstance(item, Buffer):
-                suits[item] &= _is_bfloat16(launch) and (
-                    slot == target or (slot == source and launch.arithmetic.parts == 1)
-                )
-    halves = {id(each): Buffer(each.nbytes // 2) for each, is_narrow in suits.items() if is_narrow}
-
-    def narrowed(launch: Any) -> Any:
-        if not _is_bfloat16(launch):
-            return launch
-        takes, gives = (id(launch.buffers[slot]) in halves for slot in (source, target))
-        return launch.replace(
-            plan=dict(launch.plan, takes_bfloat16=takes, gives_bfloat16=gives),
-            buffers=[halves.get(id(item), item) for item in launch.buffers],
-        )
-
-    return dataclasses.replace(job, launches=list(map(narrowed, job.launches)))
-
-
-def _is_bfloat16(launch: object) -> bool:
-    return isinstance(launch, Launch) and launch.kernel == KERNEL
+def launch(
+    call: Call, problem: Problem, panels: Panels, layer: Fields, buffers: Sequence[Memory]
+) -> Launch:
+    """Its input may be stored as it would be rounded, and its residual if the call permits that."""
+    isa, arithmetic = isa_of(call), panels.arithmetic
+    merges_row, steps = panels.segment_depth > problem.bank.channels, panels.steps(isa)
+    multiplied = steps // arithmetic.parts * (2 * arithmetic.parts - 1)
+    depth = Depth(arithmetic.unit, steps, multiplied, 2, (True, not merges_row))
+    source, residual, result = map(
+        declared_for(KERNEL).constant, ("kInput", "kResidual", "kOutput")
+    )
+    halves = {source: "input_type", residual: "residual_type", result: "result_type"}
+    plan = {
+        "layer": layer,
+        "phases": problem.phase_grid(),
+        "staging": plan_staging(problem, isa, depth),
+        "panels": panels,
+        "merges_row": merges_row,
+        **dict.fromkeys(halves.values(), "float32"),
+    }
+    if arithmetic.parts > 1:
+        del halves[source]
+    if call.precision != "bfloat16":
+        del halves[residual]
+    overwritten = (residual, result) if call.result.shape == call.result.whole.shape else None
+    return Launch(KERNEL, plan, buffers, arithmetic, halves=halves, may_overwrite=overwritten)

@@ -21,7 +21,6 @@ from acl_jax.core.call import Call
 _CHUNK = 32 << 10  # of a panel, while all of an item's pixels pass over it
 _INPUT = 64 << 10  # of an item's input, which every block reads again
 _TILES = 96 << 10  # of an item's transformed tiles, in and out
-_ROUNDED = 160 << 10  # of an item's windows in bfloat16, beside weights that outgrow the cache
 _STREAMED = 16 << 10  # of an item's input and output, if the next item's are fetched meanwhile
 _POINTERS = 32 << 10  # in an item's table of where each pixel finds each tap
 
@@ -59,7 +58,7 @@ def plan_conv(call: Call) -> Launches:
     problem = problems[0]
     x, w, bias, residual, prepared = call.operands
     weights, lanes = Arranged(w), isa_of(call).lanes
-    winograd, arithmetic = call.options["winograd"], FLOAT32
+    winograd, layout = call.options["winograd"], None
     streams_weights = w.value is None and not call.options["packing"] and _has_few_rows(problem)
     if problem.is_one_channel:
         kernel, fields = "conv_one_channel", _one_channel_fields(problem, lanes)
@@ -76,9 +75,9 @@ def plan_conv(call: Call) -> Launches:
         problem = problem._replace(bank=bank)
         kernel, fields = "conv_few_filters", _few_filters_fields(problem)
     elif layout := bfloat16.choose_panels(call, problem):
-        is_ready, arithmetic = bfloat16.is_prepared(call, layout), layout.arithmetic
+        is_ready = bfloat16.is_prepared(call, layout)
         weights = Arranged(prepared) if is_ready else bfloat16.pack(call, w, problem.bank, layout)
-        kernel, fields = bfloat16.KERNEL, _bfloat16_fields(call, problem, layout)
+        kernel, fields = bfloat16.KERNEL, {}
     else:
         tile_size, panels = _choose_method(call, problem, winograd)
         weights = panels or weights
@@ -92,10 +91,13 @@ def plan_conv(call: Call) -> Launches:
         for each in problems
     )
     buffers = [x, weights.buffer, bias, residual, problem.phase_table(), call.result]
-    return [
-        *weights.launches,
-        *(Launch(kernel, {"layer": layer, **fields}, buffers, arithmetic) for layer in layers),
-    ]
+    launches = (
+        bfloat16.launch(call, problem, layout, layer, buffers)
+        if layout
+        else Launch(kernel, {"layer": layer, **fields}, buffers)
+        for layer in layers
+    )
+    return [*weights.launches, *launches]
 
 
 def _one_channel_fields(problem: Problem, lanes: int) -> dict[str, Any]:
@@ -225,28 +227,6 @@ def direct_fields(call: Call, problem: Problem, is_packed: bool) -> dict[str, An
         "chunk_segments": ceil_div(segments, ceil_div(segments, max(1, chunk // depth))),
         "chunk_depth": ceil_div(depth, ceil_div(depth, chunk)),
         **split_product("pixel", pixels, most, fewest, blocks, pixels * weights, problem.is_band),
-    }
-
-
-def _bfloat16_fields(call: Call, problem: Problem, panels: bfloat16.Panels) -> dict[str, Any]:
-    isa, bank, (rows, columns) = isa_of(call), problem.bank, problem.phases()
-    pixels, steps = problem.output.n * rows[0].outputs * columns[0].outputs, panels.steps(isa)
-    size = steps * bank.filters * bank.groups
-    # Every piece reads all of the weights, so large ones call for large pieces.
-    is_near = size <= _INPUT
-    most = min(_MOST_ROWS, max(4 * isa.lanes, (_CHUNK if is_near else _ROUNDED) // steps))
-    most = max(1, min(most, _POINTERS // panels.segments, 2 * _ROUNDED // steps))
-    fewest, blocks = (
-        4 * isa.lanes if is_near else _MANY_ROWS,
-        ceil_div(bank.filters, bfloat16.block_columns(isa)),
-    )
-    return {
-        "phases": problem.phase_grid(),
-        "panels": panels,
-        "merges_row": panels.segment_depth > bank.channels,
-        "takes_bfloat16": False,
-        "gives_bfloat16": False,
-        **split_product("pixel", pixels, most, fewest, bank.groups * blocks, pixels * size),
     }
 
 

@@ -41,6 +41,7 @@ def _row_fields(call: Call, fewest_rows: int) -> dict[str, Any]:
     return _common_fields(call) | {
         "rows": samples * groups,
         "length": length,
+        "result_type": "float32",
         "rows_per_item": round_up(rows, declared_for("row_norm").constant("kTileRows")),
     }
 
@@ -62,7 +63,10 @@ def _plan_groups(call: Call) -> tuple[dict[str, Any], list[Buffer]]:
 @CPU.implements("standardize", why_unsupported=unless_dtype(*FLOATS), views="none", widen=True)
 def plan_standardize(call: Call) -> Launches:
     if _extents(call).pixels == 1:
-        return [Launch("row_norm", _row_fields(call, 1), [*call.operands, call.result])]
+        activation, buffers = call.options.get("activation"), [*call.operands, call.result]
+        reads_result = call.operands[3] or (activation and not activation.bounds)
+        halves = {} if reads_result else {len(call.operands): "result_type"}
+        return [Launch("row_norm", _row_fields(call, 1), buffers, halves=halves)]
     plan, room = _plan_groups(call)
     return [Launch("group_norm", plan, [*call.operands, *room, call.result])]
 

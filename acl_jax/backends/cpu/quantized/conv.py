@@ -16,11 +16,13 @@ from acl_jax.backends.cpu.conv.forward import (
     split_product,
 )
 from acl_jax.backends.cpu.conv.problem import Problem, pieces_for_threads
+from acl_jax.backends.cpu.conv.staging import Depth, Sharing, Staging, plan_staging
 from acl_jax.backends.cpu.conv.weights import DIRECT, Arranged
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import Launch, Launches
-from acl_jax.backends.cpu.matrix_units import VECTORS
+from acl_jax.backends.cpu.matrix_units import VECTORS, granule
 from acl_jax.backends.cpu.quantized import weights as int8_weights
+from acl_jax.backends.cpu.quantized.conversion import RESIDUAL, RESULT, row_ending
 from acl_jax.backends.cpu.quantized.weights import (
     Method,
     Weights,
@@ -73,12 +75,16 @@ def plan_conv(call: Call) -> Launches:
             "low": stage.low,
             "high": stage.high,
             "factors_stride": factors.shape[1],
+            "by_row": row_ending(None, 0, 0),
         },
         "dot": dot.name,
     }
     tables = [problem.phase_table(), factors, zero_points]
     buffers = [x, panels.buffer, bias, residual, *tables, call.result, None]
-    return [*panels.launches, Launch(kernel, {"layer": layer, **fields}, buffers)]
+    is_whole = call.result.shape == call.result.whole.shape
+    overwritten = (RESIDUAL, RESULT) if is_whole and kernel == "int8_conv" else None
+    launch = Launch(kernel, {"layer": layer, **fields}, buffers, may_overwrite=overwritten)
+    return [*panels.launches, launch]
 
 
 def _encoding(dtype: np.dtype, zero_point: int, seen_as: Any = np.uint8) -> dict[str, int]:
@@ -114,9 +120,16 @@ def _depthwise_fields(problem: Problem, weights: Weights) -> dict[str, Any]:
 def _direct_fields(
     problem: Problem, weights: Weights, method: Method, dtype: np.dtype
 ) -> dict[str, Any]:
-    bank, isa, (rows, columns) = problem.bank, weights.isa, problem.phases()
-    layout, geometry = weights.layout(method), problem.geometry
+    bank, layout, geometry = problem.bank, weights.layout(method), problem.geometry
     row_bytes = 4 * layout.max_steps
+    if method.unit == VECTORS:
+        staging = _cut_for_vectors(problem, weights.isa, row_bytes)
+    else:
+        is_whole = bank.channels % (4 * granule(method.unit, weights.isa)) == 0
+        may_share = is_whole and not np.any(weights.quad_zero_points)
+        depth = Depth(method.unit, layout.max_steps, layout.max_steps, 4, (may_share, may_share))
+        staging = plan_staging(problem, weights.isa, depth)
+        row_bytes = row_bytes * staging.rows.period * staging.columns.period // (bank.h * bank.w)
     is_in_place = (
         method.dot.size == 4
         and method.unit == VECTORS
@@ -126,6 +139,17 @@ def _direct_fields(
         and geometry.input_dilation == (1, 1)
         and max(map(max, geometry.padding)) <= 0
     )
+    return {
+        "phases": problem.phase_grid(),
+        "panels": layout,
+        "staging": staging,
+        # An odd number of cache lines, one of them spare, keeps the rows from sharing a set.
+        "patch_stride": 0 if is_in_place else round_up(row_bytes, 64) + 64 | 64,
+    }
+
+
+def _cut_for_vectors(problem: Problem, isa: Isa, row_bytes: int) -> Staging:
+    bank, (rows, columns) = problem.bank, problem.phases()
     pixels = problem.output.n * rows[0].outputs * columns[0].outputs
     size = row_bytes * bank.filters * bank.groups
     # Every piece reads all of the weights, so large ones call for large pieces.
@@ -134,14 +158,9 @@ def _direct_fields(
         max(2 * fewest, _ROWS // row_bytes), _MOST_ROWS, max(REGISTER_ROWS, 4 * _NEAR // row_bytes)
     )
     blocks = bank.groups * ceil_div(bank.filters, block_columns(isa))
-    return {
-        "phases": problem.phase_grid(),
-        "panels": layout,
-        "unit": method.unit,
-        # A spare cache line keeps the rows from sharing a set.
-        "patch_stride": 0 if is_in_place else round_up(row_bytes, 64) + 64,
-        **split_product("pixel", pixels, most, fewest, blocks, pixels * size // 4),
-    }
+    cut = split_product("pixel", pixels, most, fewest, blocks, pixels * size // 4)
+    pieces = cut["pixel_pieces"], cut["block_pieces"], cut["max_pixels"]
+    return Staging(VECTORS, Sharing(bank.h), Sharing(bank.w), False, False, *pieces, 1)
 
 
 def _winograd_fields(problem: Problem, isa: Isa, tile_size: int) -> dict[str, Any]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 
 import numpy as np
 
 from acl_jax.backends.cpu.backend import CPU
 from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.temporaries import count_uses
 from acl_jax.core.call import Call
 from acl_jax.core.job import Job
 
@@ -24,12 +24,11 @@ def plan_lookup(call: Call) -> Launches:
 @CPU.refines_jobs
 def fuse_tables(job: Job) -> Job:
     """Makes each table part of the layer before it, if nothing else uses that layer's result."""
-    used = (*job.outputs, *(item for launch in job.launches for item in launch.buffers))
-    uses, launches = collections.Counter(map(id, used)), list[Launch]()
+    uses, launches = count_uses(job), list[Launch]()
     for launch in job.launches:
         if launch.kernel == "lookup" and launches and _is_open_layer(layer := launches[-1]):
             source, target = launch.buffers
-            if layer.buffers[-2] is source and uses[id(source)] == 2 and source not in job.inputs:
+            if layer.buffers[-2] is source and uses[id(source)] == 2:
                 table = np.frombuffer(launch.plan["table"], np.uint8)
                 launches[-1] = layer.replace(buffers=[*layer.buffers[:-2], target, table])
                 continue

@@ -49,10 +49,10 @@ class Dot(enum.Enum):
         return np.dtype(np.int8 if self == Dot.SIGNED_QUADS else np.uint8)
 
 
-# Costs, in vector instructions that multiply: measured on Zen 4, and only counted for Arm.
+# Costs, in vector instructions that multiply: measured on Zen 4 and AMX, and only counted for Arm.
 _STEP = dict.fromkeys(Dot, 1.0) | {Dot.PAIRS: 1.2, Dot.QUADS: 2.1}
 _NEON_PAIRS_STEP = 2.3
-_UNIT_STEP = {"amx": 0.25, "model_of_amx": 0.25, "arm_matrices": 0.75}  # estimates
+_UNIT_STEP = {"amx": 0.16, "model_of_amx": 0.16, "arm_matrices": 0.75}
 _FETCH = 12  # of a vector of weights from main memory, which overlaps with the products
 _TRANSFORM = 5  # of one position of one vector of a tile, on the way in or out
 _PREPARED_WINOGRAD_CHANNELS = 32  # the fewest at which it pays whatever the image's size
@@ -108,6 +108,7 @@ class PanelLayout(NamedTuple):
     tap_step_y: int
     tap_step_x: int
     max_steps: int
+    unit: str
 
 
 class Weights:
@@ -165,7 +166,7 @@ class Weights:
         (down, across), bank = method.tap_steps, self.bank
         depth = ceil_div(bank.h, down) * ceil_div(bank.w, across) * bank.channels
         steps = round_up(ceil_div(depth, method.dot.size), granule(method.unit, self.isa))
-        return PanelLayout(down, across, steps)
+        return PanelLayout(down, across, steps, method.unit)
 
     def pack(self, method: Method) -> Arranged:
         """The panels: a table if the weights are known, and otherwise a kernel's result."""
