@@ -17,6 +17,7 @@ from acl_jax.core.geometry import Geometry
 from acl_jax.ops.conv.chain import convolve_chain
 from acl_jax.ops.movement.relayout import relayout
 from acl_jax.ops.norm.normalize import normalize
+from acl_jax.ops.norm.smooth_activation import SMOOTH_ACTIVATIONS, activate
 from acl_jax.ops.quantized import conversion
 from acl_jax.ops.sampling.channel_means import channel_means
 from acl_jax.ops.sampling.lax_pool import pool_as_lax
@@ -253,6 +254,15 @@ def normalization():
         yield given(channel_means, divisor=3), random((2, 31, 33, channels))
     for x, layout in images():
         yield given(acl.local_response_norm, alpha=0.3, beta=0.6, layout=layout), x
+
+
+@case("times_slope")
+def slopes():
+    for name in SMOOTH_ACTIVATIONS:
+        yield (
+            with_gradients(given(activate, activation=acl.Activation(name))),
+            3 * random((2, 3, 37)),
+        )
 
 
 @case("matmul", "matmul_dots")

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from acl_jax.core.backend import is_for_cpu
 from acl_jax.core.choice import Choice
 from acl_jax.core.geometry import Geometry
 from acl_jax.graph import cost
@@ -22,8 +23,14 @@ from acl_jax.ops.activation import Activation
 from acl_jax.ops.conv.chain import convolve_chain
 from acl_jax.ops.conv.convolution import convolve, multiply_by_transpose, weight_gradient
 from acl_jax.ops.movement.patches import Patching, extract_patches
+from acl_jax.ops.norm.smooth_activation import SMOOTH_ACTIVATIONS, activate
 from acl_jax.tensor.arguments import Pair
 from acl_jax.tensor.view import SubTensor
+
+_SMOOTH_STEPS = {
+    *("add", "sub", "mul", "div", "neg", "square", "integer_pow", "copy", "convert_element_type"),
+    *("exp", "logistic", "tanh", "erf", "erfc"),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -100,11 +107,24 @@ class Convolution(Layer):
 
         def run_unfused(operands: Sequence[Any]) -> jax.Array:
             total = self._convolve(operands, backend=backend)
+            if (
+                self.activation
+                and is_for_cpu(backend)
+                and _has_plain_slope(self.activation, written)
+            ):
+                return activate(total, self.activation, backend)
             given = total.astype(written.inputs[0].dtype).reshape(written.inputs[0].shape)
             (result,) = written.run([given, *operands[4:]], backend)
             return jnp.asarray(result, total.dtype).reshape(total.shape)
 
         return [differentiate_as(run_unfused, lambda given: self.apply(given, backend), inputs)]
+
+
+def _has_plain_slope(activation: Activation, written: Graph) -> bool:
+    """Whether the derivative of what was written is that of the function that it equals."""
+    return activation.name in SMOOTH_ACTIVATIONS and all(
+        node.kind in _SMOOTH_STEPS and node.output.dtype == np.float32 for node in written.nodes
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

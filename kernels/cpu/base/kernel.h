@@ -78,6 +78,16 @@ void for_each_chunk(Range whole, Index most, const Body& body) {
   }
 }
 
+// The same, but all chunks before the last are multiples of `unit`, unless that is above `most`.
+template <class Body>
+void for_each_whole_chunk(Range whole, Index most, Index unit, const Body& body) {
+  if (unit > most) unit = 1;
+  for_each_chunk({0, ceil_div(whole.size(), unit)}, most / unit, [&](Range units) {
+    body(Range{whole.begin + units.begin * unit,
+               std::min(whole.end, whole.begin + units.end * unit)});
+  });
+}
+
 // Calls body(rows) for register tiles of nearly equal height, since a short last tile
 // would not have enough independent sums to hide the latency of a multiply-add.
 template <int kMostRows, class Body>

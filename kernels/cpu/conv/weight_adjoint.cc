@@ -48,22 +48,23 @@ class GradientItem {
     float* sum = slab_sum(context_, item / pieces, size());
     for (Index r = 0; r < rows_.size(); ++r) targets_[r] = sum + (rows_.begin + r) * filters_;
 
-    for_each_chunk(pixels, plan_.chunk_pixels, [&](Range part) {
-      indirection_.build(buffer<const float>(context_, kImages), phases[0], phases[1], part);
-      for (Index index = blocks.begin; index < blocks.end; ++index) {
-        const Block block(plan_.bank, plan_.block_columns, index);
-        const Lines cotangent = {buffer<const float>(context_, kCotangent) + part.begin * filters_ +
-                                     block.output_channel,
-                                 filters_, part.size(), block.columns};
-        const bool adds = part.begin > pixels.begin;
-        if (plan_.arithmetic.parts == 0) {
-          multiply_floats(block, cotangent, adds);
-          continue;
-        }
-        if (index == blocks.begin || block.first == 0) round_input(block, part.size());
-        multiply_bfloat16(block, cotangent, adds);
-      }
-    });
+    for_each_whole_chunk(
+        pixels, plan_.chunk_pixels, plan_.arithmetic.whole_depth(), [&](Range part) {
+          indirection_.build(buffer<const float>(context_, kImages), phases[0], phases[1], part);
+          for (Index index = blocks.begin; index < blocks.end; ++index) {
+            const Block block(plan_.bank, plan_.block_columns, index);
+            const Lines cotangent = {buffer<const float>(context_, kCotangent) +
+                                         part.begin * filters_ + block.output_channel,
+                                     filters_, part.size(), block.columns};
+            const bool adds = part.begin > pixels.begin;
+            if (plan_.arithmetic.parts == 0) {
+              multiply_floats(block, cotangent, adds);
+              continue;
+            }
+            if (index == blocks.begin || block.first == 0) round_input(block, part.size());
+            multiply_bfloat16(block, cotangent, adds);
+          }
+        });
   }
 
  private:

@@ -13,6 +13,7 @@ struct Arithmetic {
   MatrixUnit unit;
   Index parts;  // none for float32
 
+  Index whole_depth() const { return parts ? 2 * granule(unit) : 1; }  // which wastes no steps
   Index steps(Index depth) const { return round_up(ceil_div(depth, 2), granule(unit)); }
 };
 

@@ -10,6 +10,20 @@ ACL_INLINE Floats logistic(Floats x) {
   return (x > 0 ? splat<Floats>(1) : small) / (1 + small);
 }
 
+ACL_INLINE Floats logistic_slope(Floats x) {
+  const Floats small = exp_of_negative(-magnitude(x));
+  return small / ((1 + small) * (1 + small));
+}
+
+// That of x * logistic(u), where `stretch` is x times the slope of u.
+ACL_INLINE Floats gated_slope(Floats u, Floats stretch) {
+  const Floats small = exp_of_negative(-magnitude(u)), share = 1 / (1 + small);
+  return multiply_add(stretch * small, share, u > 0 ? splat<Floats>(1) : small) * share;
+}
+
+// (1 + tanh(u)) / 2 is logistic(2 * u), and for gelu 2 * u has these terms.
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.0713548163f;
+
 // The normal distribution's CDF. The form is Abramowitz and Stegun's 7.1.26, with a minimax fit of
 // the relative error, which is under 1e-6 as far as the tail is a normal float.
 ACL_INLINE Floats normal_cdf(Floats x) {
@@ -44,13 +58,41 @@ void Activation::apply(float* values, Index count) const {
       return transform(values, count, [](Floats x) { return logistic(x); });
     case kGelu:
       return transform(values, count, [](Floats x) { return x * normal_cdf(x); });
-    case kGeluTanh:  // (1 + tanh(u)) / 2 is logistic(2 * u)
+    case kGeluTanh:
       return transform(values, count, [](Floats x) {
-        return x * logistic(x * polynomial(x * x, 1.59576912f, 0.0713548163f));
+        return x * logistic(x * polynomial(x * x, kGeluLinear, kGeluCubic));
       });
     case kNone:
     case kClamp:
       return;
+  }
+}
+
+void Activation::times_slope(const float* x, const float* change, float* result,
+                             Index count) const {
+  const auto multiply = [=](const auto& slope) ACL_LAMBDA {
+    for_each_vector(count, [&](Index i, Index lanes) ACL_LAMBDA {
+      store_first(result + i,
+                  slope(load_first<Floats>(x + i, lanes)) * load_first<Floats>(change + i, lanes),
+                  lanes);
+    });
+  };
+  switch (function) {
+    case kSwish:
+      return multiply(
+          [factor = float(a)](Floats x) { return gated_slope(factor * x, factor * x); });
+    case kLogistic:
+      return multiply([](Floats x) { return logistic_slope(x); });
+    case kGelu:
+      return multiply([](Floats x) {
+        return multiply_add(0.398942280f * x, exp_of_negative(-0.5f * x * x), normal_cdf(x));
+      });
+    default:
+      ACL_ASSERT(function == kGeluTanh);
+      return multiply([](Floats x) {
+        return gated_slope(x * polynomial(x * x, kGeluLinear, kGeluCubic),
+                           x * polynomial(x * x, kGeluLinear, 3 * kGeluCubic));
+      });
   }
 }
 

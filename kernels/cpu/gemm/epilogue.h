@@ -28,6 +28,9 @@ struct Activation {
   // `apply`, over values that are still in the first-level cache.
   bool needs_pass() const { return function > kClamp; }
   void apply(float* values, Index count) const;
+
+  // For swish, the logistic function and both gelus.
+  void times_slope(const float* x, const float* change, float* result, Index count) const;
 };
 
 // A scale and a shift for each filter's sum. Both are null, or neither is.

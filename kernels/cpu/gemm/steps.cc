@@ -34,26 +34,37 @@ void multiply_tiles(const StepProduct& product, Index vector, Upcoming& upcoming
   const Index fetched = upcoming.step * kTileSide / product.passes();
   Chore* const chore = upcoming.chore;
   std::uintptr_t next = upcoming.next;
+  const auto multiply_upper = [&](auto v) ACL_LAMBDA { unit.template multiply<kKind, v(), 4, 6 + v() % 2>(); };
+  // These lag by a turn, so that each tile is loaded as soon as its last product is under way.
+  const auto multiply_lower = [&](auto v) ACL_LAMBDA {
+    if constexpr (kDown == 2) unit.template multiply<kKind, kAcross + v(), 5, 6 + v()>();
+  };
+  bool has_started = false;
   for (const Run *run = product.runs, *end = run + product.run_count; run < end; ++run) {
     const Byte* left = static_cast<const Byte*>(product.left) + run->in_row * kWordBytes;
     const Word* panel = product.panel.vector_at(run->in_panel, vector * kLanes);
     for (Index steps = run->steps; steps > 0; steps -= kTileSide) {
+      const auto load_panel = [&](auto v) ACL_LAMBDA {
+        unit.template load_tile<6 + v() % 2>(panel + v * vector_stride, kVectorBytes, true);
+      };
       unit.template load_tile<4>(left, left_stride, streams_left);
       for_each_constant<kAcross>([&](auto v) ACL_LAMBDA {
-        unit.template load_tile<6 + v() % 2>(panel + v * vector_stride, kVectorBytes, true);
-        unit.template multiply<kKind, v(), 4, 6 + v() % 2>();
+        if (has_started) multiply_lower(v);
+        load_panel(v);
+        if constexpr (kDown == 1) multiply_upper(v);
       });
       if constexpr (kDown == 2) {
         unit.template load_tile<5>(left + kTileSide * left_stride, left_stride, streams_left);
-        for_each_constant<kAcross>(
-            [&](auto v) ACL_LAMBDA { unit.template multiply<kKind, kAcross + v(), 5, 6 + v()>(); });
+        for_each_constant<kAcross>(multiply_upper);
       }
+      has_started = true;
       for (Index line = 0; line < fetched; line += 64) fetch(next + line);
       if (chore) chore->do_some(*chore);
       next += fetched, left += kVectorBytes, panel += kTileSide * kLanes;
     }
   }
   upcoming.next = next;
+  if (has_started) for_each_constant<kAcross>(multiply_lower);
   for_each_constant<kDown * kAcross>([&](auto tile) ACL_LAMBDA {
     Byte* sums = static_cast<Byte*>(product.sums);
     unit.template store_tile<tile()>(sums + place(tile, product.sums_stride), product.sums_stride);

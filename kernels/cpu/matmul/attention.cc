@@ -60,27 +60,28 @@ class AttentionItem {
       std::fill(strip(i).total, strip(i).queries, 0.f);
     }
     bool has_skipped = false;
-    shape_.for_each_block([&](Range keys) {
-      for (Index i = 0; i < strips.count(); ++i) {
-        const Range queries = strips[i];
-        const Scorer::Attended attended = scorer_.find_attended(keys, queries);
-        if (may_skip && attended == Scorer::kNoKey) {
-          has_skipped = true;
-          continue;
-        }
-        float* tile =
-            scorer_.score(keys, queries, {strip(i).queries, kStrip, strip(i).rounded}, attended);
-        exponentiate(tile, keys.size(), queries.size(), strip(i));
-        scorer_.multiply({scorer_.transposed(),
-                          {tile, kStrip},
-                          strip(i).sums,
-                          kStrip,
-                          shape_.value_features,
-                          queries.size(),
-                          keys.size(),
-                          true});
-      }
-    });
+    for_each_whole_chunk(
+        {0, shape_.keys}, kBlock, shape_.arithmetic.whole_depth(), [&](Range keys) {
+          for (Index i = 0; i < strips.count(); ++i) {
+            const Range queries = strips[i];
+            const Scorer::Attended attended = scorer_.find_attended(keys, queries);
+            if (may_skip && attended == Scorer::kNoKey) {
+              has_skipped = true;
+              continue;
+            }
+            float* tile = scorer_.score(keys, queries, {strip(i).queries, kStrip, strip(i).rounded},
+                                        attended);
+            exponentiate(tile, keys.size(), queries.size(), strip(i));
+            scorer_.multiply({scorer_.transposed(),
+                              {tile, kStrip},
+                              strip(i).sums,
+                              kStrip,
+                              shape_.value_features,
+                              queries.size(),
+                              keys.size(),
+                              true});
+          }
+        });
     return has_skipped;
   }
 

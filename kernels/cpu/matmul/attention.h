@@ -40,15 +40,6 @@ struct AttentionShape {
     return StridedMultiplier::right_size(arithmetic, depth, columns);
   }
 
-  // Calls body(keys) for each block. They are whole granules of a product's depth.
-  template <class Body>
-  void for_each_block(const Body& body) const {
-    const Index whole = arithmetic.parts ? 2 * granule(arithmetic.unit) : 1;
-    for_each_chunk({0, ceil_div(keys, whole)}, kBlock / whole, [&](Range granules) {
-      body(Range{granules.begin * whole, std::min(keys, granules.end * whole)});
-    });
-  }
-
   Index samples() const {
     Index count = 1;
     for (Index size : batch) count *= size;

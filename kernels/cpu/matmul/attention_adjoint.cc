@@ -104,9 +104,11 @@ class AdjointItem {
 
   void run_chunk(const Strips& strips) {
     for (Index i = 0; i < strips.count(); ++i) prepare(strip(i), strips[i]);
-    shape_.for_each_block([&](Range keys) {
-      for (Index i = 0; i < strips.count(); ++i) run_tile(keys, strips[i], strip(i));
-    });
+    for_each_whole_chunk({0, shape_.keys}, kBlock, shape_.arithmetic.whole_depth(),
+                         [&](Range keys) {
+                           for (Index i = 0; i < strips.count(); ++i)
+                             run_tile(keys, strips[i], strip(i));
+                         });
     float* gradient = buffer<float>(context_, kQueryGradient);
     for (Index i = 0; gradient && i < strips.count(); ++i) {
       float* sums = strip(i).query_gradient;

@@ -156,7 +156,9 @@ def test_attention_reads_and_writes_bfloat16(tiles, stored):
         (jnp.bfloat16, jnp.float32, "bfloat16", True),
     ],
 )
-def test_a_residual_is_rounded_only_with_permission(tiles, stored, factors, stream, precision, is_rounded):
+def test_a_residual_is_rounded_only_with_permission(
+    tiles, stored, factors, stream, precision, is_rounded
+):
     def model(x):
         x = conv(x.astype(factors), W.astype(factors)).astype(stream)
         for w in W:

@@ -55,7 +55,9 @@ def whole_numbers(shape, seed=0):
 
 
 def geometry(*axes):
-    sizes = [max(1, (k - 1) * d + 1 - before - after) + room for k, _, d, before, after, room in axes]
+    sizes = [
+        max(1, (k - 1) * d + 1 - before - after) + room for k, _, d, before, after, room in axes
+    ]
     window, stride, dilation, before, after, _ = zip(*axes, strict=True)
     padding = tuple(zip(before, after, strict=True))
     return sizes, window, {"stride": stride, "dilation": dilation, "padding": padding}
@@ -80,16 +82,28 @@ def test_volumes(unit, deep, down, across, seed):
 def test_bytes(unit, down, across, dtype, seed):
     size, window, options = geometry(down, across)
     x = acl.QTensor(random((2, *size, 64), dtype), acl.QuantizationInfo(1 / 64, 9, dtype))
-    w = acl.QTensor(random((*window, 64, 70), np.int8, seed=1), acl.QuantizationInfo(1 / 64, 0, np.int8))
+    w = acl.QTensor(
+        random((*window, 64, 70), np.int8, seed=1), acl.QuantizationInfo(1 / 64, 0, np.int8)
+    )
     layer = functools.partial(acl.conv2d, out_quantization=acl.QuantizationInfo(1, 2), **options)
     check(unit, seed, layer, x, w)
 
 
 @pytest.mark.parametrize("pixels", [1, 16, 33, 48, 101])
 def test_rows_that_are_read_where_they_lie(unit, pixels):
-    x = acl.QTensor(random((1, 1, pixels, 128), np.uint8), acl.QuantizationInfo(1 / 64, 9, np.uint8))
-    w = acl.QTensor(random((1, 1, 128, 200), np.int8, seed=1), acl.QuantizationInfo(1 / 64, 0, np.int8))
-    check(unit, pixels, functools.partial(acl.conv2d, out_quantization=acl.QuantizationInfo(1, 2)), x, w)
+    x = acl.QTensor(
+        random((1, 1, pixels, 128), np.uint8), acl.QuantizationInfo(1 / 64, 9, np.uint8)
+    )
+    w = acl.QTensor(
+        random((1, 1, 128, 200), np.int8, seed=1), acl.QuantizationInfo(1 / 64, 0, np.int8)
+    )
+    check(
+        unit,
+        pixels,
+        functools.partial(acl.conv2d, out_quantization=acl.QuantizationInfo(1, 2)),
+        x,
+        w,
+    )
 
     def two_layers(x, w, backend):
         def model(x):

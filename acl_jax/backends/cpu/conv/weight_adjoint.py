@@ -25,6 +25,7 @@ _SLAB_SUMS = 2 << 20  # float32 values in the sums of all slabs
 _CHUNK_ENTRIES = 256 << 10  # pointers or copied values through which a chunk of pixels is read
 _CHUNK_PIXELS = 128  # summed in registers at once; a slab with fewer is not worth adding up
 _ITEM_ROWS, _FEWEST_DEPTH = 288, 48  # of the gradient in one item, and of those from one segment
+_ROUNDED_SUMS, _ROUNDED_PIXELS = 160 << 10, 256  # the same in bfloat16, which rounds what it reads
 _MOST_ROUNDED_ROWS = 4096  # of an item in bfloat16, which copies them all to scratch memory
 
 
@@ -115,23 +116,31 @@ def _dense_fields(call: Call, problem: Problem, size: int) -> dict[str, Any]:
     depth = bank.channels * (bank.w if problem.merges_row else 1)
     segments = bank.depth // depth
 
-    # Items are about square: each reads its share of the input and of the cotangent once.
-    depth_pieces = ceil_div(depth, max(_FEWEST_DEPTH, _ITEM_ROWS // segments))
-    rows = ceil_div(depth, depth_pieces) * segments
-    block_pieces = ceil_div(blocks, max(1, _SUMS // (rows * width)))
-    wanted = pieces_for_threads(problem.pixels * size, threads())
-    slabs = _slabs(problem, ceil_div(wanted, depth_pieces * block_pieces), size)
     arithmetic = fastest_arithmetic(isa_of(call), call.precision)
     is_wide = min(depth, bank.filters, problem.pixels) >= isa_of(call).lanes
+    if not is_wide or segments * min(depth, _FEWEST_DEPTH) > _MOST_ROUNDED_ROWS:
+        arithmetic = FLOAT32
+    wanted = pieces_for_threads(problem.pixels * size, threads())
+    sums, side, chunk = _SUMS, _ITEM_ROWS, _CHUNK_PIXELS
+    if arithmetic.parts:
+        wanted = min(wanted, 2 * threads())
+        sums = min(_ROUNDED_SUMS, size * _slabs(problem, wanted, size) // wanted)
+        side, chunk = math.isqrt(sums), _ROUNDED_PIXELS // arithmetic.parts
+
+    # Items are about square: each reads its share of the input and of the cotangent once.
+    depth_pieces = ceil_div(depth, max(_FEWEST_DEPTH, side // segments))
+    rows = ceil_div(depth, depth_pieces) * segments
+    block_pieces = ceil_div(blocks, max(1, sums // (rows * width)))
+    slabs = _slabs(problem, ceil_div(wanted, depth_pieces * block_pieces), size)
     return {
         "input": problem.input,
         "bank": bank,
-        "arithmetic": arithmetic if is_wide and rows <= _MOST_ROUNDED_ROWS else FLOAT32,
+        "arithmetic": arithmetic,
         "merges_row": problem.merges_row,
         "block_columns": width,
         "chunk_pixels": max(
             1,
-            min(_CHUNK_PIXELS, _CHUNK_ENTRIES // (bank.depth if problem.merges_row else segments)),
+            min(chunk, _CHUNK_ENTRIES // (bank.depth if problem.merges_row else segments)),
         ),
         "slabs": slabs,
         "depth_pieces": depth_pieces,

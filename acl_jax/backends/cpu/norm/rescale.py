@@ -9,7 +9,7 @@ from typing import Any
 from acl_jax.backends.abi.declarations import Fields
 from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.cpu.backend import CPU
-from acl_jax.backends.cpu.epilogue import rescaling_fields
+from acl_jax.backends.cpu.epilogue import activation_fields, rescaling_fields
 from acl_jax.backends.cpu.launch import Launch, Launches, Memory
 from acl_jax.backends.shapes.image import Image
 from acl_jax.backends.shapes.refusals import unless_dtype
@@ -23,6 +23,19 @@ def plan_rescale(call: Call) -> Launches:
     x, *operands = call.operands
     rescaling = describe_rescaling(x, call.options["activation"], call.options["is_gate"])
     return [launch_rescale(x, operands, call.result, rescaling)]
+
+
+@CPU.implements("activate", why_unsupported=unless_dtype("float32"), views="none")
+def plan_activate(call: Call) -> Launches:
+    rescaling = describe_rescaling(call.result, call.options["activation"], is_gate=False)
+    return [launch_rescale(call.operands[0], [None] * 4, call.result, rescaling)]
+
+
+@CPU.implements("times_slope", why_unsupported=unless_dtype("float32"), views="none")
+def plan_times_slope(call: Call) -> Launches:
+    activation = activation_fields(call.options["activation"])
+    plan = {"count": call.result.size, "item_size": _ITEM_ELEMENTS, "activation": activation}
+    return [Launch("times_slope", plan, [*call.operands, call.result])]
 
 
 def describe_rescaling(images: Operand, activation: Any, is_gate: bool) -> Fields:
