@@ -37,7 +37,11 @@ void Ending::run(const Ending& self, float* sums, Pixels pixels, Index count) {
     if (!needs_pass) put(pixels.targets[r] + result, values);
   }
   if (!needs_pass) return;
-  self.terms_.activation.apply(sums, count * kVectors * kLanes);
+  if (gives_bfloat16) {
+    self.terms_.activation.apply_coarsely(reinterpret_cast<Floats*>(sums), count * kVectors);
+  } else {
+    self.terms_.activation.apply(sums, count * kVectors * kLanes);
+  }
   for (Index r = 0; r < count; ++r)
     put(pixels.targets[r] + result, reinterpret_cast<const Floats*>(sums) + r * kVectors);
 }

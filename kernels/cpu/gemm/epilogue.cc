@@ -1,5 +1,7 @@
 #include "kernels/cpu/gemm/epilogue.h"
 
+#include "kernels/cpu/simd/bfloat16.h"
+
 namespace acl {
 namespace {
 
@@ -34,6 +36,21 @@ ACL_INLINE Floats normal_cdf(Floats x) {
   return x > 0 ? 1 - tail : tail;
 }
 
+// The logarithm of the tail is a minimax fit, to 2.3e-4 of the tail. Beyond 8 that is under 1e-15.
+ACL_INLINE Floats coarse_normal_cdf(Floats x) {
+  const Floats size = magnitude(x);
+  const Floats exponent = polynomial(size, -1.0003305f, -1.14700487f, -0.467330457f, -0.0469970596f,
+                                     0.00589771906f, -0.000426780185f, 1.32076545e-05f);
+  const Floats tail = size > 8 ? Floats{} : coarse_exp2(exponent);
+  return x > 0 ? 1 - tail : tail;
+}
+
+// Of x / log2(e).
+ACL_INLINE Floats coarse_logistic(Floats x) {
+  const Floats small = coarse_exp2(-magnitude(x));
+  return (x > 0 ? splat<Floats>(1) : small) / (1 + small);
+}
+
 template <class Map>
 ACL_INLINE void transform(float* values, Index count, const Map& map) {
   for (Index i = 0; i < count; i += kLanes) {
@@ -65,6 +82,24 @@ void Activation::apply(float* values, Index count) const {
     case kNone:
     case kClamp:
       return;
+  }
+}
+
+void Activation::apply_coarsely(Floats* values, Index count) const {
+  const auto gate = [=](const auto& share) ACL_LAMBDA {
+    for (Index i = 0; i < count; ++i) values[i] *= share(values[i]);
+  };
+  switch (function) {
+    case kSwish:
+      return gate([factor = float(a) * kLog2E](Floats x) { return coarse_logistic(factor * x); });
+    case kGelu:
+      return gate([](Floats x) { return coarse_normal_cdf(x); });
+    case kGeluTanh:
+      return gate([](Floats x) {
+        return coarse_logistic(x * polynomial(x * x, kGeluLinear * kLog2E, kGeluCubic * kLog2E));
+      });
+    default:
+      return apply(reinterpret_cast<float*>(values), count * kLanes);
   }
 }
 

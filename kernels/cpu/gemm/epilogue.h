@@ -29,6 +29,9 @@ struct Activation {
   bool needs_pass() const { return function > kClamp; }
   void apply(float* values, Index count) const;
 
+  // The same for whole vectors, with only the digits that a result in bfloat16 needs.
+  void apply_coarsely(Floats* values, Index count) const;
+
   // For swish, the logistic function and both gelus.
   void times_slope(const float* x, const float* change, float* result, Index count) const;
 };

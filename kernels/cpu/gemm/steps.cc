@@ -34,7 +34,9 @@ void multiply_tiles(const StepProduct& product, Index vector, Upcoming& upcoming
   const Index fetched = upcoming.step * kTileSide / product.passes();
   Chore* const chore = upcoming.chore;
   std::uintptr_t next = upcoming.next;
-  const auto multiply_upper = [&](auto v) ACL_LAMBDA { unit.template multiply<kKind, v(), 4, 6 + v() % 2>(); };
+  const auto multiply_upper = [&](auto v) ACL_LAMBDA {
+    unit.template multiply<kKind, v(), 4, 6 + v() % 2>();
+  };
   // These lag by a turn, so that each tile is loaded as soon as its last product is under way.
   const auto multiply_lower = [&](auto v) ACL_LAMBDA {
     if constexpr (kDown == 2) unit.template multiply<kKind, kAcross + v(), 5, 6 + v()>();

@@ -116,11 +116,18 @@ class AttentionItem {
         largest[v] = shift_for(largest[v]);
         decay[v] = exp_of_negative(before - largest[v]);
       });
-      each(tile, keys, [&](float* at, int v) ACL_LAMBDA {
-        const Floats power = exp_of_negative(load<Floats>(at) - largest[v]);
-        store(at, power);
-        total[v] += power;
-      });
+      const auto raise = [&](const auto& exponential) ACL_LAMBDA {
+        each(tile, keys, [&](float* at, int v) ACL_LAMBDA {
+          const Floats power = exponential(load<Floats>(at) - largest[v]);
+          store(at, power);
+          total[v] += power;
+        });
+      };
+      if (shape_.arithmetic.parts == 1) {  // which rounds them next
+        raise([](Floats x) ACL_LAMBDA { return coarse_exp2(x * kLog2E); });
+      } else {
+        raise([](Floats x) ACL_LAMBDA { return exp_of_negative(x); });
+      }
       each(strip.total, 1, [&](float* at, int v) ACL_LAMBDA {
         store(at, multiply_add(load<Floats>(at), decay[v], total[v]));
       });

@@ -36,6 +36,16 @@ ACL_INLINE Bfloat16sLike<V> upper_halves(V x) {
   return __builtin_convertvector(BitsOf<V>(x) >> 16, Bfloat16sLike<V>);
 }
 
+// 2^x for x <= 0, within 1e-4, which is a fortieth of bfloat16's last place.
+ACL_INLINE Floats coarse_exp2(Floats x) {
+  constexpr float kRounder = 3 << 22;  // adding it leaves the nearest integer in the low bits
+  const Floats shifted = x + (kRounder + 127), rest = x - (shifted - (kRounder + 127));
+  const Floats series = polynomial(rest, 1, 0.69328296f, 0.24221f, 0.0550076f);
+  return x < -126 ? Floats{} : series * Floats(Words(shifted) << 23);
+}
+
+constexpr float kLog2E = 1.44269504f;
+
 // As `load_first` and `store_first`, at element `index` of an array of that type.
 ACL_INLINE Floats load_floats(DType type, const void* data, Index index, Index lanes) {
   if (type != kBfloat16) return load_first<Floats>(static_cast<const float*>(data) + index, lanes);

@@ -1,5 +1,7 @@
 """`accelerate(precision=)`, and models whose own arrays are bfloat16."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -128,12 +130,27 @@ def test_tensors_between_products_are_stored_in_bfloat16_and_nothing_changes(til
     def model(x):
         x = nn.max_pool(jax.nn.relu(conv(x, W)), (2, 2), padding="SAME")
         x = conv(jax.nn.standardize(conv(x, W[:1, :1])), W[..., :21])
-        return conv(jax.nn.silu(x), W[:, :, :21])
+        return conv(jax.nn.leaky_relu(x), W[:, :, :21])
 
     narrow = jax.jit(acl.accelerate(model, precision="bfloat16"))(X)
     assert [kernel for kernel, is_narrow in stored if not is_narrow] == ["conv_bfloat16"] * 2
     assert {("max_pool", True), ("row_norm", True)} < set(stored)
     assert_same(narrow, acl.accelerate(model, precision="bfloat16")(X))  # a call for each layer
+
+
+@pytest.mark.parametrize(
+    "function", [jax.nn.gelu, functools.partial(jax.nn.gelu, approximate=False), jax.nn.silu]
+)
+def test_an_activation_that_is_stored_in_bfloat16_has_all_of_its_digits(tiles, stored, function):
+    eye = np.eye(32, dtype=np.float32)
+    x = rounded(np.linspace(-9, 9, 32 * 64).reshape(-1, 32))
+    x[:3] = np.array([[np.nan], [1e30], [-1e30]])
+
+    got = jax.jit(acl.accelerate(lambda x: function(x @ eye) @ eye[::-1], precision="bfloat16"))(x)
+    assert stored[0] == ("conv_bfloat16", True)
+    with jax.enable_x64():
+        want = function(rounded(x).astype(np.float64))[:, ::-1]
+    np.testing.assert_allclose(got, want, rtol=2**-8 + 4e-4, atol=1e-14)
 
 
 def test_attention_reads_and_writes_bfloat16(tiles, stored):
