@@ -152,8 +152,8 @@ def main() -> None:
     note("; ".join(matrix_units.summary(isa.load(isa.resolve("")))) + ".\n")
     table = Table(
         'Below float32 (targets with AMX: "bfloat16" 1.1x the faster peer in bfloat16, and 1x in '
-        'training; "bfloat16_3x" 1.5x the fastest in float32; int8 1x the faster peer. With AVX-512 '
-        "BF16 alone: ViT-B 1.4x our float32)",
+        'training; "bfloat16_3x" 1.5x the fastest in float32; int8 1x the faster peer. With '
+        "AVX-512 BF16 alone: ViT-B 1.4x our float32)",
         ["Model", "Batch", "Run by", "Precision", "ms", "Over ours", "Error"],
     )
     for batch in BATCHES:

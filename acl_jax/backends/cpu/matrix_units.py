@@ -38,9 +38,18 @@ class Arithmetic(NamedTuple):
 FLOAT32 = Arithmetic()
 
 
+def has_tiles(unit: str) -> bool:
+    return unit in ("amx", "model_of_amx")
+
+
+def storing_steps(unit: str) -> int:
+    """Getting sums out of the unit takes as long as so many more steps."""
+    return 32 * has_tiles(unit)
+
+
 def granule(unit: str, isa: Isa) -> int:
     """The unit takes steps, and reads rows, in multiples of this."""
-    return {VECTORS: 1, "arm_matrices": 2}.get(unit, isa.lanes)
+    return isa.lanes if has_tiles(unit) else 1 if unit == VECTORS else 2
 
 
 def tile_unit(isa: Isa) -> str | None:

@@ -43,8 +43,9 @@ struct Staging {
   Index has_plain_rows;  // the input's pixels are whole granules, at one stride, and are the rows
   Index fetches_input;
   Index pixel_pieces, block_pieces;
-  Index max_rows;      // that an item stages
-  Index chunk_blocks;  // which one group of rows passes before the next does
+  Index max_rows;       // that an item stages
+  Index block_columns;  // only tiles can have fewer than kSumColumns
+  Index chunk_blocks;   // which one group of rows passes before the next does
 
   // The window of the copies.
   FilterBank copied(FilterBank bank, Index window_rows) const {
@@ -144,7 +145,8 @@ class StagedItem {
     const Index piece = item / plan_.phases.size() / staging_.block_pieces;
     const Range places = places_of(raster, piece);
     if (places.empty()) return;
-    const Index all_blocks = Block::count(bank, kSumColumns), per_group = all_blocks / bank.groups;
+    const Index all_blocks = Block::count(bank, staging_.block_columns),
+                per_group = all_blocks / bank.groups;
     const Range blocks = piece_of(all_blocks, staging_.block_pieces,
                                   item / plan_.phases.size() % staging_.block_pieces);
     const bool is_staged = previous >= 0 && plan_.phases.size() * bank.groups == 1 &&
@@ -232,15 +234,16 @@ class StagedItem {
     const FilterBank& bank = plan_.layer.bank;
     Factor panels[kMostChunkBlocks];
     for (Index i = 0; i < chunk.size(); ++i) {
-      const Block block(bank, kSumColumns, chunk.begin + i);
+      const Block block(bank, staging_.block_columns, chunk.begin + i);
       panels[i] = stager_.panel(raster, block);
       new (finishers + i) Finisher(stager_.finisher(raster, block));
     }
-    const Index next = chunk.end % Block::count(bank, kSumColumns);
+    const Index next = chunk.end % Block::count(bank, staging_.block_columns);
     Upcoming upcoming = fetch_meanwhile(
         staging_.unit,
-        next == chunk.begin ? nullptr : stager_.panel(raster, {bank, kSumColumns, next}).words,
-        kSumVectors, places.size());
+        next == chunk.begin ? nullptr
+                            : stager_.panel(raster, {bank, staging_.block_columns, next}).words,
+        staging_.block_columns / kLanes, places.size());
     const Image& input = plan_.layer.input;
     for_each_group(staging_.unit, {0, places.size()}, [&](Range rows) {
       StepProduct product = staged;

@@ -36,20 +36,21 @@ struct Amx {
     asm volatile("tilezero %%tmm%c0" : : "i"(kTile));
   }
 
-  // What `streams` through comes from the second-level cache a quarter faster.
   template <int kTile>
-  ACL_INLINE void load_tile(const void* first, Index stride, bool streams) {
-    if (streams) {
-      asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
-                   :
-                   : "r"(first), "r"(stride), "i"(kTile)
-                   : "memory");
-    } else {
-      asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
-                   :
-                   : "r"(first), "r"(stride), "i"(kTile)
-                   : "memory");
-    }
+  ACL_INLINE void load_tile(const void* first, Index stride) {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
+                 :
+                 : "r"(first), "r"(stride), "i"(kTile)
+                 : "memory");
+  }
+
+  // Adjacent rows that will not be read again soon, and so should not evict what will.
+  template <int kTile>
+  ACL_INLINE void stream_tile(const void* first) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
+                 :
+                 : "r"(first), "r"(Index(kVectorBytes)), "i"(kTile)
+                 : "memory");
   }
 
   template <int kTile>
@@ -81,11 +82,16 @@ class ModelOfAmx {
   }
 
   template <int kTile>
-  void load_tile(const void* first, Index stride, bool) {
+  void load_tile(const void* first, Index stride) {
     for (int row = 0; row < kWholeTiles.rows[kTile]; ++row) {
       std::memcpy(tiles_[kTile][row], static_cast<const Byte*>(first) + row * stride,
                   kWholeTiles.row_bytes[kTile]);
     }
+  }
+
+  template <int kTile>
+  void stream_tile(const void* first) {
+    load_tile<kTile>(first, kVectorBytes);
   }
 
   template <int kTile>

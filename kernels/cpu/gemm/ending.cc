@@ -25,16 +25,34 @@ void Ending::run(const Ending& self, float* sums, Pixels pixels, Index count) {
   };
   const Clamp clamp = self.clamp_;
   const bool needs_pass = self.terms_.activation.needs_pass();
+  const bool scales = self.terms_.scales.scale, clamps = self.terms_.activation.function == kClamp;
+  const bool has_high = clamp.high[0] < std::numeric_limits<float>::infinity();
   for (Index r = 0; r < count; ++r) {
     Floats values[kVectors];
-    for_each_vector([&](int v, Index first, Index lanes) ACL_LAMBDA {
-      Floats value = self.scales_[v](load<Floats>(sums + r * kSumColumns + first) + self.bias_[v]);
-      constexpr DType kType = kAddendBytes == 2 ? kBfloat16 : kFloat32;
-      if (kAddendBytes) value += load_floats(kType, pixels.addends[r] + addend, first, lanes);
-      values[v] = clamp(value);
-      if (needs_pass) store(sums + (r * kVectors + v) * kLanes, value);
-    });
-    if (!needs_pass) put(pixels.targets[r] + result, values);
+    const auto update = [&](const auto& map) ACL_LAMBDA {
+      for_each_vector([&](int v, Index first, Index lanes)
+                          ACL_LAMBDA { values[v] = map(v, first, lanes); });
+    };
+    update([&](int v, Index first, Index)
+               ACL_LAMBDA { return load<Floats>(sums + r * kSumColumns + first) + self.bias_[v]; });
+    if (scales) update([&](int v, Index, Index) ACL_LAMBDA { return self.scales_[v](values[v]); });
+    if constexpr (kAddendBytes > 0) {
+      update([&, row = pixels.addends[r] + addend](int v, Index first, Index lanes) ACL_LAMBDA {
+        return values[v] + load_floats(kAddendBytes == 2 ? kBfloat16 : kFloat32, row, first, lanes);
+      });
+    }
+    if (has_high) {
+      update([&](int v, Index, Index) ACL_LAMBDA { return clamp(values[v]); });
+    } else if (clamps) {
+      update([&](int v, Index, Index)
+                 ACL_LAMBDA { return clamp.low > values[v] ? clamp.low : values[v]; });
+    }
+    if (!needs_pass) {
+      put(pixels.targets[r] + result, values);
+      continue;
+    }
+    for_each_vector([&](int v, Index, Index)
+                        ACL_LAMBDA { store(sums + (r * kVectors + v) * kLanes, values[v]); });
   }
   if (!needs_pass) return;
   if (gives_bfloat16) {

@@ -22,6 +22,7 @@ class Ending {
   Ending(MatrixUnit unit, const Terms& terms);
 
   Index vectors() const { return ceil_div(terms_.columns, kLanes); }
+  bool is_slow() const { return terms_.activation.needs_pass(); }
 
   void operator()(Ints* sums, Pixels pixels, Index count) const {
     run_(*this, reinterpret_cast<float*>(sums), pixels, count);

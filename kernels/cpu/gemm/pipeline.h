@@ -1,8 +1,10 @@
 // Multiplies one group of rows after another, and finishes their sums. The tile unit works beside
-// the vector units, so there a group is finished bit by bit during the next group's product.
+// the vector units, so there a slow activation is applied bit by bit during the next group's
+// product. Plain stores gain nothing by that, since tile loads wait for them.
 //
 // A Finisher is set up for one block of columns, and has:
 //   operator()(sums, pixels, count)   finishes so many rows, and may overwrite their sums
+//   is_slow()                         whether its arithmetic, and not its stores, takes the time
 //   prefetch(pixels, count)           starts to fetch what that will touch
 #pragma once
 
@@ -18,13 +20,14 @@ struct Pixels {
 
   Pixels operator+(Index skipped) const { return {targets + skipped, addends + skipped}; }
 
-  // Those bytes of each row's result, and of its residual.
+  // Those bytes of each row's result, and of its residual, into the second-level cache.
   ACL_INLINE void prefetch(Index count, Range result, Range residual) const {
+    const auto fetch = [](const Byte* row, Range bytes) ACL_LAMBDA {
+      for (Index at = bytes.begin; at < bytes.end; at += 64) __builtin_prefetch(row + at, 0, 2);
+    };
     for (Index i = 0; i < count; ++i) {
-      for (Index at = result.begin; at < result.end; at += 64)
-        __builtin_prefetch(targets[i] + at, 1);
-      for (Index at = residual.begin; at < residual.end; at += 64)
-        __builtin_prefetch(addends[i] + at);
+      fetch(targets[i], result);
+      if (!residual.empty() && addends[i] != targets[i]) fetch(addends[i], residual);
     }
   }
 };
@@ -58,6 +61,7 @@ class Pipeline : Chore {
     rate_ = ceil_div(unsigned(kMostGroupRows), unsigned(std::max<Index>(1, product.turns())));
     multiply_steps(unit_, kind_, product, upcoming);
     drain();
+    if (!finisher.is_slow()) return finisher(sums(), pixels, product.rows);
     unfinished_ = rows, next_ ^= 1;
   }
 

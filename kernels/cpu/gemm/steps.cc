@@ -25,12 +25,10 @@ void multiply_tiles(const StepProduct& product, Index vector, Upcoming& upcoming
   for_each_constant<kDown * kAcross>([&](auto tile) ACL_LAMBDA {
     const Byte* start = static_cast<const Byte*>(product.start);
     if (!start) return unit.template clear<tile()>();
-    unit.template load_tile<tile()>(start + place(tile, product.start_stride), product.start_stride,
-                                    false);
+    unit.template load_tile<tile()>(start + place(tile, product.start_stride),
+                                    product.start_stride);
   });
   const Index left_stride = product.left_stride, vector_stride = product.panel.vector_stride;
-  // Rows that share few of the cache's sets would evict each other before they are used.
-  const bool streams_left = left_stride % 256 != 0;
   const Index fetched = upcoming.step * kTileSide / product.passes();
   Chore* const chore = upcoming.chore;
   std::uintptr_t next = upcoming.next;
@@ -47,16 +45,16 @@ void multiply_tiles(const StepProduct& product, Index vector, Upcoming& upcoming
     const Word* panel = product.panel.vector_at(run->in_panel, vector * kLanes);
     for (Index steps = run->steps; steps > 0; steps -= kTileSide) {
       const auto load_panel = [&](auto v) ACL_LAMBDA {
-        unit.template load_tile<6 + v() % 2>(panel + v * vector_stride, kVectorBytes, true);
+        unit.template stream_tile<6 + v() % 2>(panel + v * vector_stride);
       };
-      unit.template load_tile<4>(left, left_stride, streams_left);
+      unit.template load_tile<4>(left, left_stride);
       for_each_constant<kAcross>([&](auto v) ACL_LAMBDA {
         if (has_started) multiply_lower(v);
         load_panel(v);
         if constexpr (kDown == 1) multiply_upper(v);
       });
       if constexpr (kDown == 2) {
-        unit.template load_tile<5>(left + kTileSide * left_stride, left_stride, streams_left);
+        unit.template load_tile<5>(left + kTileSide * left_stride, left_stride);
         for_each_constant<kAcross>(multiply_upper);
       }
       has_started = true;

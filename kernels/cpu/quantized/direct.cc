@@ -23,14 +23,14 @@ struct Int8ConvPlan {
 // A Finisher that also knows what its sums start from.
 class StartingFinisher : public Finisher {
  public:
-  StartingFinisher(const Int8Layer& layer, const Context& context, const Block& block,
-                   const Ints* panel, Index depth)
+  StartingFinisher(const Int8Layer& layer, const Context& context, const Block& block, Factor panel,
+                   Index depth)
       : Finisher(layer.stage, context, block.output_channel, block.columns),
         zero_points_(buffer<const Word>(context, kWeightZeroPoints)) {
     const std::uint32_t zero_point =
         takes_quads(layer.dot) && depth ? layer.encoding.zero_point : 0;
     for (int v = 0; v < vectors(); ++v)
-      start_[v] = Ints(Words(bias()[v]) - zero_point * load<Words>(panel + v));
+      start_[v] = Ints(Words(bias()[v]) - zero_point * load<Words>(panel.vector_at(0, v * kLanes)));
     if (zero_points_) zero_points_ += block.output_channel;
   }
 
@@ -64,10 +64,11 @@ Word sum_of(const Byte* row, Index depth, const Encoding& encoding) {
   return total;
 }
 
-Ints* panel_of(const Int8ConvPlan& plan, const Context& context, const Phase& rows,
-               const Phase& columns, const Block& block) {
-  return buffer<Ints>(context, kWeights) +
-         plan.panels.offset(plan.layer.bank, rows.first_tap, columns.first_tap, block);
+Factor panel_of(const Int8ConvPlan& plan, const Context& context, const Phase& rows,
+                const Phase& columns, const Block& block) {
+  const Index offset =
+      plan.panels.offset(plan.layer.bank, rows.first_tap, columns.first_tap, block);
+  return plan.panels.rows_of(buffer<Ints>(context, kWeights) + offset, block);
 }
 
 // On vector dot products.
@@ -115,13 +116,18 @@ class Int8ConvItem {
   }
 
  private:
-  void run_block(const Block& block, const Ints* panel, Index count, Index offset, Index depth) {
+  void run_block(const Block& block, Factor panel, Index count, Index offset, Index depth) {
     const StartingFinisher finish(layer_, context_, block, panel, depth);
     const Index vectors = finish.vectors(),
                 steps = ceil_div(depth, takes_quads(layer_.dot) ? 4 : 2);
     Ints sums[kTileRows * kBlockVectors];
-    Int8Product product{inputs_, offset,  panel + vectors,      steps,
-                        vectors, nullptr, finish.start_stride()};
+    Int8Product product{inputs_,
+                        offset,
+                        reinterpret_cast<const Ints*>(panel.at(1, 0).words),
+                        steps,
+                        vectors,
+                        nullptr,
+                        finish.start_stride()};
     product.prefetch_next_panel(count);
     for_each_even_tile<kTileRows>(count, [&](Range rows) {
       product.start = finish.start(row_sums_ + rows.begin, rows.size(), sums);
@@ -193,8 +199,7 @@ class ByteStager {
   }
 
   Factor panel(const Raster& raster, const Block& block) const {
-    return plan_.panels.steps_of(panel_of(plan_, context_, raster.rows, raster.columns, block),
-                                 block);
+    return panel_of(plan_, context_, raster.rows, raster.columns, block).at(1, 0);
   }
 
   Finisher finisher(const Raster& raster, const Block& block) const {

@@ -98,6 +98,7 @@ class Finisher {
   }
 
   Index vectors() const { return ceil_div(columns_, kLanes); }
+  bool is_slow() const { return stage_.by_row.activation.needs_pass(); }
   const Ints* bias() const { return bias_; }
 
  private:

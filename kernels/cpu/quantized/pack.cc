@@ -21,8 +21,8 @@ void pack_panel(Ints* panel, const Int8PackPlan& plan, const Context& context, I
   const Ints flip = splat<Ints>(plan.flip);
   Ints totals[kBlockVectors] = {};
   Index y = first_y, x = first_x, channel = 0;
-  const Factor steps = plan.panels.steps_of(panel, block);
-  for (Index step = 0; step < plan.panels.max_steps; ++step) {
+  const Factor rows = plan.panels.rows_of(panel, block);
+  for (Index step = 1; step <= plan.panels.max_steps; ++step) {
     const Byte* sources[kValues] = {};
     for (int i = 0; i < kValues && y < bank.h; ++i) {
       sources[i] = weights + bank.at(block.group, y, x, channel, block.first);
@@ -43,10 +43,10 @@ void pack_panel(Ints* panel, const Int8PackPlan& plan, const Context& context, I
         word |= (Words(value) & ((1 << kBits) - 1)) << (i * kBits);
       }
       totals[first / kLanes] = total;
-      store(steps.vector_at(step, first), word);
+      store(rows.vector_at(step, first), word);
     });
   }
-  for (int v = 0; v < vectors; ++v) store(panel + v, totals[v]);
+  for (int v = 0; v < vectors; ++v) store(rows.vector_at(0, v * kLanes), totals[v]);
 }
 
 // Buffers: weights; what to subtract from each filter's, once they are unsigned; panels.

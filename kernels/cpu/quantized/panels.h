@@ -19,9 +19,8 @@ struct PanelLayout {
     return (set * channels + block.padded_channel) / kLanes * (max_steps + 1);
   }
 
-  Factor steps_of(Ints* panel, const Block& block) const {
-    return Factor::panel(unit, reinterpret_cast<Word*>(panel) + block.width, block.width,
-                         max_steps);
+  Factor rows_of(Ints* panel, const Block& block) const {
+    return Factor::panel(unit, reinterpret_cast<Word*>(panel), block.width, max_steps + 1);
   }
 };
 

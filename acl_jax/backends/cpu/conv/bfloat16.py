@@ -17,7 +17,7 @@ from acl_jax.backends.cpu.conv.staging import Depth, plan_staging
 from acl_jax.backends.cpu.conv.weights import DIRECT, Arranged, Packing
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import Launch, Memory
-from acl_jax.backends.cpu.matrix_units import Arithmetic, fastest_arithmetic, granule
+from acl_jax.backends.cpu.matrix_units import Arithmetic, fastest_arithmetic, granule, storing_steps
 from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.conv import FilterBank
 from acl_jax.core.call import Call, Operand
@@ -65,6 +65,7 @@ def choose_panels(call: Call, problem: Problem) -> Panels | None:
     rows = problem.pixels / math.prod(problem.geometry.input_dilation)  # that meet each tap
     products = round_up(math.ceil(rows), granule(arithmetic.unit, isa)) * arithmetic.time
     own = padded * vectors * max(products, _FETCH * arithmetic.parts / 2)
+    own += 2 * storing_steps(arithmetic.unit) * vectors * products
     own += rows * (_ROUND_INPUT * arithmetic.parts * padded / isa.lanes + _FINISH * vectors)
     if not is_known and not is_prepared(call, panels):
         own += _ROUND_WEIGHTS * arithmetic.parts * padded * vectors

@@ -10,21 +10,22 @@ from typing import NamedTuple
 from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.conv.problem import Problem
 from acl_jax.backends.cpu.isa import Isa
-from acl_jax.backends.cpu.matrix_units import Arithmetic, granule
+from acl_jax.backends.cpu.matrix_units import Arithmetic, granule, has_tiles, storing_steps
 from acl_jax.backends.cpu.sources import declared_in
 from acl_jax.backends.shapes.conv import Phase, Planes
 
-# Sizes in bytes, for a second-level cache of 1 MB or more.
-_STAGED = 640 << 10  # of an item's rows, beside weights that pass through
+# Sizes in bytes, for a second-level cache of 1 MB. Processors with tiles have twice as much.
+_STAGED = 660 << 10  # of an item's rows, beside weights that pass through
 _RESIDENT = 640 << 10  # of weights that stay from one item to the next
 _CHUNK = 128 << 10  # of weights, over which all groups of rows pass
+_WIDE_PANEL = 200 << 10  # of weights; tiles take a larger one in halves
 _MOST_ROWS = 1024
 
 # Times in nanoseconds, measured on Emerald Rapids.
 _STEP = 0.4  # of one row and one vector, in float32
 _FAR_BYTE, _COPIED_BYTE = 0.07, 0.025  # fetched from beyond the core, and written to its cache
+_SLOW_ROWS = 1 << 20  # bytes; staging so many takes twice as long for each, as they leave the cache
 _ITEM = 600
-_ENDING_STEPS = 32  # storing and finishing a row's sums take as long as so many steps
 _EXPOSED = 0.3  # of the shorter of fetching and multiplying, which the longer does not hide
 _LATENESS = 0.3  # of an item, by which the last thread ends after the others
 
@@ -40,11 +41,12 @@ class Staging(NamedTuple):
     rows: Sharing
     columns: Sharing
     has_plain_rows: bool
-    fetches_input: bool
-    pixel_pieces: int
-    block_pieces: int
-    max_rows: int
+    block_columns: int
     chunk_blocks: int
+    pixel_pieces: int = 1
+    block_pieces: int = 1
+    max_rows: int = 1
+    fetches_input: bool = False
 
 
 class Depth(NamedTuple):
@@ -75,7 +77,7 @@ def _ways(problem: Problem, isa: Isa, depth: Depth) -> Iterator[tuple[float, Sta
         for axis, may in zip(axes, depth.may_share, strict=True)
     ]
     for down, across in itertools.product(*choices):
-        yield from _cuts(problem, isa, depth, down, across)
+        yield from _Cutter(problem, isa, depth, down, across).ways()
 
 
 def _sharings(phase: Phase, length: int, window: int, is_allowed: bool) -> list[Sharing]:
@@ -90,62 +92,78 @@ def _sharings(phase: Phase, length: int, window: int, is_allowed: bool) -> list[
     return [Sharing(window), Sharing(period, shift, reach - max(0, min(before, after, reach)))]
 
 
-def _cuts(
-    problem: Problem, isa: Isa, depth: Depth, down: Sharing, across: Sharing
-) -> Iterator[tuple[float, Staging]]:
-    bank, threads, whole = problem.bank, problem.threads, granule(depth.unit, isa)
-    (rows, *_), (columns, *_) = problem.phases()
-    window, width = problem.planes.window_rows, columns.outputs + across.spare
-    places = (
-        (problem.output.n - 1) * (rows.outputs + down.spare) + rows.outputs
-    ) * width - across.spare
-    reach = (window - 1) // down.period * down.shift * width
-    reach += (bank.w - 1) // across.period * across.shift
-    row_bytes = 4 * depth.steps * down.period * across.period // (window * bank.w)
-    most = min(_MOST_ROWS, _STAGED // row_bytes - reach) // whole
-    if reach and most < 1:
-        return
+class _Cutter:
+    """Cuts the raster that one way of sharing makes, by its places and by blocks of filters."""
 
-    declared, granules = declared_in("conv/staging.h"), ceil_div(places, whole)
-    vectors, fewest = declared.constant("kSumVectors"), ceil_div(granules, max(1, most))
-    blocks = bank.groups * ceil_div(bank.filters, vectors * isa.lanes)
-    vectors = min(vectors, ceil_div(bank.filters, isa.lanes))
-    panel_bytes = depth.steps * vectors * isa.vector_bytes
-    step = _STEP * Arithmetic(depth.unit, 1).time
-    row_time = (depth.multiplied + _ENDING_STEPS) * vectors * step
-    read_bytes = min(
-        row_bytes, 4 * bank.channels * rows.stride * columns.stride // depth.step_values
-    )
-    staging_time = _FAR_BYTE * read_bytes + _COPIED_BYTE * row_bytes
+    def __init__(
+        self, problem: Problem, isa: Isa, depth: Depth, down: Sharing, across: Sharing
+    ) -> None:
+        bank, ((rows, *_), (columns, *_)) = problem.bank, problem.phases()
+        window, width = problem.planes.window_rows, columns.outputs + across.spare
+        height = problem.output.n * (rows.outputs + down.spare) - down.spare
+        self._threads, self._granule = problem.threads, granule(depth.unit, isa)
+        self._granules = ceil_div(height * width - across.spare, self._granule)
+        self._reach = (window - 1) // down.period * down.shift * width
+        self._reach += (bank.w - 1) // across.period * across.shift
+        self._row_bytes = 4 * depth.steps * down.period * across.period // (window * bank.w)
+        read = 4 * bank.channels * rows.stride * columns.stride // depth.step_values
+        self._staging_time = _FAR_BYTE * min(read, self._row_bytes) + _COPIED_BYTE * self._row_bytes
+        self._fetches = _reads_all_in_order(problem)
 
-    def time(pixel_pieces: int, block_pieces: int) -> float:
-        count, own = ceil_div(granules, pixel_pieces) * whole, ceil_div(blocks, block_pieces)
-        items = ceil_div(pixel_pieces * block_pieces, threads)
-        pieces = ceil_div(items, block_pieces) + bool(items % block_pieces and block_pieces % items)
-        fetched = own * (min(items, block_pieces) if blocks * panel_bytes <= _RESIDENT else items)
-        work = sorted([items * own * count * row_time, fetched * panel_bytes * _FAR_BYTE])
-        staging = (count + reach) * staging_time * (1 + (pieces - 1) / 2)
-        return (work[1] + _EXPOSED * work[0]) * (1 + _LATENESS / items) + staging + items * _ITEM
+        declared = declared_in("conv/staging.h")
+        vectors = declared.constant("kSumVectors")
+        if has_tiles(depth.unit) and depth.steps * vectors * isa.vector_bytes > _WIDE_PANEL:
+            vectors //= 2
+        block_columns, vectors = (
+            vectors * isa.lanes,
+            min(vectors, ceil_div(bank.filters, isa.lanes)),
+        )
+        self._blocks = bank.groups * ceil_div(bank.filters, block_columns)
+        self._panel_bytes = depth.steps * vectors * isa.vector_bytes
+        self._row_time = (
+            (depth.multiplied + storing_steps(depth.unit))
+            * vectors
+            * _STEP
+            * Arithmetic(depth.unit, 1).time
+        )
+        chunk = min(declared.constant("kMostChunkBlocks"), ceil_div(_CHUNK, self._panel_bytes))
+        is_plain = _has_plain_rows(problem, self._granule * depth.step_values)
+        self._uncut = Staging(depth.unit, down, across, is_plain, block_columns, chunk)
 
-    for block_pieces in {ceil_div(blocks, own) for own in range(1, blocks + 1)}:
-        even = threads // math.gcd(threads, block_pieces)
-        wanted = {round_up(fewest * more, each) for more in (1, 2, 3, 4) for each in (1, even)}
-        for pixel_pieces in {min(granules, n) for n in wanted | {2 * even, 3 * even, 4 * even}}:
-            if pixel_pieces >= fewest:
-                yield (
-                    time(pixel_pieces, block_pieces),
-                    Staging(
-                        depth.unit,
-                        down,
-                        across,
-                        _has_plain_rows(problem, whole * depth.step_values),
-                        pixel_pieces > threads and _reads_all_in_order(problem),
-                        pixel_pieces,
-                        block_pieces,
-                        ceil_div(granules, pixel_pieces) * whole + reach,
-                        min(declared.constant("kMostChunkBlocks"), ceil_div(_CHUNK, panel_bytes)),
-                    ),
+    def ways(self) -> Iterator[tuple[float, Staging]]:
+        room = _STAGED * (1 + has_tiles(self._uncut.unit))
+        most = min(_MOST_ROWS, room // self._row_bytes - self._reach) // self._granule
+        if self._reach and most < 1:
+            return
+        fewest = ceil_div(self._granules, max(1, most))
+        for block_pieces in {ceil_div(self._blocks, own + 1) for own in range(self._blocks)}:
+            even = self._threads // math.gcd(self._threads, block_pieces)
+            wanted = {round_up(fewest * n, each) for n in (1, 2, 3, 4, 6) for each in (1, even)}
+            wanted |= {round_up(fewest, even) + n * even for n in (1, 2, 3)}
+            for pixel_pieces in {min(self._granules, n) for n in wanted}:
+                rows = ceil_div(self._granules, pixel_pieces) * self._granule
+                staging = self._uncut._replace(
+                    fetches_input=self._fetches and pixel_pieces > self._threads,
+                    pixel_pieces=pixel_pieces,
+                    block_pieces=block_pieces,
+                    max_rows=rows + self._reach,
                 )
+                yield self._time(staging), staging
+
+    def _time(self, cut: Staging) -> float:
+        """One thread's. Its items follow one another, and those of one piece share their rows."""
+        across, blocks = cut.block_pieces, ceil_div(self._blocks, cut.block_pieces)
+        items = ceil_div(cut.pixel_pieces * across, self._threads)
+        pieces = ceil_div(items, across) + bool(items % across and across % items)
+        is_resident = self._blocks * self._panel_bytes <= _RESIDENT
+        panels = blocks * (min(items, across) if is_resident else items)
+        multiplying = items * blocks * (cut.max_rows - self._reach) * self._row_time
+        shorter, longer = sorted([multiplying, panels * self._panel_bytes * _FAR_BYTE])
+        staging = (
+            cut.max_rows * self._staging_time * (1 + cut.max_rows * self._row_bytes / _SLOW_ROWS)
+        )
+        staging *= (1 + pieces) / 2  # all but the first are fetched ahead
+        return (longer + _EXPOSED * shorter) * (1 + _LATENESS / items) + staging + items * _ITEM
 
 
 def _has_plain_rows(problem: Problem, granule_values: int) -> bool:

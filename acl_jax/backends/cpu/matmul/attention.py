@@ -103,8 +103,8 @@ def plan_attention(call: Call) -> Launches:
     wanted = ceil_div(_ITEMS_PER_THREAD * threads(), _count_heads(call)) if threads() > 1 else 1
     buffers, arithmetic = [*call.operands, call.result], _arithmetic(call)
     halves = {0: "q_type", 1: "k_type", 2: "v_type", len(call.operands): "result_type"}
-    plan = {"shape": _shape(call), "item_queries": _piece_size(call, wanted)}
-    plan |= dict.fromkeys(halves.values(), "float32")
+    types = dict.fromkeys(halves.values(), "float32")
+    plan = {"shape": _shape(call), "item_queries": _piece_size(call, wanted), **types}
     if arithmetic.parts != 1:
         halves = {len(call.operands): "result_type"}
     statistics = call.results[1] if call.options["saves"] else None

@@ -160,7 +160,7 @@ def _cut_for_vectors(problem: Problem, isa: Isa, row_bytes: int) -> Staging:
     blocks = bank.groups * ceil_div(bank.filters, block_columns(isa))
     cut = split_product("pixel", pixels, most, fewest, blocks, pixels * size // 4)
     pieces = cut["pixel_pieces"], cut["block_pieces"], cut["max_pixels"]
-    return Staging(VECTORS, Sharing(bank.h), Sharing(bank.w), False, False, *pieces, 1)
+    return Staging(VECTORS, Sharing(bank.h), Sharing(bank.w), False, block_columns(isa), 1, *pieces)
 
 
 def _winograd_fields(problem: Problem, isa: Isa, tile_size: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from acl_jax.backends.cpu.conv.weights import (
 )
 from acl_jax.backends.cpu.isa import Isa
 from acl_jax.backends.cpu.launch import Launch
-from acl_jax.backends.cpu.matrix_units import VECTORS, granule, unit_for_bytes
+from acl_jax.backends.cpu.matrix_units import VECTORS, granule, storing_steps, unit_for_bytes
 from acl_jax.backends.shapes.conv import FilterBank, Planes
 from acl_jax.core.call import Call, Operand
 from acl_jax.core.geometry import Geometry
@@ -224,7 +224,7 @@ def cost(problem: Problem, method: Method, isa: Isa) -> float:
         whole = granule(method.unit, isa)
         depth = round_up(math.ceil(bank.h * bank.w * steps), whole)
         products = round_up(problem.pixels, whole) * _UNIT_STEP.get(method.unit, step)
-        return depth * vectors * max(products, _FETCH)
+        return (depth + storing_steps(method.unit)) * vectors * max(products, _FETCH)
     tiles = problem.tiles(size)
     products = steps * vectors * max(tiles * step, _FETCH)
     transforms = _TRANSFORM * tiles * (ceil_div(bank.channels, 2 * isa.lanes) + vectors)

@@ -35,7 +35,7 @@ def plan_max_pool(call: Call) -> Launches:
     if _is_global(call):
         return _plan_global(call, weight=None)
     taps = [sweep.taps() for sweep in sampling.sweeps(call)]
-    (launch,) = plan_separable(call, "max_pool", taps, None, call.options["layout"])
+    launch = plan_separable(call, "max_pool", taps, None, call.options["layout"])
     if call.result.dtype != np.float32 or dict(launch.plan)["method"] != "channels":
         return [launch]
     # Rounding keeps the order of numbers, so it may as well come first.

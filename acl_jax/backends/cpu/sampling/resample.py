@@ -30,7 +30,7 @@ def plan_weighted_sums(
         weights = [
             t.weights.astype(dtype) if dtype == np.float32 else t.fixed_point() for t in taps
         ]
-    return plan_separable(call, "resample", taps, weights, layout)
+    return [plan_separable(call, "resample", taps, weights, layout)]
 
 
 @CPU.implements(*sampling.WEIGHTED_SUMS, why_unsupported=sampling.unless_summable, widen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from acl_jax.backends.abi.plan import ceil_div, round_up
 from acl_jax.backends.cpu.backend import isa_of, threads
 from acl_jax.backends.cpu.isa import Isa
-from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.launch import Launch
 from acl_jax.backends.cpu.sources import declared_for
 from acl_jax.backends.shapes.image import Image
 from acl_jax.core.call import Call
@@ -39,7 +39,7 @@ def plan_separable(
     taps: Sequence[Taps],
     weights: Sequence[np.ndarray] | None,
     layout: str,
-) -> Launches:
+) -> Launch:
     """Runs a kernel with the rows' and the columns' `taps`. Weights are summed in four bytes."""
     x, (rows, columns), isa = call.operands[0], taps, isa_of(call)
     source, result = Image.of(x, layout), Image.of(call.result, layout)
@@ -86,7 +86,7 @@ def plan_separable(
     if method == "shuffled":
         across = _shuffle_tables(columns, column_weights, channels, isa.lanes)
     tables = [_spans(rows), row_weights, *across, tiling.spans]
-    return [Launch(kernel, plan, [x, *tables, call.result])]
+    return Launch(kernel, plan, [x, *tables, call.result])
 
 
 def _is_two_by_two(rows: Taps, columns: Taps, pixel_bytes: int) -> bool:
