@@ -85,6 +85,10 @@ class Call:
     # Keeps an object alive until the executable is compiled. None if the plan must stand alone.
     keep: Callable[[Any], None] | None = None
     precision: str | None = None  # the lowest that products may use
+    # A kernel may spare the casts around a call that was widened. These are each float32 array with
+    # the bfloat16 one that it was cast from, and whether the first result is cast back.
+    widened: Sequence[tuple[Any, Any]] = ()
+    is_rounded: bool = False
 
     @property
     def result(self) -> Operand:

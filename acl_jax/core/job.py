@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from acl_jax.core.backend import Backend, Implementation
@@ -85,6 +86,12 @@ class Job(Generic[_LaunchT]):
         """For each input that is written in place, the output that it becomes."""
         return {self.inputs.index(b): i for i, b in enumerate(self.outputs) if b in self.inputs}
 
+    def output_types(self, call: Call) -> list[jax.ShapeDtypeStruct]:
+        """The first is bfloat16 if the job itself rounds it, as `call.is_rounded` allows."""
+        first, *others = buffer_types(call.results)
+        is_half = call.is_rounded and self.outputs[0].nbytes < call.result.nbytes
+        return [jax.ShapeDtypeStruct(first.shape, jnp.bfloat16) if is_half else first, *others]
+
     def arena(self) -> tuple[list[int], dict[Buffer, int]]:
         """The sizes of the slots that hold the temporaries, and the slot of each.
 
@@ -124,4 +131,5 @@ class JobBackend(Backend):
         """The custom call that runs `job` on `arrays`. `results` are its outputs' types."""
 
     def run(self, implementation: Implementation, call: Call) -> Any:
-        return self.emit(call.device, *self.job(call), buffer_types(call.results), call.keep)
+        job, arrays = self.job(call)
+        return self.emit(call.device, job, arrays, job.output_types(call), call.keep)

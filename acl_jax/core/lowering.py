@@ -111,12 +111,12 @@ def emit_operator(
     if selection is None:
         operands = map(materialize, invocation.operands(args))
         return as_list(invocation.operator.definition(*operands, **invocation.keywords))
-    if _must_widen(selection, invocation, args):
-        slots, wide = into_slots([_widen(operand) for operand in invocation.operands(args)])
-        computed = run(_for_widened(invocation, results[0].dtype).replace(slots=slots), wide)
-        return [value.astype(r.dtype) for value, r in zip(computed, results, strict=True)]
-    call = _describe(invocation, args, results, selection)
-    return as_list((selection.run or selection.backend.run)(selection.implementation, call))
+    describe = _describe_widened if _must_widen(selection, invocation, args) else _describe
+    call = describe(invocation, args, results, selection)
+    computed = as_list((selection.run or selection.backend.run)(selection.implementation, call))
+    if describe is _describe:
+        return computed
+    return [value.astype(r.dtype) for value, r in zip(computed, results, strict=True)]
 
 
 def _emit_vmap_loop(
@@ -182,6 +182,22 @@ def _handles_cutouts(
 def _must_widen(selection: Selection, invocation: Invocation, args: Sequence[jax.Array]) -> bool:
     operands = [operand for operand in invocation.operands(args) if operand is not None]
     return selection.implementation.widen and any(operand.dtype in _HALVES for operand in operands)
+
+
+def _describe_widened(
+    invocation: Invocation,
+    args: Sequence[jax.Array],
+    results: Sequence[Shaped],
+    selection: Selection,
+) -> Call:
+    pairs = [(_widen(operand), operand) for operand in invocation.operands(args)]
+    slots, wide = into_slots([each for each, _ in pairs])
+    invocation = _for_widened(invocation, results[0].dtype).replace(slots=slots)
+    return dataclasses.replace(
+        _describe(invocation, wide, invocation.dense_result_types(wide), selection),
+        widened=[pair for pair in pairs if pair[1] is not None and pair[1].dtype == jnp.bfloat16],
+        is_rounded=results[0].dtype == jnp.bfloat16,
+    )
 
 
 def _for_widened(invocation: Invocation, dtype: np.dtype) -> Invocation:

@@ -54,3 +54,8 @@ def _split_mantissa(value: jax.Array) -> list[jax.Array]:
     """Splits a float32 into two terms of twelve bits each, so that their products are exact."""
     high = lax.reduce_precision(value, 8, 11)
     return [high, value - high]
+
+
+def root_of_mean(mean: jax.Array) -> jax.Array:
+    """The square root of a mean of squares. Its slope at zero is taken to be zero."""
+    return jnp.where(mean == 0, 0, jnp.sqrt(jnp.where(mean == 0, 1, mean)))

@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, Primitive
 
 from acl_jax.core.backend import Implementation, Selection, select
-from acl_jax.core.call import Call, Shaped, buffer_types
+from acl_jax.core.call import Call, Shaped
 from acl_jax.core.invocation import Invocation
 from acl_jax.core.job import Job, JobBackend
 from acl_jax.core.lowering import abstract_call, emit_operator, trace_bare
@@ -68,7 +68,7 @@ def trace_jobs(
     def record(implementation: Implementation, call: Call) -> list[jax.Array]:
         job, arrays = backend.job(call)
         jobs.append(job)
-        results = tuple(jax.core.ShapedArray(r.shape, r.dtype) for r in buffer_types(call.results))
+        results = tuple(jax.core.ShapedArray(r.shape, r.dtype) for r in job.output_types(call))
         return list(_job.bind(*arrays, index=len(jobs) - 1, results=results))
 
     def run(invocation: Invocation, args: Sequence[jax.Array]) -> list[jax.Array]:

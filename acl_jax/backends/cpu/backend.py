@@ -7,6 +7,7 @@ and the small tables are parts of one constant.
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import itertools
 import os
 import platform
@@ -36,6 +37,8 @@ _ANY_MACHINE = 2**40  # bytes; less may be meant for a larger machine than the o
 _ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 _SEVERAL = "layers"  # names a call that computes more than one tensor of a model
 
+_Fusion = Callable[[Launch, Launch], Launch | None]
+
 
 class _Cpu(JobBackend):
     plain_lax = "xla"
@@ -52,12 +55,28 @@ class _Cpu(JobBackend):
 
     def __init__(self) -> None:
         super().__init__("cpu", platform="cpu")
-        self._refinements: list[Callable[[Job], Job]] = []
+        self.fusions: dict[str, _Fusion] = {}
 
-    def refines_jobs(self, refine: Callable[[Job], Job]) -> Callable[[Job], Job]:
-        """Registers a rewrite that needs to see all the launches of a call."""
-        self._refinements.append(refine)
-        return refine
+    def fuses(self, kernel: str) -> Callable[[_Fusion], _Fusion]:
+        """Registers how a launch of `kernel` becomes part of the one before, or None if it cannot.
+
+        It is asked where those two are all that use the second's first buffer.
+        """
+        return lambda fusion: self.fusions.setdefault(kernel, fusion)
+
+    def fuse(self, job: Job) -> Job:
+        uses, launches = temporaries.count_uses(job), list[Any]()
+        for launch in job.launches:
+            fusion = self.fusions.get(launch.kernel) if launches else None
+            if (
+                fusion
+                and uses[id(launch.buffers[0])] == 2
+                and (fused := fusion(launches[-1], launch))
+            ):
+                launches[-1] = fused
+            else:
+                launches.append(launch)
+        return dataclasses.replace(job, launches=launches)
 
     def devices(self) -> list[Device]:
         return [
@@ -71,7 +90,8 @@ class _Cpu(JobBackend):
     def job(self, call: Call) -> tuple[Job[Launch | Banded], list[Any]]:
         # XLA would refuse it too, but only after tables in proportion to it had been planned.
         require_memory("this call", call.result.shape, call.result.dtype, _ANY_MACHINE)
-        return Job.of(call, self.implementations[call.name].plan(call))
+        job, arrays = Job.of(call, self.implementations[call.name].plan(call))
+        return temporaries.spare_casts(call, job, arrays)
 
     def run_mapped(self, call: Call, mapped: Collection[Operand], members: int) -> list[jax.Array]:
         job, arrays = self.job(call)
@@ -84,9 +104,7 @@ class _Cpu(JobBackend):
     def emit(
         self, device: str, job: Job, arrays: Sequence[Any], results: Sequence[Any], keep: Keep
     ) -> list[jax.Array]:
-        for refine in self._refinements:
-            job = refine(job)
-        job = temporaries.overwrite_residuals(temporaries.narrow(job))
+        job = temporaries.overwrite_residuals(temporaries.narrow(self.fuse(job)))
         arguments, types, digests = list(arrays), list(results), list[int]()
         locations = {
             id(buffer): Location(owner, number, 0, buffer.nbytes)

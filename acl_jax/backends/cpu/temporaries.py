@@ -4,18 +4,32 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from acl_jax.backends.cpu.launch import Launch
+from acl_jax.core.call import Call
 from acl_jax.core.job import Buffer, Job
 
 
-def narrow(job: Job) -> Job:
-    """Stores in bfloat16 each tensor that all of its launches can take so."""
+def spare_casts(call: Call, job: Job, arrays: list[Any]) -> tuple[Job, list[Any]]:
+    """Lets a widened call's job read and write bfloat16 arrays as they are, where it can."""
+    sources = {id(wide): source for wide, source in call.widened}
+    edges = [each for each, x in zip(job.inputs, arrays, strict=True) if id(x) in sources]
+    if not edges:
+        return job, arrays
+    narrowed = narrow(job, [*edges, *job.outputs[: call.is_rounded]])
+    changes = zip(job.inputs, narrowed.inputs, arrays, strict=True)
+    return narrowed, [x if before is after else sources[id(x)] for before, after, x in changes]
+
+
+def narrow(job: Job, edges: Iterable[Buffer] = ()) -> Job:
+    """Stores in bfloat16 each temporary, or one of `edges`, that all its launches can take so."""
     willing = [each for each in job.launches if isinstance(each, Launch) and each.halves]
     if not willing:
         return job
     uses = count_uses(job)
+    uses.subtract(map(id, edges))
     uses.subtract(id(launch.buffers[slot]) for launch in willing for slot in launch.halves)
     used = (launch.buffers[slot] for launch in willing for slot in launch.halves)
     halves = {
@@ -27,18 +41,21 @@ def narrow(job: Job) -> Job:
     ]:
         del halves[mixed[0]]
 
-    def narrowed(launch: Any) -> Any:
-        if not isinstance(launch, Launch):
-            return launch
-        types = {
-            field: "bfloat16"
-            for slot, field in launch.halves.items()
-            if id(launch.buffers[slot]) in halves
-        }
-        buffers = [halves.get(id(item), item) for item in launch.buffers]
-        return launch.replace(plan=dict(launch.plan, **types), buffers=buffers)
+    def swapped(buffers: Iterable[Any]) -> list[Any]:
+        return [halves.get(id(item), item) for item in buffers]
 
-    return dataclasses.replace(job, launches=list(map(narrowed, job.launches)))
+    def narrowed(launch: Any) -> Any:
+        if not isinstance(launch, Launch) or not launch.halves:
+            return launch
+        left = {
+            slot: x for slot, x in launch.halves.items() if id(launch.buffers[slot]) not in halves
+        }
+        types = {field: "bfloat16" for slot, field in launch.halves.items() if slot not in left}
+        plan = dict(launch.plan, **types)
+        return launch.replace(plan=plan, buffers=swapped(launch.buffers), halves=left)
+
+    launches = list(map(narrowed, job.launches))
+    return Job(launches, swapped(job.inputs), swapped(job.outputs), job.operators)
 
 
 def overwrite_residuals(job: Job) -> Job:

@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 
+from acl_jax.backends.cpu.backend import CPU
 from acl_jax.backends.cpu.matrix_units import FLOAT32
 from acl_jax.compat import AnyJaxpr
-from acl_jax.core.backend import backends, default_platform, select, why_cannot_run
+from acl_jax.core.backend import backends, default_platform, is_for_cpu, select, why_cannot_run
 from acl_jax.core.call import Shaped
 from acl_jax.core.choice import Choice
 from acl_jax.core.fallbacks import Fallbacks
@@ -80,7 +81,9 @@ def _has_our_calls(jaxpr: AnyJaxpr) -> bool:
 
 def _layer_row(node: Node, backend: Choice, regions: tuple[int, ...]) -> LayerRow:
     if isinstance(node.op, Layer):
-        computes, choices = node.op.describe(), [_kernel(*call) for call in _calls(node, backend)]
+        calls, fused = _calls(node, backend), CPU.fusions if is_for_cpu(backend) else ()
+        calls[1:] = [call for call in calls[1:] if call[0].operator.name not in fused]
+        computes, choices = node.op.describe(), [_kernel(*call) for call in calls]
     elif node.kind == REGION:
         request = node.params["request"]
         computes = f"{request.operator or 'an accelerated function'}, called directly"

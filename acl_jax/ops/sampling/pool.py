@@ -27,8 +27,8 @@ from acl_jax.ops.operands import (
     write_out,
 )
 from acl_jax.ops.quantized.quantize import convert_quantization, image_quantization, quantize_steps
-from acl_jax.ops.rounding import square_root
-from acl_jax.ops.sampling.dilated import dilated_divisors, dilated_sums
+from acl_jax.ops.rounding import root_of_mean, square_root
+from acl_jax.ops.sampling.dilated import dilated_pool
 from acl_jax.ops.sampling.indexed import find_maxima
 from acl_jax.ops.sampling.integer_mean import Mean, exact_mean
 from acl_jax.ops.sampling.resample import round_and_saturate
@@ -123,7 +123,7 @@ def pool2d(
         pooled = wrap_result(write_out(values, into), target, into)
         return (pooled, indices) if return_indices else pooled
     if max(gaps) > 1:
-        values = write_out(_dilated_pool(source, kind, gaps, exclude_padding, options), into)
+        values = write_out(dilated_pool(source, kind, gaps, exclude_padding, options), into)
     elif kind == "max" and (target is None or target == source.quantization):
         values = _max_pool.bind(source, out=into, **options)
     elif kind == "max" and target is not None:
@@ -141,30 +141,8 @@ def pool2d(
     else:
         squares = jnp.square(source.dense().astype(accumulator_dtype(source.dtype)))
         mean = _avg_pool.bind(squares, exclude_padding=exclude_padding, **options)
-        values = write_out(_root(mean).astype(source.dtype), into)
+        values = write_out(root_of_mean(mean).astype(source.dtype), into)
     return wrap_result(values, target, into)
-
-
-def _root(mean: jax.Array) -> jax.Array:
-    """Its slope at zero is taken to be zero."""
-    return jnp.where(mean == 0, 0, jnp.sqrt(jnp.where(mean == 0, 1, mean)))
-
-
-def _dilated_pool(
-    x: Parts, kind: str, gaps: tuple[int, ...], exclude_padding: bool, options: dict[str, Any]
-) -> jax.Array:
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise ValidationError(f'with a dilation, kind "{kind}" takes floats; got {x.dtype}')
-    sweeps, layout = [options["rows"], options["columns"]], options["layout"]
-    values = x.dense().astype(accumulator_dtype(x.dtype))
-    values = dilated_sums(
-        values**2 if kind == "l2" else values, sweeps, gaps, layout, options["backend"]
-    )
-    if kind != "sum":
-        values /= jnp.broadcast_to(
-            dilated_divisors(sweeps, gaps, exclude_padding, layout), values.shape
-        )
-    return (_root(values) if kind == "l2" else values).astype(x.dtype)
 
 
 def parse_sweeps(

@@ -150,6 +150,22 @@ def test_bfloat16_arrays_need_no_permission_and_floats_do(units):
     assert kernels(jnp.bfloat16, precision="float32") == ["acl_cpu_matmul"]
 
 
+def test_bfloat16_arrays_reach_the_kernels_as_they_are(units):
+    x = random((2, 5, 8, 32)).astype(jnp.bfloat16)
+    w = (random((3, 3, 32, 32), seed=1) / 16).astype(jnp.bfloat16)
+
+    def layers(x, backend):
+        y = acl.conv2d(x, w, padding="SAME", activation="relu", backend=backend)
+        y = acl.pool2d(
+            acl.conv2d(y, w, padding="SAME", residual=x, backend=backend), "max", 1, backend=backend
+        )
+        return acl.attention(*[y.reshape(2, 40, 1, 32)] * 3, backend=backend)
+
+    fast = jax.jit(functools.partial(layers, backend=units[-1]))
+    assert " convert(" not in fast.lower(x).compile().as_text()
+    assert_close(fast(x), layers(x, "xla"), 2e-2)
+
+
 def test_prepared_weights_serve_either_precision(units):
     x, w = random((1, 4, 9, 40)), random((2, 2, 40, 24), seed=1)
     for packed_for in None, "bfloat16":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import Any
 
@@ -11,10 +10,8 @@ from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.cpu.backend import CPU
 from acl_jax.backends.cpu.epilogue import activation_fields
 from acl_jax.backends.cpu.launch import Launch, Launches
-from acl_jax.backends.cpu.temporaries import count_uses
 from acl_jax.backends.shapes.refusals import unless_dtype
 from acl_jax.core.call import Call
-from acl_jax.core.job import Job
 
 RESIDUAL, RESULT = 3, 7  # among an int8 layer's buffers
 
@@ -49,21 +46,18 @@ def row_ending(activation: Any, middle: int, columns: int) -> Fields:
     return {"activation": activation_fields(activation), "middle": middle, "columns": columns}
 
 
-@CPU.refines_jobs
-def fuse_row_endings(job: Job) -> Job:
-    """Makes each `finish_rows` part of the product before it, whose sums then stay in cache."""
-    uses, launches = count_uses(job), list[Launch]()
-    for launch in job.launches:
-        if launch.kernel == "finish_rows" and launches and launches[-1].kernel == "int8_conv":
-            sums, ranges, totals, bias, residual, result = launch.buffers
-            product = launches[-1]
-            buffers = [*product.buffers, ranges, totals, bias]
-            if buffers[RESULT] is sums and uses[id(sums)] == 2 and buffers[RESIDUAL] is None:
-                buffers[RESIDUAL], buffers[RESULT] = residual, result
-                layer = dict(product.plan)["layer"]
-                stage = layer["stage"] | {"kind": "by_row", "by_row": launch.plan["ending"]}
-                plan = dict(product.plan, layer=layer | {"stage": stage})
-                launches[-1] = product.replace(plan=plan, buffers=buffers)
-                continue
-        launches.append(launch)
-    return dataclasses.replace(job, launches=launches)
+@CPU.fuses("finish_rows")
+def fuse_row_ending(product: Launch, ending: Launch) -> Launch | None:
+    """The product's sums then never leave the cache."""
+    sums, ranges, totals, bias, residual, result = ending.buffers
+    buffers = [*product.buffers, ranges, totals, bias]
+    if (
+        product.kernel != "int8_conv"
+        or buffers[RESULT] is not sums
+        or buffers[RESIDUAL] is not None
+    ):
+        return None
+    buffers[RESIDUAL], buffers[RESULT] = residual, result
+    layer = dict(product.plan)["layer"]
+    stage = layer["stage"] | {"kind": "by_row", "by_row": dict(ending.plan)["ending"]}
+    return product.replace(plan=dict(product.plan, layer=layer | {"stage": stage}), buffers=buffers)
