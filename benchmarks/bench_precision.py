@@ -54,7 +54,11 @@ def _resnet50() -> Any:
     import torchvision
 
     torch.manual_seed(0)
-    return torchvision.models.resnet50()
+    module = torchvision.models.resnet50()
+    for name, values in module.named_parameters():
+        if name.endswith("bias"):  # equal ones are exported as one, which a quantizer then skips
+            torch.nn.init.normal_(values, std=0.1)
+    return module
 
 
 MODELS = {"ViT-B/16": lambda: twins("base")[0], "ResNet-50": _resnet50}

@@ -23,14 +23,15 @@ class PatchWriter {
         end_(data + in_.at(in_.n - 1, in_.h - 1, in_.w - 1, in_.c)) {}
 
   // `data` is the input's buffer, moved to the group's first channel.
-  void write(Byte* patches, Index stride, const Byte* data, Range pixels) const {
+  void write(Byte* patches, Index patch_stride, const Byte* data, Range pixels) const {
     Range whole{0, 0};  // the outputs for which a row of the window is one stretch of input
     if (in_.w_stride * columns_.dilation == channels_ || columns_.taps == 1) {
       whole = {columns_.inside(0, in_.w).begin, columns_.inside(columns_.taps - 1, in_.w).end};
     }
-    const Index run = columns_.taps * channels_, step = columns_.stride * in_.w_stride;
     for_each_row(rows_, columns_, pixels, [&](Index image, Index y, Range xs, Index first) {
-      const PatchWriter self = *this;  // out of reach of the stores
+      const PatchWriter self = *this;  // like these numbers, out of reach of the stores
+      const Index run = columns_.taps * channels_, step = columns_.stride * in_.w_stride,
+                  stride = patch_stride;
       const Index begin = std::clamp(whole.begin, xs.begin, xs.end);
       const Index end = std::clamp(whole.end, begin, xs.end);
       for (Index ty = 0; ty < rows_.taps; ++ty) {
@@ -43,8 +44,12 @@ class PatchWriter {
         const Byte* line = data + in_.at(image, input_y, 0);
         for (Index x = xs.begin; x < begin; ++x, to += stride) self.tap_by_tap(to, line, x);
         const Byte* from = line + columns_.input(begin, 0) * in_.w_stride;
-        for (Index x = begin; x < end; ++x, to += stride, from += step) self.copy(to, from, run);
-        for (Index x = end; x < xs.end; ++x, to += stride) self.tap_by_tap(to, line, x);
+        Index x = begin;
+        if (run <= kChunk && end_ - from >= (end - begin) * step + kChunk) {  // a first layer's
+          for (; x < end; ++x, to += stride, from += step) self.put(to, load<Chunk>(from));
+        }
+        for (; x < end; ++x, to += stride, from += step) self.copy(to, from, run);
+        for (; x < xs.end; ++x, to += stride) self.tap_by_tap(to, line, x);
       }
     });
   }

@@ -19,11 +19,11 @@ _STAGED = 660 << 10  # of an item's rows, beside weights that pass through
 _RESIDENT = 640 << 10  # of weights that stay from one item to the next
 _CHUNK = 128 << 10  # of weights, over which all groups of rows pass
 _WIDE_PANEL = 200 << 10  # of weights; tiles take a larger one in halves
-_MOST_ROWS = 1024
+_MOST_ROWS = 2048
 
 # Times in nanoseconds, measured on Emerald Rapids.
 _STEP = 0.4  # of one row and one vector, in float32
-_FAR_BYTE, _COPIED_BYTE = 0.07, 0.025  # fetched from beyond the core, and written to its cache
+_FAR_BYTE, _COPIED_BYTE = 0.07, 0.04  # fetched from beyond the core, and written to its cache
 _SLOW_ROWS = 1 << 20  # bytes; staging so many takes twice as long for each, as they leave the cache
 _ITEM = 600
 _EXPOSED = 0.3  # of the shorter of fetching and multiplying, which the longer does not hide
