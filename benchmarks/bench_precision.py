@@ -89,10 +89,15 @@ def _quantize_for_openvino(model: bytes, seen: np.ndarray, is_transformer: bool)
     openvino = openvino_module()
     import nncf
 
-    read, kind = openvino.Core().read_model(model), nncf.ModelType.TRANSFORMER
+    # On seeded weights SmoothQuant gains no speed, and makes the error ten times as large.
+    unsmoothed = nncf.AdvancedSmoothQuantParameters(convolution=-1, matmul=-1)
     with contextlib.redirect_stdout(io.StringIO()):  # progress bars
         return nncf.quantize(
-            read, nncf.Dataset([seen]), subset_size=1, model_type=kind if is_transformer else None
+            openvino.Core().read_model(model),
+            nncf.Dataset([seen]),
+            subset_size=1,
+            model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+            advanced_parameters=nncf.AdvancedQuantizationParameters(smooth_quant_alphas=unsmoothed),
         )
 
 
