@@ -1,13 +1,16 @@
-"""Sums and means over windows with gaps, which are depthwise convolutions with ones."""
+"""Sums and means over windows with gaps, which our kernels take as convolutions with ones."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from acl_jax.core.backend import choose, is_for_cpu
 from acl_jax.core.geometry import Geometry
 from acl_jax.core.invocation import Constant
 from acl_jax.errors import ValidationError
@@ -42,6 +45,15 @@ def _sums(
     window = [(s.window - 1) // gap + 1 for s, gap in zip(sweeps, dilation, strict=True)]
     require_at_most("the number of pixels in a dilated window", [window[0] * window[1]], MOST_PARTS)
     stride, padding = tuple(s.stride for s in sweeps), tuple(s.padding for s in sweeps)
+    choice = choose(backend)
+    if not choice.is_named and not is_for_cpu(choice):
+        # On a GPU, XLA's convolution may fill the gaps with zeros, and a NaN there would spread.
+        def spread(values: Sequence[Any], other: Any) -> tuple[Any, ...]:
+            return (*[other] * (pixels.ndim - 3), *values, other)
+
+        sizes = spread(window, 1), spread(stride, 1), spread(padding, (0, 0))
+        sums = lax.reduce_window(pixels, 0.0, lax.add, *sizes, window_dilation=spread(dilation, 1))
+        return channels_first(sums, layout, backend)
     geometry = Geometry(stride, padding, dilation, groups=max(pixels.shape[-1], 1))
     ones = Constant.of(np.ones((*window, min(pixels.shape[-1], 1), pixels.shape[-1]), pixels.dtype))
     sums = convolve(pixels, ones, geometry=geometry, winograd=False, backend=backend)

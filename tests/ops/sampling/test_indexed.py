@@ -131,6 +131,14 @@ def test_dilated_sums(everywhere, kind, layout):
             assert_close(got, to_layout(plain_windows(x, *windows, reduce), layout))
 
 
+def test_xla_sums_a_dilated_window_without_a_convolution():
+    """On an NVIDIA GPU that lets a NaN between the taps into the sum."""
+    pool = functools.partial(acl.pool2d, kind="avg", window=2, stride=1, dilation=2, backend="xla")
+    slopes, x = jax.jit(jax.grad(lambda x: pool(x).sum())), random((1, 4, 4, 1))
+    assert "convolution" not in slopes.lower(x).as_text() + jax.jit(pool).lower(x).as_text()
+    assert np.array_equal(slopes(x), np.full(x.shape, 0.25))
+
+
 @given(st.tuples(st.integers(1, 13), st.integers(1, 13)), st.sampled_from(["max", "avg"]), CHANNELS)
 def test_adaptive_pooling(everywhere, size, kind, channels):
     x = random((2, 6, 10, channels))
