@@ -1,5 +1,6 @@
 """`calibrate` measures what int8 does to the whole result, and keeps that under `max_error`."""
 
+import dataclasses
 import json
 
 import jax
@@ -9,8 +10,10 @@ import pytest
 from jax import lax
 
 import acl_jax as acl
+from acl_jax.backends.cpu import backend as cpu_backend
 from tests.support import random
 from tests.support.calibration import calibrate, error
+from tests.support.matrix_units import forcing
 
 X, UNSEEN = random((2, 30, 32)), random((2, 30, 32), seed=9)
 WEIGHTS = random((4, 32, 32), seed=1) / 6
@@ -69,6 +72,25 @@ def test_rows_of_unlike_range_get_their_own(family):
     assert run(model, calibration, UNSEEN * 50, backend=family) < 0.02
     with pytest.raises(acl.ValidationError, match="no derivative"):
         jax.grad(lambda x: acl.accelerate(model, calibration=calibration)(x).sum())(X)
+
+
+def test_tiles_finish_rows_as_the_separate_kernel_does(monkeypatch):
+    def model(x):
+        return jax.nn.gelu(x @ WEIGHTS[0] + 1) @ WEIGHTS[1] + x
+
+    calibration = calibrate(model, [X])
+    choices = dataclasses.replace(calibration.choices, by_row=tuple(calibration.layers))
+    fast = acl.accelerate(model, calibration=dataclasses.replace(calibration, choices=choices))
+    want, kernels, encode = jax.jit(fast)(X), [], cpu_backend.encode_job
+
+    def note(device, launches, *args):
+        kernels.extend(launch.kernel for launch in launches)
+        return encode(device, launches, *args)
+
+    monkeypatch.setattr(cpu_backend, "encode_job", note)
+    with forcing("model"):
+        assert np.array_equal(jax.jit(fast)(X), want)
+    assert (kernels.count("rows_to_bytes"), kernels.count("finish_rows")) == (2, 0)
 
 
 def test_the_layers_that_cause_the_error_stay_in_float():

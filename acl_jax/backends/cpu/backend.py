@@ -55,19 +55,19 @@ class _Cpu(JobBackend):
 
     def __init__(self) -> None:
         super().__init__("cpu", platform="cpu")
-        self.fusions: dict[str, _Fusion] = {}
+        self._fusions: dict[str, _Fusion] = {}
 
     def fuses(self, kernel: str) -> Callable[[_Fusion], _Fusion]:
         """Registers how a launch of `kernel` becomes part of the one before, or None if it cannot.
 
         It is asked where those two are all that use the second's first buffer.
         """
-        return lambda fusion: self.fusions.setdefault(kernel, fusion)
+        return lambda fusion: self._fusions.setdefault(kernel, fusion)
 
     def fuse(self, job: Job) -> Job:
         uses, launches = temporaries.count_uses(job), list[Any]()
         for launch in job.launches:
-            fusion = self.fusions.get(launch.kernel) if launches else None
+            fusion = self._fusions.get(launch.kernel) if launches else None
             if (
                 fusion
                 and uses[id(launch.buffers[0])] == 2

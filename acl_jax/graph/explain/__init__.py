@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 
-from acl_jax.backends.cpu.backend import CPU
 from acl_jax.backends.cpu.matrix_units import FLOAT32
 from acl_jax.compat import AnyJaxpr
 from acl_jax.core.backend import backends, default_platform, is_for_cpu, select, why_cannot_run
@@ -81,7 +80,7 @@ def _has_our_calls(jaxpr: AnyJaxpr) -> bool:
 
 def _layer_row(node: Node, backend: Choice, regions: tuple[int, ...]) -> LayerRow:
     if isinstance(node.op, Layer):
-        calls, fused = _calls(node, backend), CPU.fusions if is_for_cpu(backend) else ()
+        calls, fused = _calls(node, backend), ["lookup"] * is_for_cpu(backend)
         calls[1:] = [call for call in calls[1:] if call[0].operator.name not in fused]
         computes, choices = node.op.describe(), [_kernel(*call) for call in calls]
     elif node.kind == REGION:

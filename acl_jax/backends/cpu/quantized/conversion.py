@@ -10,6 +10,7 @@ from acl_jax.backends.abi.plan import ceil_div
 from acl_jax.backends.cpu.backend import CPU
 from acl_jax.backends.cpu.epilogue import activation_fields
 from acl_jax.backends.cpu.launch import Launch, Launches
+from acl_jax.backends.cpu.matrix_units import has_tiles
 from acl_jax.backends.shapes.refusals import unless_dtype
 from acl_jax.core.call import Call
 
@@ -48,11 +49,12 @@ def row_ending(activation: Any, middle: int, columns: int) -> Fields:
 
 @CPU.fuses("finish_rows")
 def fuse_row_ending(product: Launch, ending: Launch) -> Launch | None:
-    """The product's sums then never leave the cache."""
+    """Only beside tiles: it slows vector products by more than a pass over the sums costs."""
     sums, ranges, totals, bias, residual, result = ending.buffers
     buffers = [*product.buffers, ranges, totals, bias]
     if (
         product.kernel != "int8_conv"
+        or not has_tiles(dict(product.plan)["staging"].unit)
         or buffers[RESULT] is not sums
         or buffers[RESIDUAL] is not None
     ):
