@@ -71,6 +71,11 @@ class Operand(ArrayType):
         """The underlying array, or the operand itself if it is a result that has none yet."""
         return self if self.array is None else self.array
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it covers all of its buffer."""
+        return self.shape == self.whole.shape
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:

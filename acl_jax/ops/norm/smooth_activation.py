@@ -12,7 +12,7 @@ import jax
 
 from acl_jax.core.axes import Batch
 from acl_jax.core.choice import Choice
-from acl_jax.core.derivatives import jvp_where_given
+from acl_jax.core.derivatives import jvp_of_definition
 from acl_jax.core.invocation import Struct
 from acl_jax.core.operator import Operator
 from acl_jax.ops.activation import Activation
@@ -43,15 +43,6 @@ def _times_slope_in_lax(x: jax.Array, change: jax.Array, *, activation: Activati
     return result
 
 
-def _times_slope_jvp(
-    operands: Sequence[Any], tangents: Sequence[Any], _: Choice, *, activation: Activation
-) -> Any:
-    def define(x: jax.Array, change: jax.Array) -> jax.Array:
-        return _times_slope_in_lax(x, change, activation=activation)
-
-    return jvp_where_given(define, operands, tangents)
-
-
 class _OwnAdjoint(Operator):
     def _make_adjoints(self) -> dict[int, Operator]:
         return dict.fromkeys(self.linear, self)
@@ -66,5 +57,5 @@ _times_slope = _OwnAdjoint(
     _times_slope_in_lax,
     Batch("*,*->*"),
     linear={1: "times_slope"},
-    jvp=_times_slope_jvp,
+    jvp=jvp_of_definition(_times_slope_in_lax),
 )

@@ -129,5 +129,5 @@ def launch(
         del halves[source]
     if call.precision != "bfloat16":
         del halves[residual]
-    overwritten = (residual, result) if call.result.shape == call.result.whole.shape else None
+    overwritten = (residual, result) if call.result.is_whole else None
     return Launch(KERNEL, plan, buffers, arithmetic, halves=halves, may_overwrite=overwritten)

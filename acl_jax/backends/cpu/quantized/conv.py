@@ -81,8 +81,7 @@ def plan_conv(call: Call) -> Launches:
     }
     tables = [problem.phase_table(), factors, zero_points]
     buffers = [x, panels.buffer, bias, residual, *tables, call.result, None]
-    is_whole = call.result.shape == call.result.whole.shape
-    overwritten = (RESIDUAL, RESULT) if is_whole and kernel == "int8_conv" else None
+    overwritten = (RESIDUAL, RESULT) if call.result.is_whole and kernel == "int8_conv" else None
     launch = Launch(kernel, {"layer": layer, **fields}, buffers, may_overwrite=overwritten)
     return [*panels.launches, launch]
 

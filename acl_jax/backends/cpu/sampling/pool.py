@@ -64,7 +64,8 @@ def _is_global(call: Call) -> bool:
         call.options["layout"] == "NCHW"
         and x.dtype == np.float32
         and x.shape[-2] * x.shape[-1] <= _SMALL_PLANE
-        and all(each.shape == each.whole.shape for each in (x, call.result))
+        and x.is_whole
+        and call.result.is_whole
         and all(s.outputs == 1 and s.taps().count[0] == s.inputs for s in sweeps)
     )
 
